@@ -1,0 +1,79 @@
+"""The gateway as an ASGI application: `uvicorn gateway.asgi:app`.
+
+It is set up by the `GATEWAY_*` variables. Each of the server's processes is a gateway of its own.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+
+from gateway import addresses
+from gateway.cli import settings_from_environment
+from gateway.errors import UserError
+from gateway.policy.rates import Buckets
+from gateway.process.coordinator import Coordinator
+from gateway.process.core import Core
+from gateway.telemetry import logs
+from gateway.transport.asgi import AsgiCall, Receive, Scope, Send
+
+__all__ = ["app"]
+
+logger = logging.getLogger(__name__)
+
+
+class _Gateway:
+    def __init__(self) -> None:
+        self._settings = settings_from_environment()
+        logs.configure(f"gateway {os.getpid()}")
+        self._coordinator = coordinator = Coordinator(self._settings)
+        self.core = Core(self._settings, Buckets(), lambda sent: coordinator.on_message(0, sent))
+        coordinator.attach(0, self.core.on_message)
+        coordinator.on_message(0, {"type": "started"})
+        self._running = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        self._running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._running
+        await self.core.close()
+        await self._coordinator.admin.stop()
+
+    async def _run(self) -> None:
+        settings = self._settings
+        try:
+            # Only when asked for, because a server's processes cannot all have the default port.
+            if "GATEWAY_ADMIN_PORT" in os.environ:
+                sock = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
+                await self._coordinator.admin.start(sock)
+            await self._coordinator.run()
+        except UserError as error:
+            logger.critical("%s", error)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+_gateway: _Gateway | None = None
+
+
+def _started() -> _Gateway:
+    global _gateway
+    _gateway = _gateway or _Gateway()
+    return _gateway
+
+
+async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] != "lifespan":
+        core = _started().core
+        await AsgiCall(core.budget, scope, receive, send).run(core.pipeline.handle)
+        return
+    await receive()
+    try:
+        gateway = _started()
+    except UserError as error:
+        await send({"type": "lifespan.startup.failed", "message": str(error)})
+        return
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await gateway.stop()
+    await send({"type": "lifespan.shutdown.complete"})

@@ -1,0 +1,165 @@
+"""The command line. Every option is also a `GATEWAY_*` variable."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gateway import __version__, addresses
+from gateway.config.load import load
+from gateway.config.schema import Config
+from gateway.config.units import seconds
+from gateway.errors import UserError
+from gateway.process import supervisor
+from gateway.settings import ClusterSettings, Settings, default_workers
+from gateway.telemetry import logs, status_command
+
+_PORT = click.IntRange(0, 65535)
+
+
+def _option(flag: str, text: str, **details: Any) -> Callable[[Any], Any]:
+    variable = "GATEWAY_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(
+        flag, envvar=variable, help=text, show_default=True, show_envvar=True, **details
+    )
+
+
+def _duration(text: Any) -> float:
+    return float(seconds(text))
+
+
+def _bridges(text: str) -> tuple[tuple[str, int], ...]:
+    return tuple(addresses.split(part) for part in text.split(",") if part.strip())
+
+
+def _port_range(text: str) -> tuple[int, int]:
+    first, _, last = text.partition("-")
+    if not (first.isdecimal() and last.isdecimal() and 0 < int(first) <= int(last) < 65536):
+        raise ValueError(f"{text!r} is not a range such as 20000-20099")
+    return int(first), int(last)
+
+
+def _seconds_option(flag: str, text: str, default: float) -> Callable[[Any], Any]:
+    return _option(flag, text, type=_duration, default=default, metavar="SECONDS")
+
+
+def _cluster_options(command: Any) -> Any:
+    for option in (
+        _option("--encrypt", "Use TLS between gateways, bridges and replicas.", is_flag=True),
+        _option("--link-ports", "Ports for agents to use.", type=_port_range, metavar="FROM-TO"),
+        _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
+        _option("--address", "The Ray cluster to join.", default="auto"),
+    ):
+        command = option(command)
+    return command
+
+
+@click.group()
+@click.version_option(__version__, prog_name="gateway")
+def commands() -> None:
+    """A fast, standalone ingress for Ray Serve."""
+
+
+@commands.command()
+@click.argument("deploy", metavar="[MODULE:APP | serve.yaml]", required=False)
+@_cluster_options
+@_option("--bridge", "Use these bridges; needs no Ray.", type=_bridges, metavar="HOST:PORT,...")
+@_option("--host", "Where clients connect.", default="127.0.0.1")
+@_option("--port", "HTTP and WebSockets.", type=_PORT, default=8000)
+@_option("--grpc-port", "gRPC.", type=_PORT, default=9000)
+@_option("--admin-host", "Where probes and scrapers connect.", default="127.0.0.1")
+@_option("--admin-port", "Probes, metrics and status.", type=_PORT, default=9901)
+@_option("--workers", "Default: one per two CPUs, at most 8.", type=click.IntRange(1))
+@_option("--engine", "auto, socketify, uvloop or a plug-in.", default="auto")
+@_option("--config", "The gateway's configuration file.", metavar="FILE")
+@_seconds_option("--drain-delay", "Keep serving this long after SIGTERM.", 5)
+@_seconds_option("--drain-timeout", "Then give open requests this long.", 30)
+@_option("--zone", "Prefer replicas in this availability zone.")
+@_option(
+    "--access-log",
+    "One line a request, on standard output.",
+    type=click.Choice(["off", "text", "json"]),
+    default="off",
+)
+@_option("--server-timing", "Add a Server-Timing header to responses.", is_flag=True)
+@_option("--trace", "Export OpenTelemetry spans; needs the otel extra.", is_flag=True)
+def run(**options: Any) -> None:
+    """Serve traffic. With an argument, deploy it first, on a local Ray if none is running."""
+    settings = _settings(options)
+    logs.configure("gateway")
+    asyncio.run(supervisor.run_gateway(settings))
+
+
+@commands.command()
+@_cluster_options
+@_option("--host", "Where gateways connect.", default="127.0.0.1")
+@_option("--port", "The port for gateways.", type=_PORT, default=8266)
+def bridge(host: str, port: int, **options: Any) -> None:
+    """Run on a Ray node, for gateways that have no Ray."""
+    logs.configure("bridge")
+    asyncio.run(supervisor.run_bridge(host, port, ClusterSettings(**options)))
+
+
+@commands.command()
+@_option("--admin-host", "The gateway's admin address.", default="127.0.0.1")
+@_option("--admin-port", "The gateway's admin port.", type=_PORT, default=9901)
+@_option("--json", "Print JSON.", is_flag=True)
+def status(admin_host: str, admin_port: int, json: bool) -> None:
+    """Show a running gateway's applications, replicas and load."""
+    status_command.show(admin_host, admin_port, json)
+
+
+@commands.command()
+@click.argument("file", required=False, envvar="GATEWAY_CONFIG")
+@_option("--schema", "Print the file's JSON Schema instead.", is_flag=True)
+def check(file: str | None, schema: bool) -> None:
+    """Check a configuration file, exactly as a running gateway would."""
+    if schema:
+        click.echo(json.dumps(Config.model_json_schema(), indent=2))
+    elif file is None:
+        raise click.UsageError("Name the file to check.")
+    else:
+        load(file)
+        click.echo(f"{file} is valid.")
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    names = ("address", "cluster_timeout", "link_ports", "encrypt", "deploy")
+    cluster = ClusterSettings(**{name: options.pop(name) for name in names})
+    bridges = options.pop("bridge") or ()
+    if bridges and (cluster.deploy or cluster.address != "auto" or cluster.link_ports):
+        raise UserError(
+            "With --bridge the gateway has no Ray; leave out --address, --link-ports and the "
+            "application, or leave out --bridge."
+        )
+    options["workers"] = options["workers"] or default_workers()
+    return Settings(bridges=bridges, cluster=cluster, **options)
+
+
+def settings_from_environment() -> Settings:
+    """What `gateway run` would use, given no arguments."""
+    try:
+        return _settings(dict(run.make_context("gateway", []).params))
+    except click.ClickException as error:
+        raise UserError(error.format_message()) from None
+
+
+def main() -> None:
+    try:
+        commands.main(prog_name="gateway", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "gateway"
+        click.echo(f"{error.format_message()} See `{command} --help`.", err=True)
+        sys.exit(2)
+    except UserError as error:
+        logs.flush()
+        click.echo(error, err=True)
+        sys.exit(1)
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,81 @@
+"""Load reports for Serve's autoscaler: running requests from agents, queued ones from bridges."""
+
+import dataclasses
+import logging
+import time
+from collections import deque
+from typing import Any
+
+from ray.serve._private import common
+
+logger = logging.getLogger(__name__)
+
+# Before 2.61 the autoscaler read window averages, which the sender had to supply.
+_WANTS_AVERAGES = any(
+    field.name == "aggregated_metrics" for field in dataclasses.fields(common.HandleMetricReport)
+)
+
+
+class LoadReport:
+    """One reporter's samples for one deployment. A new report replaces the last with this id."""
+
+    def __init__(self, deployment_id: Any, reporter_id: str, replica: str | None = None) -> None:
+        """With `replica`, the samples are requests running there. Without, they are queued."""
+        self._deployment_id = deployment_id
+        self._reporter_id = reporter_id
+        self._replica = replica
+        self._samples: deque[Any] = deque(maxlen=1024)
+        self._pushed_at = 0.0
+        self._pending: Any = None
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the autoscaler has been told that the whole window is empty."""
+        return not self._samples or (
+            self._pushed_at >= self._samples[-1].timestamp
+            and not any(sample.value for sample in self._samples)
+        )
+
+    def sample_is_due(self, config: Any) -> bool:
+        interval = min(config.look_back_period_s / 5, config.metrics_interval_s)
+        return not self._samples or time.time() - self._samples[-1].timestamp >= interval
+
+    def add(self, value: float, config: Any) -> None:
+        now = time.time()
+        self._samples.append(common.TimeStampedValue(now, value))
+        while self._samples[0].timestamp < now - config.look_back_period_s:
+            self._samples.popleft()
+
+    def push(self, controller: Any, config: Any, *, at_once: bool = False) -> None:
+        """Send the samples if it is time to, and no earlier report is still on its way."""
+        now = time.time()
+        if not self._samples or not (at_once or now - self._pushed_at >= config.metrics_interval_s):
+            return
+        if self._pending is not None:
+            if not self._pending.done():
+                return
+            if error := self._pending.exception():
+                logger.warning("The Serve controller did not take a load report: %s", error)
+        self._pushed_at = now
+        call = controller.record_autoscaling_metrics_from_handle.remote(self._build(now))
+        self._pending = call.future()
+
+    def _build(self, now: float) -> Any:
+        series = list(self._samples)
+        mean = sum(sample.value for sample in series) / len(series)
+        replicas = [self._replica] if self._replica else []
+        averages = {
+            "aggregated_queued_requests": 0.0 if replicas else mean,
+            "aggregated_metrics": {"running_requests": dict.fromkeys(replicas, mean)},
+        }
+        return common.HandleMetricReport(
+            deployment_id=self._deployment_id,
+            handle_id=self._reporter_id,
+            # The controller drops a proxy's or replica's report unless it owns that actor.
+            actor_id="gateway",
+            handle_source=common.DeploymentHandleSource.UNKNOWN,
+            queued_requests=[] if replicas else series,
+            metrics={"running_requests": dict.fromkeys(replicas, series)},
+            timestamp=now,
+            **(averages if _WANTS_AVERAGES else {}),
+        )

@@ -1,0 +1,35 @@
+"""Hands items to an event loop, waking it once per batch and not once per item."""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    """Bounded by its senders: each slot, and each byte of a window, adds at most one item."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, deliver: Callable[[list[T]], None], same_thread: bool
+    ) -> None:
+        self._schedule = loop.call_soon if same_thread else loop.call_soon_threadsafe
+        self._deliver = deliver
+        self._items: deque[T] = deque()
+        self._scheduled = False
+        # Otherwise one request's context would leak into the tasks of the whole batch.
+        self._context = contextvars.Context()
+
+    def post(self, item: T) -> None:
+        self._items.append(item)
+        if not self._scheduled:
+            self._scheduled = True
+            self._schedule(self.drain, context=self._context)
+
+    def drain(self) -> None:
+        # Cleared first: whatever is posted from here on is either taken now or scheduled anew.
+        self._scheduled = False
+        take = self._items.popleft
+        self._deliver([take() for _ in range(len(self._items))])

@@ -1,0 +1,86 @@
+"""Turns the controller's view into the table's plain records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.cluster.controller import Key, View
+from gateway.cluster.installer import Installation
+from gateway.routing.records import Records
+
+_NATIVE_ROUTERS = {
+    "PowerOfTwoChoicesRequestRouter": "least-load",
+    "RoundRobinRouter": "round-robin",
+    "ConsistentHashRouter": "session",
+    "PrefixCacheAffinityRouter": "prefix",
+}
+_BRIDGE_ONLY = ("deployments", "grpc_servicers")
+
+
+def replica_id(info: Any) -> str:
+    return str(info.replica_id.unique_id)
+
+
+def deployment_records(view: View, key: Key, agents: Mapping[str, Installation]) -> Records:
+    """One deployment's record, and one for each replica that has an agent."""
+    deployment: dict[str, Any] = {"available": key not in view.unavailable}
+    records: Records = {("deployment", key): deployment}
+    config = view.configs.get(key)
+    if config is None:
+        # Until its router is known, requests must wait rather than bypass it.
+        return records
+
+    scaling = config.autoscaling_config
+    deployment["may_sleep"] = (scaling.min_replicas if scaling else config.num_replicas) == 0
+    deployment["max_queued"] = config.max_queued_requests
+    if backpressure := getattr(config, "backpressure_config", None):
+        deployment["refusal"] = (backpressure.status_code, backpressure.retry_after_s)
+    router = str(config.request_router_config.request_router_class)
+    balance = _NATIVE_ROUTERS.get(router.replace(":", ".").rpartition(".")[2])
+    if balance and router.startswith("ray."):
+        deployment["balance"] = balance
+    else:
+        deployment["fallback"] = f"it uses the custom request router {router}"
+
+    for info in view.replicas.get(key, ()):
+        agent = agents.get(replica_id(info), Installation())
+        if info.is_cross_language:
+            deployment["fallback"] = "its replicas run Java"
+        elif agent.error:
+            deployment["fallback"] = f"the agent cannot start in its replicas ({agent.error})"
+        elif agent.port is not None:
+            records["replica", replica_id(info)] = {
+                "deployment": key,
+                "host": info.node_ip,
+                "port": agent.port,
+                "node": info.node_id,
+                "zone": info.availability_zone,
+                "capacity": info.max_ongoing_requests,
+                "models": tuple(sorted(info.multiplexed_model_ids)),
+            }
+    return records
+
+
+def app_records(view: View, deployments: Records) -> Records:
+    makes = view.description["deployments"]
+    with_router = {app for (app, _), make in makes.items() if make["routes_ingress"]}
+    records: Records = {}
+    for key, endpoint in (view.routes or {}).items():
+        app: dict[str, Any] = {"route": endpoint.route, "ingress": key[1]}
+        if endpoint.route_patterns:
+            app["patterns"] = tuple(
+                (pattern.methods and tuple(pattern.methods), pattern.path)
+                for pattern in endpoint.route_patterns
+            )
+        if endpoint.app_is_cross_language:
+            app["fallback"] = "its replicas run Java"
+        elif key[0] in with_router:
+            app["fallback"] = "it has an ingress request router"
+        elif reason := deployments.get(("deployment", key), {}).get("fallback"):
+            app["fallback"] = reason
+        records["app", key[0]] = app
+    return records
+
+
+def cluster_records(view: View, bridge_options: Mapping[str, Any]) -> Records:
+    options = {name: value for name, value in view.description.items() if name not in _BRIDGE_ONLY}
+    return {("options", ""): {**options, **bridge_options, "grpc": view.services}}

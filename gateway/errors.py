@@ -1,0 +1,69 @@
+"""The errors that people and clients see, each with its HTTP, gRPC and OpenAI form."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+import orjson
+
+
+class UserError(Exception):
+    """Something that the operator must fix. The text is one sentence, with the remedy."""
+
+
+class Reason(Enum):
+    """Why the gateway itself ended a request. The lower-case name is the metric label."""
+
+    BAD_REQUEST = (400, "INVALID_ARGUMENT", "invalid_request_error")
+    NO_KEY = (401, "UNAUTHENTICATED", "authentication_error")
+    FORBIDDEN = (403, "PERMISSION_DENIED", "permission_error")
+    NOT_FOUND = (404, "NOT_FOUND", "not_found_error")
+    TIMEOUT = (408, "DEADLINE_EXCEEDED", "timeout_error")
+    SLOW_CLIENT = (408, "DEADLINE_EXCEEDED", "client_timeout_error")
+    BODY_TOO_LARGE = (413, "RESOURCE_EXHAUSTED", "invalid_request_error")
+    RATE_LIMITED = (429, "RESOURCE_EXHAUSTED", "rate_limit_error")
+    HEAD_TOO_LARGE = (431, "RESOURCE_EXHAUSTED", "invalid_request_error")
+    HANDLER_FAILED = (500, "INTERNAL", "server_error")
+    REPLICA_LOST = (500, "UNAVAILABLE", "server_error")
+    OVERLOADED = (503, "RESOURCE_EXHAUSTED", "overloaded_error")
+    UNAVAILABLE = (503, "UNAVAILABLE", "server_error")
+
+    def __init__(self, http_status: int, grpc_code: str, openai_type: str) -> None:
+        self.http_status = http_status
+        self.grpc_code = grpc_code
+        self.openai_type = openai_type
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    reason: Reason
+    message: str
+    retry_after: float | None = None
+    status: int | None = None  # in place of the reason's own
+
+    @property
+    def http_status(self) -> int:
+        return self.status or self.reason.http_status
+
+    def openai_body(self) -> bytes:
+        error = {
+            "message": self.message,
+            "type": self.reason.openai_type,
+            "param": None,
+            "code": self.http_status,
+        }
+        return orjson.dumps({"error": error})
+
+    def http_form(self, openai: bool = False) -> tuple[list[tuple[bytes, bytes]], bytes]:
+        """The response's headers and body."""
+        content_type = b"application/json" if openai else b"text/plain; charset=utf-8"
+        headers = [(b"content-type", content_type)]
+        if self.retry_after is not None:
+            headers.append((b"retry-after", b"%d" % math.ceil(self.retry_after)))
+        if self.reason is Reason.NO_KEY:
+            headers.append((b"www-authenticate", b"Bearer"))
+        return headers, self.openai_body() if openai else self.message.encode()
+
+
+HANDLER_FAILED = Failure(Reason.HANDLER_FAILED, "Internal Server Error")
+REPLICA_LOST = Failure(Reason.REPLICA_LOST, "Internal Server Error")

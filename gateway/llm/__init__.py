@@ -1,0 +1,1 @@
+"""The OpenAI API, served straight from model replicas."""

@@ -1,0 +1,1 @@
+"""One request, top to bottom: match, authorise, admit, pick, dispatch, relay, record."""

@@ -1,0 +1,91 @@
+"""The headers and metadata that steer a request."""
+
+import itertools
+import math
+from random import getrandbits
+
+from gateway.policy import forwarded
+from gateway.policy.keys import NAME_HEADER
+from gateway.request import GRPC, Request
+
+_ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
+
+
+def _spellings(name: str) -> list[bytes]:
+    """Proxies swap dashes and underscores, and Serve accepts either."""
+    first, *words = name.lower().replace("_", "-").split("-")
+    return [
+        (first + "".join(mark + word for mark, word in zip(marks, words, strict=True))).encode()
+        for marks in itertools.product("-_", repeat=len(words))
+    ]
+
+
+def new_request_id() -> str:
+    """A version 4 UUID, several times faster than the uuid module makes one."""
+    text = f"{getrandbits(128):032x}"
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"
+
+
+class HeaderReader:
+    def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
+        self._proxies = proxies
+        both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
+        both |= dict.fromkeys(_spellings(NAME_HEADER.decode()), _RESERVED)
+        self._http = {
+            b"x-request-id": _ID,
+            b"x-request-timeout-seconds": _TIMEOUT,
+            b"x-request-disconnect-disabled": _OUTLIVE,
+            **dict.fromkeys(_spellings("serve_multiplexed_model_id"), _MODEL),
+            **dict.fromkeys(_spellings(session_header), _SESSION),
+            **both,
+        }
+        self._grpc = {
+            b"request_id": _ID,
+            b"multiplexed_model_id": _MODEL,
+            b"session_id": _SESSION,
+            b"application": _APPLICATION,
+            **dict.fromkeys(_spellings(session_header), _SESSION),
+            **both,
+        }
+
+    def read(self, request: Request) -> None:
+        """Fill in the request's fields. A timeout of infinity means that the client wants none."""
+        is_grpc = request.protocol == GRPC
+        roles = self._grpc if is_grpc else self._http
+        is_forwarded = is_forged = False
+        for name, value in request.headers:
+            if name not in roles:
+                continue
+            role, text = roles[name], value.decode(errors="replace")
+            if role == _ID:
+                request.id = text
+            elif role == _MODEL:
+                request.model_id = text
+            elif role == _SESSION:
+                request.session_id = text
+            elif role == _APPLICATION:
+                request.path = text
+            elif role == _TIMEOUT:
+                request.timeout = _timeout(text)
+            elif role == _OUTLIVE:
+                request.outlives_client = text == "?1"
+            elif role == _FORWARDED:
+                is_forwarded = True
+            else:
+                is_forged = True
+        if is_forged:
+            request.headers[:] = [h for h in request.headers if roles.get(h[0]) != _RESERVED]
+        if is_forwarded:
+            self._proxies.apply(request)
+        if not request.id:
+            request.id = new_request_id()
+            if not is_grpc:
+                request.headers.append((b"x-request-id", request.id.encode()))
+
+
+def _timeout(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if seconds > 0 else math.inf

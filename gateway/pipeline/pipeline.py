@@ -1,0 +1,308 @@
+"""Decides what becomes of each request. `Trip` takes it from there, and `Exchange` records it."""
+
+import dataclasses
+import random
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+import orjson
+
+from gateway.config.schema import Config
+from gateway.errors import Failure, Reason
+from gateway.llm.ingress import Ingress, ingress_for
+from gateway.pipeline import mirror
+from gateway.pipeline.exchange import Exchange
+from gateway.pipeline.headers import HeaderReader
+from gateway.pipeline.rules import Rules
+from gateway.pipeline.trip import Trip, Trips
+from gateway.policy import cors, keys
+from gateway.policy.forwarded import TrustedProxies
+from gateway.policy.keys import Key, Keyring
+from gateway.request import GRPC, HTTP, WEBSOCKET, Receiver, Request, Upstream
+from gateway.routing.table import App, Table
+
+if TYPE_CHECKING:
+    from gateway.transport.fallback import ProxyClient
+
+_OWN_PATHS = ("/-/healthz", "/-/routes")
+_TEXT = (b"content-type", b"text/plain; charset=utf-8")
+_JSON = (b"content-type", b"application/json")
+_NO_TABLE = "Route table is not populated yet."
+
+
+class Pipeline:
+    def __init__(self, table: Table, trips: Trips) -> None:
+        self.ready = False
+        self.draining = False
+        self.refusal: Failure | None = None  # for all HTTP traffic, when none may be served
+        self.proxy_hosts: Sequence[str] = ()
+        self._table = table
+        self._trips = trips
+        self._recorder = trips.recorder
+        self._proxy: ProxyClient | None = None
+        self._copies: set[mirror.Discard] = set()
+        self._rules: dict[str, Rules] = {}
+        self._ingresses: dict[str, Ingress | None] = {}
+        self.configure(Config(), None)
+
+    def configure(self, config: Config, keyring: Keyring | None) -> None:
+        """Also called when the cluster's options change."""
+        options = self._table.options
+        self._config = config
+        self._keyring = keyring
+        self._root_path = options.get("root_path", "")
+        if config.trusted_proxies is None:
+            names = options.get("forwarded_allow_ips") or "127.0.0.1,::1"
+            proxies = TrustedProxies(names.split(","), strip_others=False)
+        else:
+            proxies = TrustedProxies(config.trusted_proxies, strip_others=True)
+        self._headers = HeaderReader(options.get("session_header", "x-session-id"), proxies)
+        self.forget(list(self._rules))
+
+    def forget(self, apps: Iterable[str]) -> None:
+        """These applications have changed in the table."""
+        for name in apps:
+            self._rules.pop(name, None)
+            self._ingresses.pop(name, None)
+
+    async def close(self) -> None:
+        if self._proxy is not None:
+            await self._proxy.close()
+
+    def handle(self, request: Request, client: Receiver) -> Exchange:
+        exchange = Exchange(request, client, self._recorder)
+        self._headers.read(request)
+        app = self._match(exchange)
+        if app is None:
+            return exchange
+        rules = self._rules.get(app.name) or self._rules_for(app)
+        ingress = self._describe(request, rules)
+        if self._recorder.tracer is not None:
+            exchange.span = self._recorder.tracer.start(request)
+        if request.protocol != GRPC and self._answers_cors(exchange, rules, ingress):
+            return exchange
+
+        key = self._keyring.identify(request) if self._keyring else None
+        if (key or rules.guarded) and (failure := _authorise(rules, key)):
+            exchange.fail(failure)
+            return exchange
+        if request.protocol == HTTP:
+            exchange.max_body = rules.max_body
+            if request.length is not None and request.length > rules.max_body:
+                exchange.refuse_body()
+                return exchange
+
+        copies = self._copy(request, rules, key) if rules.mirrors else None
+        if rules.split is not None:
+            target = self._rules_named(rules.split.choose(request.session_id))
+            if target is not None and target is not rules and target.admits(key):
+                rules = target
+                ingress = self._redirect(request, target)
+        upstream = self._upstream(exchange, rules, ingress, key)
+        if copies:
+            upstream = mirror.Mirrored(upstream, copies)
+        exchange.upstream = upstream
+        return exchange
+
+    def health(self) -> tuple[bool, str]:
+        if self.draining:
+            return False, "This node is being drained."
+        if not self.ready:
+            return False, "No replicas are available yet." if self._table.apps else _NO_TABLE
+        return True, "success"
+
+    def visible_apps(self, request: Request) -> dict[str, str]:
+        key = self._keyring.identify(request) if self._keyring else None
+        apps = self._table.apps.values()
+        return {app.route: app.name for app in apps if self._rules_for(app).admits(key)}
+
+    def _match(self, exchange: Exchange) -> App | None:
+        """The request's application. None means that the request has been answered."""
+        request, table = exchange.request, self._table
+        if request.protocol == GRPC:
+            # As in Serve, a lone application answers to any name.
+            apps = table.apps
+            app = next(iter(apps.values())) if len(apps) == 1 else apps.get(request.path)
+        else:
+            path = request.raw_path.decode()
+            path = request.path = unquote(path) if "%" in path else path
+            if path in _OWN_PATHS:
+                self._answer_own_path(exchange)
+                return None
+            if self.refusal is not None:
+                exchange.fail(self.refusal)
+                return None
+            app = table.match(path)
+        if app is None:
+            exchange.fail(self._not_found(request))
+        return app
+
+    def _not_found(self, request: Request) -> Failure:
+        if not self._table.options:
+            return Failure(Reason.UNAVAILABLE, _NO_TABLE, retry_after=1)
+        if request.protocol != GRPC:
+            message = (
+                f"Path '{self._root_path}{request.path}' not found. "
+                "Ping http://.../-/routes for available routes."
+            )
+        else:
+            name = request.path[:256]
+            message = (
+                f"Application '{name}' not found." if name else "Application metadata not set."
+            )
+            message += (
+                " Ping /ray.serve.RayServeAPIService/ListApplications for available applications."
+            )
+        return Failure(Reason.NOT_FOUND, message)
+
+    def _answer_own_path(self, exchange: Exchange) -> None:
+        request = exchange.request
+        request.route = request.path
+        healthy, message = self.health()
+        if healthy and request.path == "/-/routes":
+            exchange.reply((200, [_JSON]), orjson.dumps(self.visible_apps(request)), False)
+        else:
+            exchange.reply((200 if healthy else 503, [_TEXT]), message.encode(), False)
+
+    def _describe(self, request: Request, rules: Rules) -> Ingress | None:
+        """Name the request's application and route. Returns the OpenAI ingress, if it is for it."""
+        app = rules.app
+        request.app, request.deployment = app.name, app.pool.name
+        if request.protocol == GRPC:
+            request.route = app.name
+            return None
+        request.prefix, request.root_path, request.route = app.prefix, self._root_path, app.route
+        if app.templates is not None:
+            template = app.templates.match(request.method, request.path[len(app.prefix) :])
+            if template is not None:
+                request.route = self._root_path + app.prefix + template
+        ingress = self._ingresses[app.name]
+        return ingress if ingress is not None and ingress.claims(request) else None
+
+    def _answers_cors(self, exchange: Exchange, rules: Rules, ingress: Ingress | None) -> bool:
+        policy = rules.cors or (ingress and ingress.cors)
+        if not policy:
+            return False
+        request = exchange.request
+        origin = request.header(b"origin")
+        exchange.cors_headers = policy.response_headers(origin)
+        if origin is None:
+            return False
+        if cors.is_preflight(request):
+            if (allowed := policy.preflight_headers(request, origin)) is not None:
+                exchange.cors_headers += allowed
+                exchange.reply((204, ()), b"", False)
+                return True
+        elif request.protocol != WEBSOCKET or policy.allows(origin):
+            return False
+        # Browsers leave it to the server to check a WebSocket's origin.
+        exchange.fail(Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed."))
+        return True
+
+    def _redirect(self, request: Request, target: Rules) -> Ingress | None:
+        """Give the request the path that it would have under the target's own prefix."""
+        if request.protocol != GRPC:
+            old, new = request.prefix, target.app.prefix
+            rest = request.path[len(old) :]
+            raw = request.raw_path.decode()
+            raw_rest = raw[len(old) :] if raw.startswith(old) else quote(rest)
+            request.path = new + rest or "/"
+            request.raw_path = (quote(new) + raw_rest or "/").encode()
+            request.openai = False
+        return self._describe(request, target)
+
+    def _copy(self, request: Request, rules: Rules, key: Key | None) -> list[mirror.Discard]:
+        copies = []
+        for name, share in rules.mirrors:
+            target = self._rules_named(name) if random.random() < share else None
+            # The operator chose the mirror, so any key will do; no key will not.
+            if target is None or (target.guarded and key is None):
+                continue
+            if len(self._copies) >= mirror.MAX_COPIES:
+                self._recorder.count("mirrors_dropped", (name,))
+                continue
+            copy = dataclasses.replace(
+                request, headers=list(request.headers), timeout=mirror.COPY_TIMEOUT
+            )
+            copy.outlives_client = False
+            ingress = self._redirect(copy, target)
+            client = mirror.Discard(self._copies)
+            client.call = exchange = Exchange(copy, client, self._recorder)
+            exchange.upstream = self._upstream(exchange, target, ingress, None)
+            copies.append(client)
+        return copies
+
+    def _upstream(
+        self, exchange: Exchange, rules: Rules, ingress: Ingress | None, key: Key | None
+    ) -> Upstream:
+        request = exchange.request
+        is_grpc = request.protocol == GRPC
+        if request.timeout is None:
+            request.timeout = rules.grpc_timeout if is_grpc else rules.http_timeout
+        if reason := rules.grpc_fallback if is_grpc else rules.http_fallback:
+            return self._fall_back(exchange, reason)
+        if ingress is not None:
+            return ingress.open(request, exchange, key)
+        return Trip(self._trips, rules.app.pool, request, exchange)
+
+    def _fall_back(self, exchange: Exchange, reason: str) -> Upstream:
+        request = exchange.request
+        if not self.proxy_hosts:
+            message = (
+                f"{request.app} needs Serve's proxy, because {reason}, and that proxy is off or "
+                "listens only on another machine's loopback."
+            )
+            return Refusal(exchange, Failure(Reason.UNAVAILABLE, message))
+        # The proxy matches the path again, and must not arrive at a different application.
+        if (
+            request.protocol != GRPC
+            and self._table.match(request.path) is not self._table.apps[request.app]
+        ):
+            return Refusal(exchange, self._not_found(request))
+        if self._proxy is None:
+            # Imported late: most workers never need the client libraries' memory.
+            from gateway.transport.fallback import ProxyClient
+
+            self._proxy = ProxyClient()
+        return self._proxy.relay(request, exchange, self.proxy_hosts, self._table.options)
+
+    def _rules_named(self, name: str) -> Rules | None:
+        app = self._table.apps.get(name)
+        return app and self._rules_for(app)
+
+    def _rules_for(self, app: App) -> Rules:
+        rules = self._rules.get(app.name)
+        if rules is None:
+            rules = self._rules[app.name] = Rules(app, self._table.options, self._config)
+            self._ingresses[app.name] = ingress_for(app, self._config, self._table, self._trips)
+        return rules
+
+
+class Refusal:
+    """An `Upstream` that can only say no."""
+
+    def __init__(self, receiver: Receiver, failure: Failure) -> None:
+        self._receiver = receiver
+        self._failure = failure
+
+    def start(self) -> None:
+        self._receiver.fail(self._failure)
+
+    def feed(self, data: bytes, more: bool) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def hang_up(self) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
+def _authorise(rules: Rules, key: Key | None) -> Failure | None:
+    if key is None:
+        return keys.NO_KEY
+    if not rules.admits(key):
+        return Failure(Reason.FORBIDDEN, f"The key {key.name} may not use this application.")
+    if key.requests is not None and (wait := key.requests.take()):
+        return Failure(Reason.RATE_LIMITED, f"The key {key.name} is over its request rate.", wait)
+    return None

@@ -1,0 +1,1 @@
+"""Optional rules at the front door. None costs anything until it is configured."""

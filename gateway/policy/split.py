@@ -1,0 +1,24 @@
+"""Divides an application's traffic among applications."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+from gateway.routing.balancers.ring import stable_hash
+
+
+class Split:
+    def __init__(self, app: str, percentages: Mapping[str, float], random: Callable[[], float]):
+        self._salt = f"split {app} ".encode()
+        self._random = random
+        # By name, so that reordering the file moves no session.
+        names = sorted(name for name, share in percentages.items() if share)
+        ends = itertools.accumulate(percentages[name] for name in names)
+        self._ranges = list(zip(ends, names, strict=True))
+
+    def choose(self, session_id: str) -> str:
+        """A session always gets the same answer, from every gateway."""
+        if session_id:
+            point = 100 * stable_hash(self._salt + session_id.encode()) / 2**32
+        else:
+            point = 100 * self._random()
+        return next((name for end, name in self._ranges if point < end), self._ranges[-1][1])

@@ -1,0 +1,1 @@
+"""The processes: a supervisor, its workers, and the bridge that it may run."""

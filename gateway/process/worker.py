@@ -1,0 +1,122 @@
+"""A worker's process: the core, with HTTP and gRPC listeners. It never imports Ray."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import uvloop
+
+from gateway.certificates import server_context
+from gateway.errors import Failure, Reason, UserError
+from gateway.policy.rates import Buckets
+from gateway.process import parent
+from gateway.process.core import Core, Message
+from gateway.settings import ClusterSettings, Settings
+from gateway.transport import engines
+from gateway.transport.grpc.server import GrpcServer
+from gateway.transport.http.server import HttpServer
+from gateway.wire.channel import Channel
+
+logger = logging.getLogger("gateway.worker")
+
+_PLAINTEXT_REFUSED = Failure(
+    Reason.UNAVAILABLE,
+    "Serve is set up for HTTPS, and the gateway cannot load its certificate. Give the gateway's "
+    "configuration a `tls` section, or `tls: off`.",
+)
+
+
+class Worker(Core):
+    def __init__(self, orders: Mapping[str, Any], channel: Channel) -> None:
+        settings = Settings(**orders["settings"], cluster=ClusterSettings())
+        super().__init__(settings, Buckets(orders["buckets"]), channel.send)
+        engine, self._engine_note = engines.create(settings.engine, orders["tls"])
+        self._grpc_address = orders["grpc_address"]
+        self._http = HttpServer(
+            socket.socket(fileno=orders["listener"]),
+            engine,
+            self.pipeline.handle,
+            self.budget,
+            self.recorder.refused,
+        )
+        self._grpc = GrpcServer(self.pipeline.handle, self.pipeline, self.budget)
+        self._may_serve = asyncio.Event()
+        self._must_stop = asyncio.Event()
+        # Without its supervisor, a worker has nobody to stop it.
+        channel.start(self.on_message, lambda: os._exit(1))
+
+    async def run(self) -> None:
+        await self._may_serve.wait()
+        await self._grpc.start(self._grpc_address)
+        self._http.start()
+        # What exists now lives for good, so the collector need not visit it again.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        self._send({"type": "started", "engine": self._engine_note})
+        await self._must_stop.wait()
+        timeout = self._settings.drain_timeout
+        await asyncio.gather(self._http.stop(timeout), self._grpc.stop(timeout))
+        await self.close()
+
+    def on_message(self, message: Message) -> None:
+        super().on_message(message)
+        if message["type"] == "serve":
+            self._may_serve.set()
+        elif message["type"] == "drain":
+            self._http.draining = True
+        elif message["type"] == "stop":
+            self._must_stop.set()
+
+    def connections(self) -> int:
+        return len(self._http.connections)
+
+    def settings_changed(self) -> None:
+        super().settings_changed()
+        options = self.table.options
+        self._http.keep_alive = self.config.limits.keep_alive or options.get("keep_alive", 90)
+        if options:
+            self._grpc.set_services(options["grpc"], options["reflection"])
+        try:
+            self._load_certificates(options.get("tls_files"))
+        except OSError as error:
+            if self._http.tls is not None:
+                logger.error("Keeping the old certificate, as the new one fails to load: %s", error)
+            elif self.config.tls:
+                raise
+            else:
+                logger.error("%s (%s)", _PLAINTEXT_REFUSED.message, error)
+                self.pipeline.refusal = _PLAINTEXT_REFUSED
+
+    def _load_certificates(self, clusters_files: tuple[str, str] | None) -> None:
+        tls = self.config.tls
+        self.pipeline.refusal = None
+        if tls:
+            self._http.tls = server_context(tls.cert, tls.key, tls.client_ca)
+            self._grpc.set_certificates(tls)
+        elif clusters_files and tls is None:
+            self._http.tls = server_context(*clusters_files, None)
+        else:
+            self._http.tls = None
+
+
+async def _run(orders: Mapping[str, Any]) -> None:
+    channel = await parent.connect(orders)
+    await Worker(orders, channel).run()
+    channel.flush()
+
+
+def main() -> None:
+    orders = parent.read_orders(f"worker {os.getpid()}")
+    try:
+        uvloop.run(_run(orders))
+    except UserError as error:
+        parent.give_up(orders, error)
+
+
+if __name__ == "__main__":
+    main()

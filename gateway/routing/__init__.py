@@ -1,0 +1,1 @@
+"""Which replica gets a request, and when. Pure logic: no I/O, and no other subpackage."""

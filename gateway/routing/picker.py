@@ -1,0 +1,49 @@
+"""Chooses the balancer for a request."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+from gateway.routing.balancers.least_load import LeastLoad
+from gateway.routing.balancers.multiplex import Multiplexer
+from gateway.routing.balancers.prefix import pick_by_prefix
+from gateway.routing.balancers.ring import Ring
+from gateway.routing.balancers.round_robin import RoundRobin
+from gateway.routing.replica import Replica
+from gateway.routing.site import Site
+
+
+class Hints(Protocol):
+    model_id: str
+    session_id: str
+    affinity: tuple[bytes, ...]
+
+
+class Picker:
+    """Made anew when a deployment's replicas change."""
+
+    def __init__(
+        self, replicas: Sequence[Replica], balance: str, site: Site, multiplexer: Multiplexer
+    ) -> None:
+        self._replicas = replicas
+        self._balance = balance
+        self._sticky = balance in ("session", "prefix")
+        self._multiplexer = multiplexer
+        self._spread = (
+            RoundRobin(replicas, site.random).pick
+            if balance == "round-robin"
+            else LeastLoad(replicas, site.node, site.zone, site.random).pick
+        )
+
+    def pick(self, hints: Hints) -> Replica | None:
+        if self._sticky and hints.session_id:
+            return self._ring.pick(hints.session_id.encode())
+        if hints.model_id:
+            return self._multiplexer.pick(self._replicas, hints.model_id)
+        if hints.affinity and self._balance == "prefix":
+            return pick_by_prefix(self._ring, hints.affinity)
+        return self._spread()
+
+    @cached_property
+    def _ring(self) -> Ring:
+        return Ring(self._replicas)

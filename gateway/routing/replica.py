@@ -1,0 +1,56 @@
+"""What one worker knows about one replica."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Replica:
+    __slots__ = (
+        "capacity",
+        "contended",
+        "ejected",
+        "failures",
+        "host",
+        "id",
+        "inflight",
+        "limit",
+        "listed",
+        "models",
+        "node",
+        "others",
+        "port",
+        "stopping",
+        "zone",
+    )
+
+    def __init__(self, replica_id: str, record: Mapping[str, Any]) -> None:
+        self.id = replica_id
+        self.inflight = 0  # slots that this worker holds
+        self.others = 0  # slots that everyone else held, when the replica last said
+        self.limit = 0  # `inflight < limit` means that a request may be sent now
+        self.failures = 0
+        self.listed = True
+        self.contended = False  # it refused us, and will grant a slot in turn
+        self.stopping = False
+        self.ejected = False
+        self.update(record)
+
+    def update(self, record: Mapping[str, Any]) -> None:
+        self.host: str = record["host"]
+        self.port: int = record["port"]
+        self.node: str | None = record.get("node")
+        self.zone: str | None = record.get("zone")
+        self.capacity: int = record["capacity"]
+        self.models = frozenset[str](record.get("models", ()))
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.limit = self.capacity if self.usable and not self.contended else 0
+
+    @property
+    def usable(self) -> bool:
+        return self.listed and not self.stopping and not self.ejected
+
+    @property
+    def load(self) -> int:
+        return self.inflight + self.others

@@ -1,0 +1,61 @@
+"""A process's options, from the command line or `GATEWAY_*` variables. Fixed while it runs."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TOKEN_VARIABLES = ("GATEWAY_TOKEN", "GATEWAY_TOKEN_ALT")
+_MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """How a bridge joins Ray."""
+
+    address: str = "auto"
+    cluster_timeout: float = 30.0
+    link_ports: tuple[int, int] | None = None
+    encrypt: bool = False
+    deploy: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    bridges: tuple[tuple[str, int], ...] = ()
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 9000
+    admin_host: str = "127.0.0.1"
+    admin_port: int = 9901
+    workers: int = 1
+    engine: str = "auto"
+    config: str | None = None
+    drain_delay: float = 5.0
+    drain_timeout: float = 30.0
+    zone: str | None = None
+    access_log: str = "off"
+    server_timing: bool = False
+    trace: bool = False
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+
+
+def tokens_from_environment() -> tuple[str, ...]:
+    """The shared secret, and the one that is accepted beside it during a rotation."""
+    values = (os.environ.get(name, "").strip() for name in TOKEN_VARIABLES)
+    return tuple(value for value in values if value)
+
+
+def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    usable = min(cpus or 1, _cpu_quota(cgroup))
+    return max(1, min(_MAX_DEFAULT_WORKERS, int(usable // 2)))
+
+
+def _cpu_quota(cgroup: Path) -> float:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        paths = [cgroup / name for name in files]
+        if all(path.exists() for path in paths):
+            quota, period = " ".join(path.read_text() for path in paths).split()
+            return math.inf if quota in ("max", "-1") else int(quota) / int(period)
+    return math.inf

@@ -1,0 +1,1 @@
+"""Everything that moves bytes: to and from clients, replicas, bridges and Serve's proxy."""

@@ -1,0 +1,1 @@
+"""gRPC on grpcio. Messages stay bytes, so none of the application's generated code is needed."""

@@ -1,0 +1,115 @@
+"""Relays one gRPC call."""
+
+import asyncio
+import math
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+import msgpack
+
+from gateway import addresses
+from gateway.errors import Failure, Reason
+from gateway.request import GRPC, Address, Handler, Head, Request
+from gateway.transport.budget import Budget
+from gateway.transport.inbox import Inbox
+from gateway.wire import records
+
+_NO_MESSAGE = Failure(Reason.BAD_REQUEST, "The call carried no readable request message.")
+
+
+def make_request(path: str, context: Any, secure: bool) -> Request:
+    headers = [
+        (name.encode(), value if isinstance(value, bytes) else value.encode(errors="replace"))
+        for name, value in context.invocation_metadata()
+    ]
+    peer = context.peer()
+    extra = {"peer": peer}
+    if secure:
+        extra["auth"] = context.auth_context()
+        extra["identities"] = context.peer_identities()
+        extra["identity_key"] = context.peer_identity_key()
+    return Request(GRPC, path, b"", b"", headers, "2", "grpc", _address(peer), None, None, extra)
+
+
+def _address(peer: str) -> Address | None:
+    try:
+        return addresses.split(unquote(peer.partition(":")[2]))
+    except ValueError:
+        return None
+
+
+class GrpcCall(Inbox):
+    def __init__(self, budget: Budget, request: Request, context: Any) -> None:
+        super().__init__(budget)
+        self._request = request
+        self._context = context
+        self._decoder = records.RecordDecoder()
+        self._status: tuple[str, str, Any] | None = None
+
+    def reply(self, head: Head | None, data: bytes, more: bool) -> None:
+        for kind, payload in self._decoder.feed(data):
+            if kind == records.BINARY:
+                self.put(payload)
+            elif kind == records.STATUS:
+                self._status = msgpack.unpackb(payload, use_list=False)
+                self._request.outcome = self._status[0]
+            elif kind == records.COMPRESSION:
+                self._context.set_compression(grpc.Compression(payload[0]))
+        super().reply(head, b"", more)
+
+    async def run(self, handler: Handler, client_streams: bool, server_streams: bool) -> bytes:
+        """Returns the response, if the method has just one."""
+        context, reading, response = self._context, None, b""
+        # Keys and limits are checked before any message is read.
+        call = self.call = handler(self._request, self)
+        try:
+            if self.ended:
+                pass
+            elif client_streams:
+                call.start()
+                reading = asyncio.create_task(self._read_all())
+            elif (message := await context.read()) is grpc.aio.EOF:
+                call.fail(_NO_MESSAGE)
+            else:
+                call.feed(records.encode(records.BINARY, message), False)
+                call.start()
+            while (message := await self.take()) is not None:
+                if server_streams:
+                    await context.write(message)
+                else:
+                    response = message
+        finally:
+            if reading is not None:
+                reading.cancel()
+            if not self.ended and context.time_remaining() == 0:
+                self._request.outcome = "DEADLINE_EXCEEDED"
+            self.close()
+        self._set_status()
+        return response
+
+    async def _read_all(self) -> None:
+        call, context = self.call, self._context
+        assert call is not None
+        while (message := await context.read()) is not grpc.aio.EOF:
+            call.feed(records.encode(records.BINARY, message), True)
+            await self.body_is_welcome()
+        # A cancelled call also reads as an end, just before grpcio cancels its handler. Reading
+        # once more lets that news arrive first, so a broken upload does not look complete.
+        await context.read()
+        call.feed(b"", False)
+
+    def _set_status(self) -> None:
+        if self._status is not None:
+            code, details, trailers = self._status
+        else:
+            assert self.failure is not None
+            code, details = self.failure.reason.grpc_code, self.failure.message
+            trailers = (("request_id", self._request.id),)
+            if self.failure.retry_after is not None:
+                trailers += (("retry-after", str(math.ceil(self.failure.retry_after))),)
+        self._context.set_trailing_metadata(trailers)
+        if code != "OK":
+            self._context.set_code(grpc.StatusCode[code])
+        if details:
+            self._context.set_details(details)

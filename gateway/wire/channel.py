@@ -1,0 +1,109 @@
+"""A connection that carries frames. Frames sent in one loop turn leave in one write."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgpack
+
+from .frames import PIECE, BlockDecoder, encode_block
+
+logger = logging.getLogger(__name__)
+
+# Flow control keeps a working peer far below this.
+_MAX_UNSENT = 1024 * 1024 * 1024
+
+
+class Channel(asyncio.Protocol):
+    """Holds incoming bytes unparsed until `start`, so that a handshake can come first."""
+
+    def __init__(self, max_block: int) -> None:
+        self.transport: asyncio.Transport
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self._decoder = BlockDecoder(max_block)
+        self._pack = msgpack.Packer().pack
+        self._outgoing: list[bytes] = []
+        self._outgoing_size = 0
+        self._early = bytearray()
+        self._early_arrived = asyncio.Event()
+        self._on_frame: Callable[[Any], None] | None = None
+        self._on_close: Callable[[], None] | None = None
+
+    async def read_exactly(self, size: int) -> bytes:
+        while len(self._early) < size:
+            if self.closed:
+                raise ConnectionResetError("the peer closed the connection")
+            self._early_arrived.clear()
+            self.transport.resume_reading()
+            await self._early_arrived.wait()
+        data = bytes(self._early[:size])
+        del self._early[:size]
+        return data
+
+    def start(self, on_frame: Callable[[Any], None], on_close: Callable[[], None]) -> None:
+        self._on_frame = on_frame
+        was_closed = self.closed
+        if not was_closed:
+            self._on_close = on_close
+            self.transport.resume_reading()
+        if self._early:
+            self.data_received(bytes(self._early))
+            self._early.clear()
+        if was_closed:
+            self._loop.call_soon(on_close)
+
+    def send(self, frame: Any) -> None:
+        packed = self._pack(frame)
+        if not self._outgoing:
+            self._loop.call_soon(self.flush)
+        self._outgoing.append(packed)
+        self._outgoing_size += len(packed)
+        if self._outgoing_size >= PIECE:
+            self.flush()
+            if not self.closed and self.transport.get_write_buffer_size() > _MAX_UNSENT:
+                logger.warning("Dropped a peer that stopped reading.")
+                self.abort()
+
+    def flush(self) -> None:
+        if not self._outgoing:
+            return
+        block = encode_block(self._outgoing, self._outgoing_size)
+        self._outgoing.clear()
+        self._outgoing_size = 0
+        if not self.closed and not self.transport.is_closing():
+            self.transport.write(block)
+
+    def close(self) -> None:
+        self.flush()
+        self.transport.close()
+
+    def abort(self) -> None:
+        self.closed = True
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        on_frame = self._on_frame
+        if on_frame is None:
+            self._early += data
+            self._early_arrived.set()
+            self.transport.pause_reading()
+            return
+        try:
+            for frame in self._decoder.feed(data):
+                on_frame(frame)
+        except Exception:
+            # After a frame that could not be handled, the two ends no longer agree on anything.
+            logger.exception("Dropped a connection after a frame that could not be handled.")
+            self.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._early_arrived.set()
+        on_close, self._on_close = self._on_close, None
+        if on_close is not None:
+            on_close()

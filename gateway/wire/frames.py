@@ -1,0 +1,92 @@
+"""The link's frames, and the blocks that carry them.
+
+A block is a 4-byte length and a msgpack array of frames. A link frame is an array that starts
+with its type and a stream id. Readers skip unknown types and ignore extra fields, which lets
+neighbouring releases work together.
+"""
+
+import struct
+from typing import Any, Final
+
+import msgpack
+
+# Worker to agent.
+OPEN: Final = 1  # stream, uses a grant, call kind, head, data, more
+DATA: Final = 2  # stream, data, more
+CANCEL: Final = 3  # stream, interrupt the handler (or only tell it that the client left)
+WANT: Final = 4  # 0
+RETURN: Final = 5  # 0
+# Both ways.
+CREDIT: Final = 6  # stream, bytes
+# Agent to worker.
+REPLY: Final = 7  # stream, (status, headers)?, data, (seconds, facts)?, (load, error)?
+REFUSED: Final = 8  # stream, load; also puts the worker in line for a grant
+GRANT: Final = 9  # 0, load, more slots are free
+STOPPING: Final = 10  # the last stream that may have started
+VITALS: Final = 11  # 0, {name: value}
+
+# Bytes that may be in flight on one stream, in each direction.
+WINDOW: Final = 1024 * 1024
+# Bodies travel in pieces, so that one large body cannot hold up the link's other streams.
+PIECE: Final = 256 * 1024
+# Room for a full window, a request head and the frames that share their block.
+MAX_LINK_BLOCK: Final = 4 * 1024 * 1024
+# A table snapshot is one message.
+MAX_CONTROL_BLOCK: Final = 64 * 1024 * 1024
+
+_LENGTH = struct.Struct(">I")
+_BLOCK_START = struct.Struct(">IBI")
+_MSGPACK_ARRAY32 = 0xDD
+
+
+class ProtocolError(Exception):
+    """The peer sent something that no release sends."""
+
+
+def encode_block(packed_frames: list[bytes], size: int) -> bytes:
+    """Join frames that are already packed; `size` is their total length."""
+    start = _BLOCK_START.pack(size + 5, _MSGPACK_ARRAY32, len(packed_frames))
+    return b"".join([start, *packed_frames])
+
+
+class BlockDecoder:
+    """Turns bytes, however they are split, back into frames."""
+
+    def __init__(self, max_block: int) -> None:
+        self._max_block = max_block
+        self._parts: list[bytes] = []
+        self._missing = 0
+
+    def feed(self, data: bytes) -> list[Any]:
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return []
+            data = b"".join(self._parts)
+            self._parts.clear()
+
+        frames: list[Any] = []
+        view, position, end = memoryview(data), 0, len(data)
+        while position < end:
+            size = _LENGTH.unpack_from(data, position)[0] if end - position >= 4 else 0
+            if size > self._max_block:
+                raise ProtocolError(f"a block of {size} bytes is over the limit")
+            stop = position + 4 + size
+            if stop > end:
+                self._parts.append(data[position:])
+                self._missing = stop - end
+                break
+            frames += _unpack(view[position + 4 : stop])
+            position = stop
+        return frames
+
+
+def _unpack(block: memoryview) -> tuple[Any, ...]:
+    try:
+        frames = msgpack.unpackb(block, use_list=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a block is garbled: {error!r}") from None
+    if not isinstance(frames, tuple):
+        raise ProtocolError("a block is not a list of frames")
+    return frames
