@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from gateway.certificates import new_identity
 from gateway.cluster import remote
@@ -83,6 +83,8 @@ class Installer:
                 result = await actor.__ray_call__.remote(
                     remote.install_agent, *agent_package(), self._orders(replica_id, info)
                 )
+            except RayTaskError as error:
+                result = {"error": repr(error.cause)}
             except (RayError, ValueError) as error:
                 # Most likely the replica has died, and is about to leave the table.
                 logger.info("Could not reach replica %s: %s", replica_id, type(error).__name__)

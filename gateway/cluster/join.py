@@ -67,7 +67,7 @@ def start_local() -> None:
 
 def describe_node() -> dict[str, Any]:
     node_id = ray.get_runtime_context().get_node_id()
-    labels = next((node["Labels"] for node in ray.nodes() if node["NodeID"] == node_id), {})
+    labels = {node["NodeID"]: node["Labels"] for node in ray.nodes()}.get(node_id, {})
     return {
         "cluster": ray._private.worker.global_worker.node.session_name,
         "ray": ray.__version__,

@@ -4,6 +4,9 @@ The gateway is not installed there. So these are pickled by value, import what t
 themselves, and return plain data.
 """
 
+# Pickling leaves out names that only a class body uses, as annotations would.
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -269,7 +269,7 @@ class Pipeline:
 
     def _rules_named(self, name: str) -> Rules | None:
         app = self._table.apps.get(name)
-        return app and self._rules_for(app)
+        return self._rules_for(app) if app else None
 
     def _rules_for(self, app: App) -> Rules:
         rules = self._rules.get(app.name)

@@ -1,4 +1,4 @@
-"""A request's way to a replica: wait in the queue, travel on a link, and go again if that is safe."""
+"""A request's way to a replica: wait in the queue, travel on a link, go again if that is safe."""
 
 from collections import deque
 from collections.abc import Sequence

@@ -24,8 +24,9 @@ def warnings(config: Config, records: Records, fallbacks: Mapping[str, str]) -> 
         )
     proxy = options["proxy"]
     if config.keys and proxy["nodes"]:
+        address = addresses.join(proxy["host"], proxy["http_port"])
         found.append(
-            f"Serve's own proxy still listens on {addresses.join(proxy['host'], proxy['http_port'])} "
+            f"Serve's own proxy still listens on {address} "
             "and checks no key; firewall it, or set proxy_location: Disabled."
         )
     if error := options["grpc"].get("error"):

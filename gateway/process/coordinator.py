@@ -149,7 +149,7 @@ class Coordinator:
             ready=self.is_ready(),
             draining=self.draining,
             bridge=addresses.join(*session.address) if session and session.alive else None,
-            contact_age=session and time.monotonic() - session.contact_at,
+            contact_age=time.monotonic() - session.contact_at if session else None,
             records=self.bridge.records,
             fallbacks=self._fallbacks(),
             warnings=[*filter(None, [self.config.problem]), *self._warnings],

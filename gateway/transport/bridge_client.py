@@ -90,7 +90,8 @@ class BridgeClient:
         self._require_tls = require_tls
         self._on_changes = on_changes
         self._on_shares = on_shares
-        self._subscription = {"type": "subscribe", "gateway": gateway_id, "deployments": ()}
+        self._subscription: dict[str, Any] = {"type": "subscribe", "gateway": gateway_id}
+        self.subscribe(())
         self._wake = asyncio.Event()
         self._problems: dict[str, str] = {}
 

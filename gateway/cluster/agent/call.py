@@ -191,7 +191,7 @@ class Call:
     def take_output(self) -> tuple[Any, bytes, tuple[float, Any] | None, bool, int]:
         """The new head, data and finish, whether the call has ended, and credit to return.
 
-        The other thread writes these in the opposite order, so none is seen without its forerunners.
+        The other thread writes these in the opposite order, so none is seen too early.
         """
         self._posted = False
         ended, finished_at = self.ended, self._finished_at

@@ -1,0 +1,57 @@
+# Each target sets up what it needs under .venv*. Only Python and make must be there already.
+PYTHON ?= python3
+BIN := .venv/bin
+RAY_VERSIONS := 2.55.1 2.58.2 2.61.0
+
+.PHONY: run test test-slow test-ray-versions test-oldest-ray lint protos constraints
+
+run: .venv/has-gateway
+	$(BIN)/gateway run examples.quickstart:app
+
+test: .venv/has-dev
+	$(BIN)/pytest
+
+test-slow: .venv/has-dev
+	$(BIN)/pytest -m slow
+
+test-ray-versions: $(RAY_VERSIONS:%=.venv-ray-%/has-dev)
+	@status=0; for version in $(RAY_VERSIONS); do \
+		echo "Ray $$version"; .venv-ray-$$version/bin/pytest tests/e2e || status=1; \
+	done; exit $$status
+
+test-oldest-ray: .venv-ray-$(firstword $(RAY_VERSIONS))/has-dev
+	$(<D)/bin/pytest -m smoke
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv/has-dev
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --grpc_python_out=. \
+		$$(git ls-files '*.proto')
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.10 \
+		--upgrade --no-header --no-annotate --quiet | grep -v '^ray==' > constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+INSTALL = $(BIN)/uv pip install --quiet --python $(@D) --constraint constraints.txt
+NEWEST_RAY = ray==$(lastword $(RAY_VERSIONS))
+
+.venv/has-gateway: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable . $(NEWEST_RAY)
+	touch $@
+
+.venv/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[dev]' $(NEWEST_RAY)
+	touch $@
+
+.venv-ray-%/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --editable '.[dev]' ray==$*
+	touch $@

@@ -1,0 +1,1 @@
+"""The Serve applications that the tests deploy."""

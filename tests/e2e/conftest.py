@@ -1,0 +1,86 @@
+"""One real cluster, bridge and gateway for all end-to-end tests. It always has the app `probe`."""
+
+import contextlib
+
+import httpx
+import pytest
+
+from tests.apps.probe import probe
+from tests.support.cluster import Cluster
+from tests.support.gateways import Bridge, Gateway
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as cluster:
+        cluster.start_serve().deploy(probe=probe())
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def bridge(cluster):
+    with Bridge(cluster) as bridge:
+        yield bridge
+
+
+@pytest.fixture(scope="session")
+def gateway(cluster, bridge):
+    with Gateway(cluster.home, bridges=[bridge]) as gateway:
+        yield gateway.wait_until_ready()
+        assert "Traceback" not in gateway.log
+
+
+@pytest.fixture(scope="session")
+def uvloop_gateway(cluster, bridge):
+    with Gateway(cluster.home, "--engine", "uvloop", bridges=[bridge]) as gateway:
+        yield gateway.wait_until_ready()
+        assert "Traceback" not in gateway.log
+
+
+@pytest.fixture(params=["gateway", "uvloop_gateway"], ids=["socketify", "uvloop"])
+def each_engine(request):
+    """A gateway on each engine in turn."""
+    return request.getfixturevalue(request.param)
+
+
+def _gateway_starter(cluster, bridge):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            gateway = Gateway(cluster.home, *arguments, bridges=[bridge], **options)
+            return stack.enter_context(gateway).wait_until_ready()
+
+        yield start
+
+
+@pytest.fixture
+def start_gateway(cluster, bridge):
+    """Takes the arguments of `Gateway`, and returns one that is ready."""
+    yield from _gateway_starter(cluster, bridge)
+
+
+@pytest.fixture(scope="module")
+def start_module_gateway(cluster, bridge):
+    yield from _gateway_starter(cluster, bridge)
+
+
+@pytest.fixture(scope="module")
+def deploy(cluster, gateway):
+    """`Cluster.deploy`. Waits until gateways know the routes; deletes them after the module."""
+    names = set()
+
+    def deploy(routes=None, wait=True, **builders):
+        names.update(builders)
+        cluster.deploy(routes, wait, **builders)
+        if wait:
+            gateway.wait_for_apps(builders)
+
+    yield deploy
+    cluster.delete(*names)
+
+
+@pytest.fixture(scope="session")
+def http():
+    limits = httpx.Limits(max_connections=None)
+    with httpx.Client(timeout=60, trust_env=False, limits=limits) as client:
+        yield client

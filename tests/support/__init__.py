@@ -1,0 +1,1 @@
+"""Real clusters and gateways, for the tests and the benchmarks."""

@@ -1,0 +1,156 @@
+"""A real Ray cluster with a scratch home. It needs a token, and asks no metadata address."""
+
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ray import cloudpickle
+
+from gateway.addresses import free_port
+from tests.support.process import Process, environment
+
+ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
+
+
+def scratch_environment(home, **variables):
+    """Variables under which Ray keeps to loopback and to the folder `home`."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    quiet = {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Workers that nobody asked for cost seconds on a small machine.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    return environment(**quiet | variables)
+
+
+class Cluster:
+    """A head node. `env` reaches all of Ray's processes. Use `start_serve`, then `deploy`."""
+
+    def __init__(self, env=None, host="127.0.0.1", netns=None, arguments=()):
+        # Short, because Ray keeps Unix sockets under it.
+        self.home = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        self.env = scratch_environment(self.home, **token | (env or {}))
+        self.host, self.netns = host, netns
+        self.address = f"{host}:{free_port()}"
+        self.proxy_port, self.proxy_grpc_port = free_port(), free_port()
+        self.proxy_url = f"http://{host}:{self.proxy_port}"
+        self.proxy_grpc = f"{host}:{self.proxy_grpc_port}"
+        self.nodes = []
+        self._lock = threading.Lock()
+        port = self.address.rpartition(":")[2]
+        head = ["--head", f"--port={port}", "--include-dashboard=false", *arguments]
+        self.head = self._start_node(head, host, netns)
+        self._start_driver()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def add_node(self, host="127.0.0.1", netns=None, arguments=()):
+        return self._start_node([f"--address={self.address}", *arguments], host, netns)
+
+    def call(self, function, *arguments, timeout=240):
+        """Run `function` in a driver of this cluster, and return its result."""
+        with self._lock:
+            self._connection.send_bytes(cloudpickle.dumps((function, arguments)))
+            if not self._connection.poll(timeout):
+                raise TimeoutError(f"the driver does not answer:\n{self._driver.log[-4000:]}")
+            result, error = cloudpickle.loads(self._connection.recv_bytes())
+        if error:
+            raise RuntimeError(error)
+        return result
+
+    def start_serve(self, proxy_location="HeadOnly", servicers=(ECHO_SERVICER,), **http_options):
+        http = {"host": self.host, "port": self.proxy_port, **http_options}
+        grpc = {"port": self.proxy_grpc_port, "grpc_servicer_functions": list(servicers)}
+        self.call(_start_serve, proxy_location, http, grpc)
+        return self
+
+    def deploy(self, routes=None, wait=True, **builders):
+        """`deploy(name=lambda: Model.bind())` serves it at `routes[name]`, or else at /name."""
+        self.call(_deploy, builders, routes or {}, wait)
+
+    def delete(self, *names):
+        self.call(_delete, names)
+
+    def replicas(self, app, state="RUNNING"):
+        """The application's replicas, as dicts with `replica_id`, `pid`, `node_ip` and more."""
+        return self.call(_replicas, app, state)
+
+    def stop(self):
+        self._connection.close()
+        for process in (self._driver, *reversed(self.nodes)):
+            process.stop()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def _start_node(self, arguments, host, netns):
+        command = [
+            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
+            *(f"--node-ip-address={host}", "--num-cpus=16", "--object-store-memory=200000000"),
+            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+            *arguments,
+        ]
+        node = Process(command, self.home / f"node-{len(self.nodes)}.log", self.env, netns)
+        node.wait_for(lambda: "Ray runtime started" in node.log)
+        self.nodes.append(node)
+        return node
+
+    def _start_driver(self):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._driver = Process(
+                [sys.executable, "-m", "tests.support.driver", self.address, theirs.fileno()],
+                self.home / "driver.log",
+                self.env,
+                self.netns,
+                pass_fds=[theirs.fileno()],
+            )
+        self._connection = Connection(ours.detach())
+
+
+def _start_serve(proxy_location, http, grpc):
+    from ray import serve
+
+    serve.start(proxy_location=proxy_location, http_options=http, grpc_options=grpc)
+
+
+def _deploy(builders, routes, wait):
+    from ray import serve
+
+    targets = [
+        serve.RunTarget(build(), name, routes.get(name, f"/{name}"))
+        for name, build in builders.items()
+    ]
+    serve.run_many(
+        targets, wait_for_ingress_deployment_creation=wait, wait_for_applications_running=wait
+    )
+
+
+def _delete(names):
+    from ray.serve.context import _get_global_client
+
+    _get_global_client().delete_apps(list(names), blocking=True)
+
+
+def _replicas(app, state):
+    from ray.serve.context import _get_global_client
+
+    details = _get_global_client().get_serve_details()["applications"].get(app, {})
+    return [
+        {**replica, "deployment": name}
+        for name, deployment in details.get("deployments", {}).items()
+        for replica in deployment["replicas"]
+        if replica["state"] == state
+    ]

@@ -1,0 +1,98 @@
+"""`gateway run` and `gateway bridge`, started as a user would start them."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import httpx
+import yaml
+
+from gateway.addresses import free_port
+from tests.support.process import Process, environment, eventually
+
+COMMAND = [sys.executable, "-m", "gateway"]
+TOKEN = "a-token-for-tests"
+
+_numbers = itertools.count()
+_probe = httpx.Client(verify=False, trust_env=False, headers={"connection": "close"})
+
+
+def status_of(url):
+    """None while nothing answers."""
+    try:
+        return _probe.get(url).status_code
+    except httpx.TransportError:
+        return None
+
+
+class Bridge(Process):
+    def __init__(self, cluster, *arguments, host="127.0.0.1", port=None, env=None, netns=None):
+        self.port = port or free_port()
+        self.address = f"{host}:{self.port}"
+        options = ["--address", cluster.address, "--host", host, "--port", self.port]
+        super().__init__(
+            [*COMMAND, "bridge", *options, *arguments],
+            cluster.home / f"bridge-{next(_numbers)}.log",
+            cluster.env | {"GATEWAY_TOKEN": TOKEN} | (env or {}),
+            netns,
+        )
+
+
+class Gateway(Process):
+    """Follows `bridges`, or joins `cluster` as a sidecar. `config` is a dict, or a file's path."""
+
+    def __init__(
+        self,
+        folder,
+        *arguments,
+        bridges=(),
+        cluster=None,
+        config=None,
+        env=None,
+        host="127.0.0.1",
+        port=None,
+        netns=None,
+    ):
+        name = Path(folder) / f"gateway-{next(_numbers)}"
+        self.host = host
+        self.port, self.grpc_port, self.admin_port = port or free_port(), free_port(), free_port()
+        scheme = "https" if isinstance(config, dict) and config.get("tls") else "http"
+        self.url = f"{scheme}://{host}:{self.port}"
+        self.grpc = f"{host}:{self.grpc_port}"
+        self.admin_url = f"http://{host}:{self.admin_port}"
+        options = ["--host", host, "--port", self.port, "--grpc-port", self.grpc_port]
+        options += ["--admin-host", host, "--admin-port", self.admin_port]
+        options += ["--workers", 1, "--drain-delay", 0]
+        if cluster is not None:
+            options += ["--address", cluster.address]
+            variables = cluster.env
+        else:
+            options += ["--bridge", ",".join(getattr(b, "address", b) for b in bridges)]
+            variables = environment(GATEWAY_TOKEN=TOKEN)
+        self.config = config
+        if isinstance(config, dict):
+            self.config = name.with_suffix(".yaml")
+            self.write_config(config)
+        if config is not None:
+            options += ["--config", self.config]
+        command = [*COMMAND, "run", *options, *arguments]
+        super().__init__(command, name.with_suffix(".log"), variables | (env or {}), netns)
+
+    def write_config(self, config):
+        draft = self.config.with_suffix(".new")
+        draft.write_text(yaml.safe_dump(config))
+        os.replace(draft, self.config)
+
+    def wait_until_ready(self):
+        self.wait_for(lambda: status_of(f"{self.admin_url}/ready") == 200)
+        return self
+
+    def wait_for_route(self, path, status=200):
+        eventually(lambda: status_of(self.url + path) == status)
+
+    def wait_for_apps(self, names):
+        eventually(lambda: set(names) <= set(_probe.get(f"{self.url}/-/routes").json().values()))
+
+    def workers(self):
+        return self.descendants("gateway.process.worker")
