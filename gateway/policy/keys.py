@@ -32,9 +32,9 @@ class Key:
         self._apps = frozenset(config.apps)
         self.requests = self.tokens = None
         if rate := config.requests_per_second:
-            self.requests = Limit(buckets, 2 * slot, rate, config.burst or max(rate, 1))
+            self.requests = Limit(buckets, 2 * slot, rate, config.burst or rate, self.name)
         if per_minute := config.tokens_per_minute:
-            self.tokens = Limit(buckets, 2 * slot + 1, per_minute / 60, per_minute)
+            self.tokens = Limit(buckets, 2 * slot + 1, per_minute / 60, per_minute, self.name)
         limits = filter(None, (self.requests, self.tokens))
         self.limits = dict(zip(limit_names(config), limits, strict=True))
 
