@@ -3,14 +3,18 @@
 import difflib
 import hashlib
 import os
+import re
 import ssl
 import typing
+import unicodedata
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from yaml.reader import Reader
 
 from gateway.certificates import server_context
 from gateway.config.schema import Config, Key, Tls
@@ -20,6 +24,10 @@ Location = tuple[str | int, ...]
 
 _MAX_DEPTH = 16
 _NOTHING = ("", "~", "null", "Null", "NULL")
+# What word processors and web pages put in place of spaces and quotes. YAML would take them as
+# part of a name, and the rule would silently apply to nothing.
+_LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufeff]")
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 class _Invalid(Exception):
@@ -33,19 +41,47 @@ def load(path: str | Path) -> Config:
     lines: dict[Location, int] = {}
     try:
         # Scalars stay text until the schema says what they are, so `no` can be a name.
-        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        root = yaml.compose(_text(path), yaml.BaseLoader)
         return _resolve(_validate(_plain(root, (), lines) if root else {}), path.parent)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise UserError(f"{path}:{line}: this is not valid YAML: {error.problem}{hint}.") from None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        raise UserError(f"{path}:{line}: this is not valid YAML: {_cause(error)}.") from None
+    except RecursionError:
+        raise UserError(f"{path}: the file is nested too deeply.") from None
     except _Invalid as invalid:
         messages = (_describe(path, lines, *problem) for problem in invalid.problems)
         raise UserError("\n".join(messages)) from None
+
+
+def _text(path: Path) -> str:
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{path}: this is not UTF-8 text; save it as UTF-8.")
+    for number, line_text in enumerate(text.splitlines(), start=1):
+        found = Reader.NON_PRINTABLE.search(line_text)
+        if found := found or _LOOK_ALIKES.search(_COMMENT.sub("", line_text)):
+            name = unicodedata.name(found[0], "control character").lower()
+            raise UserError(
+                f"{path}:{number}: column {found.start() + 1} has a {name} "
+                f"(U+{ord(found[0]):04X}); remove it, or type the plain character."
+            )
+    return text
+
+
+def _cause(error: yaml.MarkedYAMLError) -> str:
+    if "'\\t'" in str(error.problem):
+        return "it has a tab; use spaces"
+    if "alias" in f"{error.context} {error.problem}":
+        return 'a * starts a reference to an earlier &anchor; for every application, write "*"'
+    return ", ".join(filter(None, (error.context, error.problem)))
 
 
 def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
@@ -65,7 +101,9 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, value in node.value:
-        name = str(key.value).strip()
+        if not isinstance(key, yaml.ScalarNode):
+            raise _Invalid((at, "has a list or mapping in place of a name"))
+        name = key.value.strip()
         if name == "<<":
             shared = _plain(value, (*at, name), lines)
             for part in shared if isinstance(shared, list) else [shared]:
@@ -90,9 +128,11 @@ def _validate(document: Any) -> Config:
 
 def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
     # Pydantic reports each side of `tls`'s union, under a name that is not in the file.
-    if "literal[False]" in problem["loc"]:
-        return None
-    at = tuple(part for part in problem["loc"] if part != "Tls")
+    at = problem["loc"]
+    if at[:1] == ("tls",) and len(at) > 1:
+        if at[1] != "Tls":
+            return None
+        at = (at[0], *at[2:])
     if problem["type"] == "extra_forbidden":
         valid = _names_at(at[:-1])
         nearest = difflib.get_close_matches(str(at[-1]).lower(), valid, n=1, cutoff=0.5)
@@ -100,6 +140,10 @@ def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
         return at, f"is not a known name; {hint}"
     if problem["type"] in ("model_type", "dict_type"):
         return at, "must be a mapping of `name: value` lines"
+    if problem["type"] == "list_type":
+        return at, "must be a list, such as [a, b]"
+    if problem["type"] == "missing":
+        return at, "is missing"
     return at, problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
@@ -145,7 +189,7 @@ def _with_digest(key: Key, index: int) -> Key:
     secret = os.environ.get(key.secret_env, "").strip()
     if not secret:
         raise _Invalid((("keys", index, "secret_env"), "names a variable that is unset or empty"))
-    return key.model_copy(update={"sha256": hashlib.sha256(secret.encode()).hexdigest()})
+    return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
 
 
 def _checked_tls(tls: Tls, folder: Path) -> Tls:

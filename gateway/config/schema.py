@@ -1,18 +1,19 @@
 """What the file may hold. docs/configuration.md explains each name."""
 
+import hashlib
+import ipaddress
 import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     IPvAnyNetwork,
-    PositiveInt,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -23,14 +24,24 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 MAX_KEYS = 10_000
 
 
-def _matching(pattern: str, expected: str) -> AfterValidator:
-    def check(value: str) -> str:
+def _matching(pattern: str, expected: str) -> Any:
+    def check(value: Any) -> Any:
         # The value is not repeated: it may be a secret in the wrong place.
-        if not re.fullmatch(pattern, value):
+        if isinstance(value, str) and not re.fullmatch(pattern, value, re.ASCII):
             raise ValueError(f"must be {expected}")
         return value
 
-    return AfterValidator(check)
+    return BeforeValidator(check)
+
+
+def _network(value: Any) -> Any:
+    try:
+        interface = ipaddress.ip_interface(str(value))
+    except ValueError:
+        raise ValueError("must be an address or a network, such as 10.0.0.0/16") from None
+    if interface.ip != interface.network.network_address:
+        raise ValueError(f"is ambiguous; write {interface.ip} or {interface.network}")
+    return interface.network
 
 
 def _require_unique(names: Iterable[str], what: str) -> None:
@@ -43,11 +54,23 @@ _Token = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header or method na
 _Origin = Annotated[
     str, _matching(r"\*|[a-z][\w+.-]*://[^/\s*]+", "* or an origin such as https://app.example.com")
 ]
-_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Rate = Annotated[float, Field(gt=0, le=10**12)]
+_Count = Annotated[int, Field(gt=0, le=10**12)]
+_Network = Annotated[IPvAnyNetwork, BeforeValidator(_network), WithJsonSchema({"type": "string"})]
+
+
+def _as_the_file_has_it(schema: dict[str, Any]) -> None:
+    """In the file, a name is left out rather than given no value."""
+    for field in schema["properties"].values():
+        field.pop("title", None)
+        if field.get("default", ...) is None:
+            del field["default"]
+            options = [option for option in field.pop("anyOf") if option != {"type": "null"}]
+            field.update(options[0] if len(options) == 1 else {"anyOf": options})
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, json_schema_extra=_as_the_file_has_it)
 
 
 class Key(Section):
@@ -56,7 +79,7 @@ class Key(Section):
     sha256: Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     apps: list[str] = ["*"]
     requests_per_second: _Rate | None = None
-    burst: PositiveInt | None = None
+    burst: _Count | None = None
     tokens_per_minute: _Rate | None = None
     priority: Literal["high", "normal", "low"] = "normal"
 
@@ -64,6 +87,8 @@ class Key(Section):
     def _check(self) -> "Key":
         if (self.secret_env is None) == (self.sha256 is None):
             raise ValueError("give exactly one of secret_env and sha256")
+        if str(self.sha256).lower() == hashlib.sha256(b"").hexdigest():
+            raise ValueError("sha256 is the digest of an empty key")
         if self.burst is not None and self.requests_per_second is None:
             raise ValueError("burst needs requests_per_second")
         return self
@@ -73,7 +98,7 @@ class Cors(Section):
     origins: list[_Origin]
     methods: list[_Token] = ["*"]
     headers: list[_Token] = ["*"]
-    expose_headers: list[_Token] = ["x-request-id"]
+    expose_headers: list[_Token] = ["retry-after", "x-request-id"]
     credentials: bool = False
     max_age: Duration = 600
 
@@ -132,8 +157,8 @@ class Limits(Section):
     keep_alive: Duration | None = None
     stall_timeout: Duration = 60
     min_bytes_per_second: Size = 256
-    max_connections: PositiveInt | None = None
-    max_queued: PositiveInt = 2048
+    max_connections: _Count | None = None
+    max_queued: _Count = 2048
     max_queued_bytes: Size = 256 * MIB
     queue_timeout: Duration = 60
     response_buffer: Size = 4 * MIB
@@ -144,15 +169,20 @@ class Limits(Section):
 
 
 def _off(value: Any) -> Any:
-    return False if isinstance(value, str) and value.lower() in ("off", "false") else value
+    return False if isinstance(value, str) and value.lower() in ("off", "false", "no") else value
+
+
+_Off = Annotated[Literal[False], WithJsonSchema({"enum": ["off", False]})]
 
 
 class Config(Section):
+    """The configuration file of serve-gateway."""
+
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
     apps: dict[str, App] = {}
     models: list[Model] = []
-    trusted_proxies: list[IPvAnyNetwork] | None = None
-    tls: Annotated[Tls | Literal[False] | None, BeforeValidator(_off)] = None
+    trusted_proxies: list[_Network] | None = None
+    tls: Annotated[Tls | _Off | None, BeforeValidator(_off)] = None
     limits: Limits = Limits()
 
     @field_validator("keys")
@@ -160,6 +190,13 @@ class Config(Section):
     def _unique_keys(cls, keys: list[Key]) -> list[Key]:
         _require_unique((key.name for key in keys), "name")
         return keys
+
+    @field_validator("apps")
+    @classmethod
+    def _no_default_targets(cls, apps: dict[str, App]) -> dict[str, App]:
+        if "*" in apps and (apps["*"].split or apps["*"].mirror):
+            raise ValueError('split and mirror belong to one application, not to "*"')
+        return apps
 
     @field_validator("models")
     @classmethod

@@ -5,9 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-_QUANTITY = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([a-zA-Z%]*)\s*")
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_BYTES = {"": 1, "b": 1} | {
+_QUANTITY = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-zA-Z%]*)\s*")
+_SECONDS = {
+    unit: size
+    for size, units in (
+        (0.001, ["ms"]),
+        (1, ["", "s", "sec", "secs", "second", "seconds"]),
+        (60, ["m", "min", "mins", "minute", "minutes"]),
+        (3600, ["h", "hour", "hours"]),
+    )
+    for unit in units
+}
+_BYTES = {"": 1, "b": 1, "bytes": 1} | {
     unit: base**power
     for power, letter in enumerate("kmgt", start=1)
     for unit, base in ((f"{letter}b", 1000), (f"{letter}ib", 1024), (f"{letter}i", 1024))
@@ -28,6 +37,8 @@ def seconds(value: Any) -> Any:
 
 
 def _bytes(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+\.[0-9]{3}", value):
+        raise ValueError(f"{value!r} is ambiguous; leave out the point, or add a unit")
     size = _quantity(value, _BYTES, "a size, such as 65536, 10MB or 10MiB")
     return round(size) if isinstance(size, float) else size
 
@@ -37,9 +48,9 @@ def _percent(value: Any) -> Any:
 
 
 _NUMBER_OR_TEXT = WithJsonSchema(
-    {"type": ["number", "string"], "pattern": f"^{_QUANTITY.pattern}$"}
+    {"type": ["number", "string"], "minimum": 0, "pattern": f"^{_QUANTITY.pattern}$"}
 )
 
 Duration = Annotated[float, Field(gt=0), BeforeValidator(seconds), _NUMBER_OR_TEXT]
-Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
+Size = Annotated[int, Field(gt=0, le=2**60), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
 Percent = Annotated[float, Field(ge=0, le=100), BeforeValidator(_percent), _NUMBER_OR_TEXT]

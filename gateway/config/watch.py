@@ -1,8 +1,9 @@
 """Notices when the configuration file, or a certificate that it names, has changed."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gateway.config.load import load
@@ -12,6 +13,8 @@ from gateway.errors import UserError
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+# A refused file may only lack a certificate that is still on its way.
+_POLLS_PER_RETRY = 10
 
 
 class ConfigWatch:
@@ -22,6 +25,7 @@ class ConfigWatch:
         self._loaded = _read([path])
         self.config = load(path) if path else Config()
         self.problem: str | None = None  # why the file on disk is not the one in force
+        self.cluster_certificates: Sequence[str] = ()  # Serve's own HTTPS files
         self._loaded += _read(self._certificates())
         self._asked = False
 
@@ -30,35 +34,45 @@ class ConfigWatch:
 
     async def run(self, on_change: Callable[[], None]) -> None:
         previous = self._loaded
-        while self._path:
+        for poll in itertools.count():
             await asyncio.sleep(_POLL_SECONDS)
+            paths = [self._path, *self._certificates()]
+            if not any(paths):
+                continue
             was_asked, self._asked = self._asked, False
-            current = await asyncio.to_thread(_read, [self._path, *self._certificates()])
+            current = await asyncio.to_thread(_read, paths)
             # Seen twice, so that a file is not taken while it is being written.
-            if was_asked or (current != self._loaded and current == previous):
-                self._loaded = current
-                if await self._load(self._path):
+            settled, previous = current == previous, current
+            changed = was_asked or (settled and current != self._loaded)
+            if changed or (settled and self.problem and poll % _POLLS_PER_RETRY == 0):
+                renewed, self._loaded = current[1:] != self._loaded[1:], current
+                # A mistake in the file must not keep a renewed certificate out.
+                if await self._load(changed) or renewed:
                     on_change()
-            previous = current
 
-    async def _load(self, path: str) -> bool:
+    async def _load(self, changed: bool) -> bool:
+        if self._path is None:
+            return True
         try:
-            config = await asyncio.to_thread(load, path)
-            _check_reloadable(self.config, config, path)
+            config = await asyncio.to_thread(load, self._path)
+            _check_reloadable(self.config, config, self._path)
         except UserError as error:
             self.problem = f"The configuration was refused, and the old one stays: {error}"
-            logger.error("%s", self.problem)
+            if changed:
+                logger.error("%s", self.problem)
             return False
         self.config, self.problem = config, None
-        logger.info("Reloaded %s.", path)
+        logger.info("Reloaded %s.", self._path)
         return True
 
-    def _certificates(self) -> list[str | None]:
+    def _certificates(self) -> Sequence[str | None]:
         tls = self.config.tls
+        if tls is None:
+            return self.cluster_certificates
         return [tls.cert, tls.key, tls.client_ca] if tls else []
 
 
-def _read(paths: list[str | None]) -> list[bytes | None]:
+def _read(paths: Sequence[str | None]) -> list[bytes | None]:
     contents: list[bytes | None] = []
     for path in paths:
         try:
