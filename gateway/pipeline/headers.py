@@ -29,6 +29,7 @@ def new_request_id() -> str:
 class HeaderReader:
     def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
         self._proxies = proxies
+        self._always_check_peer = proxies.strip_others
         both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
         both |= dict.fromkeys(_spellings(NAME_HEADER.decode()), _RESERVED)
         self._http = {
@@ -52,7 +53,7 @@ class HeaderReader:
         """Fill in the request's fields. A timeout of infinity means that the client wants none."""
         is_grpc = request.protocol == GRPC
         roles = self._grpc if is_grpc else self._http
-        is_forwarded = is_forged = False
+        is_forwarded, is_forged = self._always_check_peer, False
         for name, value in request.headers:
             if name not in roles:
                 continue

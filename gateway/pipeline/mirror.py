@@ -1,75 +1,149 @@
 """Sends copies of a request to other applications, without the client noticing."""
 
-import asyncio
+import dataclasses
 from collections.abc import Sequence
 
+from gateway.config.schema import MIB, Limits
 from gateway.errors import Failure
-from gateway.request import Call, Head, Upstream
+from gateway.pipeline.exchange import Exchange
+from gateway.pipeline.trip import Trips
+from gateway.request import Head, Receiver, Request, Upstream
+from gateway.routing.queue import PRIORITIES
+from gateway.transport.budget import Budget
 
 # Bounds on what slow mirrors can cost a worker.
 MAX_COPIES = 128
+MAX_BYTES = 32 * MIB
 COPY_TIMEOUT = 60.0
 
 
-class Discard:
+class Mirrors:
+    """A worker's open copies."""
+
+    def __init__(self, trips: Trips) -> None:
+        # Budgets of their own, or waiting copies would use up the room for clients' requests.
+        self.trips = Trips(trips.links, Budget(Limits(max_queued_bytes=MAX_BYTES)), trips.recorder)
+        self.open: set[Copy] = set()
+        self.held = 0
+
+    def copy(self, request: Request, app: str) -> "Copy | None":
+        """The caller gives the copy's exchange its upstream."""
+        if len(self.open) >= MAX_COPIES:
+            self.count_dropped(app)
+            return None
+        own = dataclasses.replace(
+            request,
+            headers=list(request.headers),
+            timeout=COPY_TIMEOUT,
+            outlives_client=False,
+            priority=PRIORITIES["low"],
+        )
+        return Copy(self, own)
+
+    def count_dropped(self, app: str) -> None:
+        self.trips.recorder.count("mirrors_dropped", (app,))
+
+
+class Copy:
     """The client of a copy. It drops the answer, and drops the copy rather than slow the body."""
 
-    def __init__(self, copies: set["Discard"]) -> None:
-        self.call: Call | None = None
-        self._copies = copies
-        copies.add(self)
+    def __init__(self, mirrors: Mirrors, request: Request) -> None:
+        self.exchange = Exchange(request, self, mirrors.trips.recorder)
+        self._mirrors = mirrors
+        self._paused = False
+        self._held = 0  # bytes that flow control does not bound
+        mirrors.open.add(self)
+
+    def feed(self, data: bytes, more: bool) -> None:
+        self.exchange.feed(data, more)
+        if data and (self._paused or not more) and not self.exchange.done:
+            self._held += len(data)
+            self._mirrors.held += len(data)
+            if self._mirrors.held > MAX_BYTES:
+                self._mirrors.count_dropped(self.exchange.request.app)
+                self.abandon()
+
+    def abandon(self) -> None:
+        self._end()
+        self.exchange.cancel()
 
     def reply(self, head: Head | None, data: bytes, more: bool) -> None:
         if not more:
-            self._copies.discard(self)
+            self._end()
 
     def fail(self, failure: Failure) -> None:
-        self._copies.discard(self)
+        self._end()
 
     def has_room(self) -> bool:
         return True
 
     def pause_body(self) -> None:
-        self._check = asyncio.get_running_loop().call_soon(self.abandon)
+        self._paused = True
 
     def resume_body(self) -> None:
-        self._check.cancel()
+        self._mirrors.held -= self._held
+        self._paused, self._held = False, 0
 
-    def abandon(self) -> None:
-        self._copies.discard(self)
-        if self.call is not None:
-            self.call.cancel()
+    def _end(self) -> None:
+        self.resume_body()
+        self._mirrors.open.discard(self)
 
 
-class Mirrored:
-    """An `Upstream` that passes the request to the real one, and to the copies after it."""
+class Tee:
+    """Stands between an exchange and its real upstream, and passes the request on to copies."""
 
-    def __init__(self, primary: Upstream, copies: Sequence[Discard]) -> None:
-        self._primary = primary
+    primary: Upstream
+
+    def __init__(self, receiver: Receiver, copies: Sequence[Copy]) -> None:
+        self._receiver = receiver
         self._copies = copies
-        self._calls = [copy.call for copy in copies if copy.call is not None]
         self._complete = self._started = False
+
+    # From the exchange
 
     def feed(self, data: bytes, more: bool) -> None:
         self._complete = not more
-        self._primary.feed(data, more)
-        for call in self._calls:
-            call.feed(data, more)
+        self.primary.feed(data, more)
+        for copy in self._copies:
+            copy.feed(data, more)
 
     def start(self) -> None:
         self._started = True
-        self._primary.start()
-        for call in self._calls:
-            call.start()
+        self.primary.start()
+        for copy in self._copies:
+            copy.exchange.start()
 
     def resume(self) -> None:
-        self._primary.resume()
+        self.primary.resume()
 
     def hang_up(self) -> None:
-        self._primary.hang_up()
+        self.primary.hang_up()
 
     def cancel(self) -> None:
-        self._primary.cancel()
+        self.primary.cancel()
+        self._abandon_unfinished()
+
+    # From the real upstream
+
+    def reply(self, head: Head | None, data: bytes, more: bool) -> None:
+        self._receiver.reply(head, data, more)
+        if not more:
+            self._abandon_unfinished()
+
+    def fail(self, failure: Failure) -> None:
+        self._receiver.fail(failure)
+
+    def has_room(self) -> bool:
+        return self._receiver.has_room()
+
+    def pause_body(self) -> None:
+        self._receiver.pause_body()
+
+    def resume_body(self) -> None:
+        self._receiver.resume_body()
+
+    def _abandon_unfinished(self) -> None:
+        """The rest of the request will never come, and copies must not hold slots for it."""
         if not (self._complete and self._started):
             for copy in self._copies:
                 copy.abandon()

@@ -1,6 +1,5 @@
 """Decides what becomes of each request. `Trip` takes it from there, and `Exchange` records it."""
 
-import dataclasses
 import random
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -41,9 +40,10 @@ class Pipeline:
         self._trips = trips
         self._recorder = trips.recorder
         self._proxy: ProxyClient | None = None
-        self._copies: set[mirror.Discard] = set()
+        self._mirrors = mirror.Mirrors(trips)
         self._rules: dict[str, Rules] = {}
         self._ingresses: dict[str, Ingress | None] = {}
+        self._copy_ingresses: dict[str, Ingress | None] = {}
         self.configure(Config(), None)
 
     def configure(self, config: Config, keyring: Keyring | None) -> None:
@@ -65,6 +65,7 @@ class Pipeline:
         for name in apps:
             self._rules.pop(name, None)
             self._ingresses.pop(name, None)
+            self._copy_ingresses.pop(name, None)
 
     async def close(self) -> None:
         if self._proxy is not None:
@@ -99,10 +100,11 @@ class Pipeline:
             if target is not None and target is not rules and target.admits(key):
                 rules = target
                 ingress = self._redirect(request, target)
-        upstream = self._upstream(exchange, rules, ingress, key)
         if copies:
-            upstream = mirror.Mirrored(upstream, copies)
-        exchange.upstream = upstream
+            tee = exchange.upstream = mirror.Tee(exchange, copies)
+            tee.primary = self._upstream(request, tee, rules, ingress, key, self._trips)
+        else:
+            exchange.upstream = self._upstream(request, exchange, rules, ingress, key, self._trips)
         return exchange
 
     def health(self) -> tuple[bool, str]:
@@ -206,66 +208,73 @@ class Pipeline:
             old, new = request.prefix, target.app.prefix
             rest = request.path[len(old) :]
             raw = request.raw_path.decode()
-            raw_rest = raw[len(old) :] if raw.startswith(old) else quote(rest)
+            raw_rest = raw[len(old) :] if raw.startswith(old + "/") else quote(rest)
             request.path = new + rest or "/"
             request.raw_path = (quote(new) + raw_rest or "/").encode()
             request.openai = False
         return self._describe(request, target)
 
-    def _copy(self, request: Request, rules: Rules, key: Key | None) -> list[mirror.Discard]:
-        copies = []
+    def _copy(self, request: Request, rules: Rules, key: Key | None) -> list[mirror.Copy]:
+        copies, trips = [], self._mirrors.trips
         for name, share in rules.mirrors:
             target = self._rules_named(name) if random.random() < share else None
             # The operator chose the mirror, so any key will do; no key will not.
             if target is None or (target.guarded and key is None):
                 continue
-            if len(self._copies) >= mirror.MAX_COPIES:
-                self._recorder.count("mirrors_dropped", (name,))
+            if (copy := self._mirrors.copy(request, name)) is None:
                 continue
-            copy = dataclasses.replace(
-                request, headers=list(request.headers), timeout=mirror.COPY_TIMEOUT
+            exchange = copy.exchange
+            if ingress := self._redirect(exchange.request, target):
+                if name not in self._copy_ingresses:
+                    own = ingress_for(target.app, self._config, self._table, trips)
+                    self._copy_ingresses[name] = own
+                ingress = self._copy_ingresses[name]
+            exchange.upstream = self._upstream(
+                exchange.request, exchange, target, ingress, None, trips
             )
-            copy.outlives_client = False
-            ingress = self._redirect(copy, target)
-            client = mirror.Discard(self._copies)
-            client.call = exchange = Exchange(copy, client, self._recorder)
-            exchange.upstream = self._upstream(exchange, target, ingress, None)
-            copies.append(client)
+            copies.append(copy)
         return copies
 
     def _upstream(
-        self, exchange: Exchange, rules: Rules, ingress: Ingress | None, key: Key | None
+        self,
+        request: Request,
+        receiver: Receiver,
+        rules: Rules,
+        ingress: Ingress | None,
+        key: Key | None,
+        trips: Trips,
     ) -> Upstream:
-        request = exchange.request
         is_grpc = request.protocol == GRPC
         if request.timeout is None:
             request.timeout = rules.grpc_timeout if is_grpc else rules.http_timeout
+        elif request.timeout > rules.longest_timeout:
+            request.timeout = rules.longest_timeout
         if reason := rules.grpc_fallback if is_grpc else rules.http_fallback:
-            return self._fall_back(exchange, reason)
+            return self._fall_back(request, receiver, reason)
         if ingress is not None:
-            return ingress.open(request, exchange, key)
-        return Trip(self._trips, rules.app.pool, request, exchange)
+            return ingress.open(request, receiver, key)
+        return Trip(trips, rules.app.pool, request, receiver)
 
-    def _fall_back(self, exchange: Exchange, reason: str) -> Upstream:
-        request = exchange.request
+    def _fall_back(self, request: Request, receiver: Receiver, reason: str) -> Upstream:
         if not self.proxy_hosts:
             message = (
                 f"{request.app} needs Serve's proxy, because {reason}, and that proxy is off or "
                 "listens only on another machine's loopback."
             )
-            return Refusal(exchange, Failure(Reason.UNAVAILABLE, message))
-        # The proxy matches the path again, and must not arrive at a different application.
-        if (
-            request.protocol != GRPC
-            and self._table.match(request.path) is not self._table.apps[request.app]
+            return Refusal(receiver, Failure(Reason.UNAVAILABLE, message))
+        # The proxy matches the path again. After a split, that must not take it to a different
+        # application, or to its own list of them all.
+        if request.protocol != GRPC and (
+            request.path in _OWN_PATHS
+            or self._table.match(request.path) is not self._table.apps[request.app]
         ):
-            return Refusal(exchange, self._not_found(request))
+            return Refusal(receiver, self._not_found(request))
         if self._proxy is None:
             # Imported late: most workers never need the client libraries' memory.
             from gateway.transport.fallback import ProxyClient
 
             self._proxy = ProxyClient()
-        return self._proxy.relay(request, exchange, self.proxy_hosts, self._table.options)
+        return self._proxy.relay(request, receiver, self.proxy_hosts, self._table.options)
 
     def _rules_named(self, name: str) -> Rules | None:
         app = self._table.apps.get(name)

@@ -1,5 +1,6 @@
 """What the configuration and the table say about one application, worked out once."""
 
+import math
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +34,7 @@ class Rules:
         self.guarded = bool(config.keys) and own.auth != "none"
         self.http_timeout = own.timeout or options.get("http_timeout")
         self.grpc_timeout = own.timeout or options.get("grpc_timeout")
+        self.longest_timeout = own.timeout or math.inf
         self.max_body = own.max_body
         self.cors = Cors(own.cors) if own.cors else None
         self.split = Split(app.name, own.split, random.random) if own.split else None

@@ -1,20 +1,18 @@
 """Believes `X-Forwarded-*` headers only from trusted proxies."""
 
 import contextlib
+import functools
 import ipaddress
+import re
 from collections.abc import Iterable
 
 from gateway.request import WEBSOCKET, Address, Request
 
-HEADERS = (
-    b"forwarded",
-    b"x-forwarded-for",
-    b"x-forwarded-host",
-    b"x-forwarded-port",
-    b"x-forwarded-prefix",
-    b"x-forwarded-proto",
-    b"x-real-ip",
-)
+# The ones that the gateway itself acts on.
+HEADERS = (b"x-forwarded-for", b"x-forwarded-proto")
+# Many frameworks read an underscore as a dash.
+_CLAIM = re.compile(rb"x[-_]forwarded[-_].*|forwarded|x[-_]real[-_]ip").fullmatch
+_LONGEST_ADDRESS = 64
 _SECURE = {b"http": False, b"ws": False, b"https": True, b"wss": True}
 
 
@@ -23,7 +21,8 @@ class TrustedProxies:
         """With `strip_others`, applications do not even see an untrusted peer's headers."""
         names = [str(network).strip() for network in networks]
         self._everyone = "*" in names
-        self._strip_others = strip_others
+        self.strip_others = strip_others
+        self._is_listed = functools.lru_cache(4096)(self._look_up)
         self._networks = []
         for name in names:
             # Uvicorn's setting may also hold names, which no TCP peer can match.
@@ -32,8 +31,8 @@ class TrustedProxies:
 
     def apply(self, request: Request) -> None:
         if request.client is None or not self._trusts(request.client[0]):
-            if self._strip_others:
-                request.headers[:] = [h for h in request.headers if h[0] not in HEADERS]
+            if self.strip_others:
+                request.headers[:] = [h for h in request.headers if not _CLAIM(h[0])]
             return
         chain: list[Address] = []
         for name, value in request.headers:
@@ -49,8 +48,9 @@ class TrustedProxies:
                 request.client = client
 
     def _trusts(self, host: str) -> bool:
-        if self._everyone:
-            return True
+        return self._everyone or (len(host) <= _LONGEST_ADDRESS and self._is_listed(host))
+
+    def _look_up(self, host: str) -> bool:
         try:
             address = ipaddress.ip_address(host.removeprefix("::ffff:"))
         except ValueError:
