@@ -2,18 +2,27 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Protocol
 
 from gateway.errors import Failure
 from gateway.request import GRPC, HTTP, WEBSOCKET, Header, Request
 from gateway.settings import Settings
+from gateway.telemetry.access_log import AccessLog
+from gateway.telemetry.catalog import METRICS
+from gateway.telemetry.metric import Labels, fold
+from gateway.telemetry.outcomes import is_error, method_label
+from gateway.telemetry.pulse import Pulse
 
-Labels = tuple[str, ...]
+# Enough of an application's latest requests to tell how many clients it has.
+_INTERVALS_PER_REPORT = 32
 
 
 class Tracer(Protocol):
     def start(self, request: Request) -> Callable[[Request], None]:
         """Open a span and rewrite `traceparent`. The result ends the span."""
+
+    def close(self) -> None: ...
 
 
 class Recorder:
@@ -21,29 +30,118 @@ class Recorder:
         self.ongoing = {HTTP: 0, WEBSOCKET: 0, GRPC: 0}
         self.server_timing = settings.server_timing
         self.tracer: Tracer | None = None
-        self._counts = Counter[tuple[str, Labels]]()
+        if settings.trace:
+            # Imported late: the libraries are optional, and large.
+            from gateway.telemetry.tracing import SpanExporter
+
+            self.tracer = SpanExporter()
+        self.pulse = Pulse(lambda lag: self.observe("loop_lag", (), lag))
+        self._log = None if settings.access_log == "off" else AccessLog(settings.access_log)
+        self._counts: defaultdict[tuple[str, Labels], float] = defaultdict(int)
         self._values: defaultdict[tuple[str, Labels], list[float]] = defaultdict(list)
+        # Four numbers a request, in one flat list, so that the collector has nothing to track.
+        self._timings: defaultdict[Labels, list[Any]] = defaultdict(list)
 
     def finished(self, request: Request, seconds: float, failure: Failure | None) -> None:
         """Called exactly once for every request."""
-        self.ongoing[request.protocol] -= 1
+        protocol = request.protocol
+        self.ongoing[protocol] -= 1
+        self._timings[
+            protocol,
+            request.app,
+            request.deployment,
+            request.route,
+            request.method,
+            request.outcome,
+        ].extend((seconds, request.queue_seconds, request.replica_seconds, monotonic()))
+        if failure is not None:
+            self._counts["refusals", (request.app, failure.reason.name.lower())] += 1
+        if self._log is not None:
+            self._log.add(request, seconds, failure)
 
     def refused(self, failure: Failure) -> None:
         """Bytes that never became a request."""
+        self._counts["refusals", ("", failure.reason.name.lower())] += 1
 
-    def count(self, name: str, labels: Labels, amount: int = 1) -> None:
+    def count(self, name: str, labels: Labels, amount: float = 1) -> None:
+        """`name` is a key of `catalog.METRICS`. No label may be text that a client chose."""
         self._counts[name, labels] += amount
 
     def observe(self, name: str, labels: Labels, value: float) -> None:
         self._values[name, labels].append(value)
 
     def timing_header(self, request: Request, seconds: float) -> Header:
-        return b"server-timing", b"total;dur=%.2f" % (seconds * 1000)
+        """For the time up to the response's head, when a stream's replica is still at work."""
+        queue, replica = request.queue_seconds, request.replica_seconds
+        parts = {"total": seconds}
+        if request.replica_id:
+            parts["queue"] = queue
+        if replica is not None:
+            parts |= {"replica": replica, "gateway": max(0, seconds - queue - replica)}
+        text = ", ".join(f"{name};dur={value * 1000:.2f}" for name, value in parts.items())
+        return b"server-timing", text.encode()
 
-    def take_report(self) -> Any:
+    def take_report(self) -> dict[str, Any]:
         """Plain data on what happened since the last call. Called twice a second."""
+        self.pulse.take()
+        if self._log is not None and (dropped := self._log.flush()):
+            self.count("log_dropped", (), dropped)
+        errors = Counter[str]()
+        intervals: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        for key, timings in self._timings.items():
+            protocol, app, outcome = key[0], key[1], key[-1]
+            self._add_serves_metrics(key, timings[::4])
+            if app and is_error(protocol, outcome):
+                errors[app] += len(timings) // 4
+            # A WebSocket's length says nothing about the service's speed.
+            if app and protocol != WEBSOCKET:
+                self._add_phases(key, timings)
+                last = timings[-4 * _INTERVALS_PER_REPORT :]
+                intervals[app] += zip(last[3::4], last[::4], strict=True)
+        report = {
+            "counts": [(*key, amount) for key, amount in self._counts.items()],
+            "histograms": [
+                (name, labels, *fold(values, METRICS[name].buckets))
+                for (name, labels), values in self._values.items()
+            ],
+            "errors": dict(errors),
+            "intervals": {app: sorted(i)[-_INTERVALS_PER_REPORT:] for app, i in intervals.items()},
+        }
+        self._timings.clear()
         self._counts.clear()
         self._values.clear()
+        return report
 
     def close(self) -> None:
         """The worker is stopping."""
+        if self._log is not None:
+            self._log.close()
+        if self.tracer is not None:
+            self.tracer.close()
+
+    def _add_serves_metrics(self, key: Labels, seconds: list[float]) -> None:
+        protocol, app, deployment, route, method, outcome = key
+        family = GRPC if protocol == GRPC else HTTP
+        labels = (app, route, method_label(protocol, method), outcome)
+        self.count(f"{family}_requests", labels, len(seconds))
+        self._values[f"{family}_latency", labels] += [value * 1000 for value in seconds]
+        if is_error(protocol, outcome):
+            self.count(f"{family}_errors", labels, len(seconds))
+            self.count(f"{family}_deployment_errors", (*labels, deployment), len(seconds))
+
+    def _add_phases(self, key: Labels, timings: list[Any]) -> None:
+        _, app, deployment, route, _, _ = key
+        totals, queues, replicas = timings[::4], timings[1::4], timings[2::4]
+        self._values["total", (app,)] += totals
+        if None in replicas:
+            whole = [t for t in zip(totals, queues, replicas, strict=True) if t[2] is not None]
+            if not whole:
+                return
+            totals, queues, replicas = map(list, zip(*whole, strict=True))
+        self.count("routed", (app, deployment, route), len(totals))
+        self._values["queue", (app,)] += queues
+        self._values["replica", (app,)] += replicas
+        self._values["overhead", (app,)] += [
+            total - queue - replica if total > queue + replica else 0.0
+            for total, queue, replica in zip(totals, queues, replicas, strict=True)
+        ]

@@ -1,0 +1,21 @@
+"""How metrics, logs and spans name a request's method and its end, as Serve's proxy does."""
+
+from gateway.request import GRPC, WEBSOCKET
+
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+_CLEAN_CLOSES = ("101", "1000", "1001")
+
+
+def method_label(protocol: str, method: str) -> str:
+    """One of a few. Only the gRPC methods that the cluster serves ever become requests."""
+    if protocol == WEBSOCKET:
+        return "WS"
+    return method if protocol == GRPC or method in _METHODS else "other"
+
+
+def is_error(protocol: str, outcome: str) -> bool:
+    if protocol == GRPC:
+        return outcome != "OK"
+    if protocol == WEBSOCKET:
+        return outcome not in _CLEAN_CLOSES
+    return outcome.startswith(("4", "5"))
