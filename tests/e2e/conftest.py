@@ -1,10 +1,14 @@
 """One real cluster, bridge and gateway for all end-to-end tests. It always has the app `probe`."""
 
 import contextlib
+import secrets
+from collections import Counter
 
 import httpx
 import pytest
+import ray
 
+from tests.apps.api import build as build_api
 from tests.apps.probe import probe
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
@@ -84,3 +88,29 @@ def http():
     limits = httpx.Limits(max_connections=None)
     with httpx.Client(timeout=60, trust_env=False, limits=limits) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def api(cluster, gateway):
+    """Adds the apps `api`, and `single`: a probe with one slot."""
+    cluster.deploy(api=build_api, single=probe(max_ongoing_requests=1))
+    gateway.wait_for_apps(["api", "single"])
+    gateway.wait_for_route("/single")
+    gateway.wait_for_route("/api/counts")
+
+
+@pytest.fixture
+def counts(gateway, http):
+    """What an app's handler has counted so far."""
+    return lambda app="probe": Counter(http.get(f"{gateway.url}/{app}/counts").json())
+
+
+@pytest.fixture
+def tag():
+    """A name under which no request has been counted yet."""
+    return secrets.token_hex(4)
+
+
+@pytest.fixture(scope="session")
+def ray_version():
+    return tuple(int(part) for part in ray.__version__.split(".")[:2])

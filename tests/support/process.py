@@ -26,6 +26,15 @@ def eventually(check, timeout=60, interval=0.05):
         time.sleep(interval)
 
 
+def settled(read, quiet=0.5):
+    """The first true value that `read` keeps for `quiet` seconds."""
+    last = eventually(read)
+    while True:
+        time.sleep(quiet)
+        if last == (last := read()):
+            return last
+
+
 def environment(**variables):
     """This process's variables, without any that point at a real cluster or gateway."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GATEWAY_"))}
