@@ -22,6 +22,8 @@ test-ray-versions: $(RAY_VERSIONS:%=.venv-ray-%/has-dev)
 test-oldest-ray: .venv-ray-$(firstword $(RAY_VERSIONS))/has-dev
 	$(<D)/bin/pytest -m smoke
 
+-include tests/llm/llm.mk
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

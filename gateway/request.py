@@ -51,6 +51,7 @@ class Request:
     priority: int = 1
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
     openai: bool = False  # errors take OpenAI's shape
+    openai_stream: bool = False  # a failure after the head is announced by an error event
 
     # Filled in on the way, for metrics and the access log.
     outcome: str = ""  # the HTTP status, WebSocket close code or gRPC code name

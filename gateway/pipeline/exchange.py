@@ -128,6 +128,8 @@ class Exchange:
             client.fail(failure)
         elif self._responded:
             request.outcome = str(failure.http_status)
+            if request.openai_stream:
+                client.reply(None, b"data: %s\n\n" % failure.openai_body(), True)
             client.fail(failure)
         else:
             request.outcome = str(failure.http_status)
