@@ -37,6 +37,7 @@ class Child:
         return self.counts
 
 
+@serve.ingress(api)
 class Api:
     def __init__(self, child):
         self.child = child
@@ -146,7 +147,7 @@ class Api:
 
 
 def build():
-    return deployment(serve.ingress(api)(Api)).bind(deployment(Child).bind())
+    return deployment(Api).bind(deployment(Child).bind())
 
 
 class Models(Probe):
@@ -159,6 +160,9 @@ class Models(Probe):
 
     async def describe(self, request):
         return await self._use_model()
+
+    async def do_replica(self, _request):
+        return self.identity()["replica"]
 
     async def Unary(self, note):
         note.text = JSONResponse(await self._use_model()).body

@@ -157,7 +157,9 @@ def _run(*command, **options):
 def test_curl(each_engine, flag):
     body = os.urandom(2 * MIB)
     url = f"{each_engine.url}/probe/echo"
-    assert _run("curl", "-sf", "--noproxy", "*", flag, "--data-binary", "@-", url, input=body) == body
+    assert (
+        _run("curl", "-sf", "--noproxy", "*", flag, "--data-binary", "@-", url, input=body) == body
+    )
 
 
 @pytest.mark.parametrize("flags", [[], ["-k"]])
@@ -195,7 +197,9 @@ def test_behind_nginx(each_engine, http, tmp_path):
     with Process(["nginx", "-e", "stderr", "-c", config], tmp_path / "log") as nginx:
         nginx.wait_for(lambda: status_of(f"{url}/-/healthz") == 200)
         for base in (url, f"{url}/old"):
-            assert http.post(f"{base}/probe", content=iter([bytes(MIB)] * 3)).json()["size"] == 3 * MIB
+            assert (
+                http.post(f"{base}/probe", content=iter([bytes(MIB)] * 3)).json()["size"] == 3 * MIB
+            )
             assert http.get(f"{base}/probe/stream").text.count("data:") == 3
         seen = http.get(f"{url}/probe", headers={"serve_multiplexed_model_id": "m"}).json()
         assert (seen["scheme"], seen["model"]) == ("https", "m")

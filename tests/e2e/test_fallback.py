@@ -1,0 +1,115 @@
+"""What cannot take the link goes through Serve's proxy."""
+
+import os
+
+import grpc
+import pytest
+from ray.serve.config import RequestRouterConfig
+
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
+from tests.apps.probe import deployment, probe
+from tests.apps.routers import WithMovedInternals
+from tests.e2e.test_grpc import PROBE, outcome
+from tests.e2e.test_websocket import conversation
+from tests.support.process import eventually, settled
+from tests.support.raw import Connection
+from tests.support.watch import status
+
+pytestmark = pytest.mark.usefixtures("api")
+
+
+def router(path):
+    return {"request_router_config": RequestRouterConfig(request_router_class=path)}
+
+
+@pytest.fixture(scope="module")
+def unusual_apps(deploy):
+    deploy(
+        custom=probe(num_replicas=2, **router("tests.apps.routers:FirstByNameRouter")),
+        moved=lambda: deployment(WithMovedInternals, graceful_shutdown_timeout_s=1).bind(""),
+    )
+
+
+@pytest.fixture(scope="module")
+def via_proxy(start_module_gateway):
+    return start_module_gateway(config={"apps": {"*": {"via": "proxy"}}})
+
+
+def came_through_the_proxy(answer):
+    return "x-forwarded-for" in dict(answer.json()["headers"])
+
+
+def reason(gateway, app):
+    return next(entry for entry in status(gateway)["apps"] if entry["name"] == app)["fallback"]
+
+
+@pytest.mark.usefixtures("unusual_apps")
+def test_a_custom_router_still_decides(cluster, gateway, http):
+    first = min(replica["replica_id"] for replica in cluster.replicas("custom"))
+    eventually(lambda: http.get(f"{gateway.url}/custom").json()["replica"] == first)
+    assert {http.get(f"{gateway.url}/custom").json()["replica"] for _ in range(20)} == {first}
+    assert "FirstByNameRouter" in reason(gateway, "custom")
+
+
+@pytest.mark.usefixtures("unusual_apps")
+def test_a_replica_whose_agent_fails_its_check_is_still_served(gateway, http):
+    eventually(lambda: "perform_graceful_shutdown" in (reason(gateway, "moved") or ""))
+    assert came_through_the_proxy(http.get(f"{gateway.url}/moved"))
+    with grpc.insecure_channel(gateway.grpc) as channel:
+        note = EchoStub(channel).Unary(Note(text="a"), metadata=[("application", "moved")])
+    assert note.text == "a"
+    assert not came_through_the_proxy(http.get(f"{gateway.url}/probe"))
+
+
+def test_one_of_rays_own_routers_gets_its_native_equivalent(deploy, gateway, http, ray_version):
+    if ray_version < (2, 58):
+        pytest.skip("this Ray has no such router")
+    path = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
+    deploy(hashed=probe(num_replicas=2, **router(path)))
+    url = f"{gateway.url}/hashed"
+    eventually(lambda: len({http.get(url).json()["replica"] for _ in range(10)}) == 2)
+    answers = [http.get(url, headers={"x-session-id": "one"}) for _ in range(20)]
+    assert len({answer.json()["replica"] for answer in answers}) == 1
+    assert not came_through_the_proxy(answers[0])
+
+
+def test_http(via_proxy, gateway, http):
+    target = "/probe/a%2Fb?x=%20y"
+    answer = http.put(via_proxy.url + target, headers={"x-request-id": "mine"})
+    assert came_through_the_proxy(answer)
+    assert answer.headers.get_list("x-request-id") == ["mine"]
+    direct = http.put(gateway.url + target).json()
+    for field in ("method", "path", "raw_path", "root_path", "query", "scheme"):
+        assert answer.json()[field] == direct[field]
+    body = os.urandom(5_000_000)
+    assert hash(http.post(f"{via_proxy.url}/probe/echo", content=body).content) == hash(body)
+    assert len(http.get(f"{via_proxy.url}/api/cookies").headers.get_list("set-cookie")) == 2
+    assert http.head(f"{via_proxy.url}/probe/respond?body=x").status_code == 200
+    assert http.get(f"{via_proxy.url}/probe/fail").status_code == 500
+
+
+def test_streams_flow_and_a_disconnect_cancels(via_proxy, counts, tag):
+    with Connection(via_proxy.port).get("/probe/stream?pause=600") as client:
+        assert client.begin().read1() == b"data: 0\n\n"
+    with Connection(via_proxy.port).get(f"/probe?sleep=600&tag={tag}"):
+        settled(lambda: counts()[f"{tag} started"])
+    eventually(lambda: counts()[f"{tag} cancelled"])
+
+
+def test_websockets(via_proxy, gateway):
+    assert conversation(via_proxy.url) == conversation(gateway.url)
+
+
+@pytest.mark.parametrize(
+    ("method", "request_"),
+    [
+        ("Unary", Note(text="status NOT_FOUND")),
+        ("ServerStream", Note(count=3)),
+        ("ClientStream", [Note(text="a"), Note(text="b")]),
+        ("Bidi", [Note(text="a"), Note(text="b")]),
+    ],
+)
+def test_grpc(via_proxy, cluster, method, request_):
+    theirs = outcome(cluster.proxy_grpc, method, request_, PROBE)
+    assert outcome(via_proxy.grpc, method, request_, PROBE) == theirs
