@@ -1,5 +1,6 @@
 """Every counter and histogram, under the key that `Recorder.count` and `observe` take."""
 
+from gateway.llm import metrics as llm_metrics
 from gateway.telemetry.metric import Metric
 
 # Exactly Serve's, or quantiles would be wrong over a proxy and a gateway together.
@@ -72,4 +73,5 @@ METRICS: dict[str, Metric] = {
     "log_dropped": Metric(
         "gateway_access_log_dropped_total", "Access log lines that could not be written."
     ),
+    **{m.name: Metric(m.name, m.help, m.labels, m.buckets) for m in llm_metrics.METRICS},
 }
