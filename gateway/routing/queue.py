@@ -74,4 +74,9 @@ class WaitQueue(Generic[T]):
             if len(line) > 1:
                 self.size -= 1
                 return line.pop()
+        # The queue is too short to keep a place for each priority.
+        for line in reversed(self._lines[newcomer.priority + 1 :]):
+            if line and not has_place:
+                self.size -= 1
+                return line.pop()
         return None

@@ -75,7 +75,7 @@ class Peer:
                 raise frames.ProtocolError("a stream overran its window")
             self._owner.on_user_loop(call.add_input, frame[2], frame[3])
         elif kind == frames.CREDIT:
-            self._owner.on_user_loop(call.add_credit, frame[2])
+            self._owner.on_user_loop(call.add_credit, int(frame[2]))
         elif kind == frames.CANCEL:
             self._owner.on_user_loop(call.hang_up, frame[2])
 

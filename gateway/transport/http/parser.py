@@ -53,20 +53,23 @@ class RequestParser:
         if self.upgrade_data is not None:
             self.upgrade_data += data
             return
-        self._unaccounted += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._after_upgrade_head(data[upgrade.args[0] :])
-        except httptools.HttpParserCallbackError as error:
-            if not isinstance(error.__context__, _Refused):
-                raise
-        except httptools.HttpParserError:
-            self.failure = MALFORMED
-        else:
-            # httptools holds an unfinished field or trailer without telling us.
-            if self._unaccounted > self._limits.max_header_bytes:
-                self.failure = self._too_large()
+        while data:
+            self._unaccounted += len(data)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._after_upgrade_head(data[upgrade.args[0] :])
+                continue
+            except httptools.HttpParserCallbackError:
+                if self.failure is None:
+                    raise
+            except httptools.HttpParserError:
+                self.failure = MALFORMED
+            else:
+                # httptools holds an unfinished field or trailer without telling us.
+                if self._unaccounted > self._limits.max_header_bytes:
+                    self.failure = self._too_large()
+            return
 
     def close(self) -> None:
         """Breaks the cycle with httptools, so that memory is freed without the collector."""
@@ -146,7 +149,8 @@ class RequestParser:
         self._message = None
         self._unaccounted = 0
 
-    def _after_upgrade_head(self, rest: bytes) -> None:
+    def _after_upgrade_head(self, rest: bytes) -> bytes:
+        """Returns what is still to be parsed."""
         request = self.messages[-1].request
         if request.method == "CONNECT":
             self.messages.pop()
@@ -163,7 +167,8 @@ class RequestParser:
             ]
             lines += [b"%s: %s" % header for header in request.headers if header[0] != b"upgrade"]
             self._parser = httptools.HttpRequestParser(self)
-            self.feed(b"\r\n".join([*lines, b"", rest]))
+            return b"\r\n".join([*lines, b"", rest])
+        return b""
 
     def _too_large(self) -> Failure:
         limits = self._limits

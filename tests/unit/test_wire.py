@@ -1,0 +1,52 @@
+import contextlib
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.wire import records
+from gateway.wire.frames import BlockDecoder, ProtocolError, encode_block
+from tests.unit.splits import splits
+
+fields = st.none() | st.booleans() | st.integers(0, 2**63) | st.text() | st.binary()
+frames = st.lists(fields, max_size=5).map(tuple)
+
+
+def block(frames):
+    packed = [msgpack.packb(frame) for frame in frames]
+    return encode_block(packed, sum(map(len, packed)))
+
+
+@given(st.lists(st.lists(frames, max_size=4), max_size=4), st.data())
+def test_frames_survive_any_split(blocks, data):
+    decoder = BlockDecoder(2**20)
+    pieces = data.draw(splits(b"".join(map(block, blocks))))
+    decoded = [frame for piece in pieces for frame in decoder.feed(piece)]
+    assert decoded == [frame for frames in blocks for frame in frames]
+
+
+@given(st.binary(min_size=1, max_size=64))
+def test_a_garbled_block_is_frames_or_a_protocol_error(content):
+    with contextlib.suppress(ProtocolError):
+        decoded = BlockDecoder(64).feed(len(content).to_bytes(4, "big") + content)
+        assert tuple(decoded) == msgpack.unpackb(content, use_list=False) or "nan" in str(decoded)
+
+
+def test_an_oversized_block_is_refused_by_its_length_alone():
+    decoder = BlockDecoder(100)
+    assert decoder.feed(b"\0\0") == []
+    with pytest.raises(ProtocolError, match="101 bytes"):
+        decoder.feed(b"\0\x65")
+
+
+def test_the_bytes_of_version_1_stay_as_released():
+    assert block([(3, 7, True)]).hex() == "00000009dd00000001930307c3"
+    assert records.encode(records.TEXT, b"hi").hex() == "01000000026869"
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.binary())), st.data())
+def test_records_survive_any_split(messages, data):
+    decoder = records.RecordDecoder()
+    pieces = data.draw(splits(b"".join(records.encode(*message) for message in messages)))
+    assert [record for piece in pieces for record in decoder.feed(piece)] == messages
