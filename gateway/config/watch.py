@@ -28,18 +28,23 @@ class ConfigWatch:
         self.cluster_certificates: Sequence[str] = ()  # Serve's own HTTPS files
         self._loaded += _read(self._certificates())
         self._asked = False
+        self._wake = asyncio.Event()
 
     def reload(self) -> None:
         self._asked = True
+        self._wake.set()
 
     async def run(self, on_change: Callable[[], None]) -> None:
         previous = self._loaded
         for poll in itertools.count():
-            await asyncio.sleep(_POLL_SECONDS)
+            timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
+            self._wake.clear()
+            was_asked, self._asked = self._asked, False
             paths = [self._path, *self._certificates()]
             if not any(paths):
                 continue
-            was_asked, self._asked = self._asked, False
             current = await asyncio.to_thread(_read, paths)
             # Seen twice, so that a file is not taken while it is being written.
             settled, previous = current == previous, current
