@@ -14,7 +14,7 @@ from tests.e2e.test_grpc import PROBE, outcome
 from tests.e2e.test_websocket import conversation
 from tests.support.process import eventually, settled
 from tests.support.raw import Connection
-from tests.support.watch import status
+from tests.support.watch import application
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -41,7 +41,7 @@ def came_through_the_proxy(answer):
 
 
 def reason(gateway, app):
-    return next(entry for entry in status(gateway)["apps"] if entry["name"] == app)["fallback"]
+    return application(gateway, app)["fallback_reason"]
 
 
 @pytest.mark.usefixtures("unusual_apps")

@@ -214,6 +214,7 @@ def test_standard_health_checks(channel):
     assert raised.value.code() == grpc.StatusCode.NOT_FOUND
 
 
+@pytest.mark.needs("grpcurl")
 def test_grpcurl_needs_no_proto_file(gateway):
     def grpcurl(*flags, last):
         command = ["grpcurl", "-plaintext", *flags, gateway.grpc, last]

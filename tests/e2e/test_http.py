@@ -23,6 +23,7 @@ def connection(each_engine):
         yield connection
 
 
+@pytest.mark.needs("libuv1")
 def test_each_engine_is_the_one_it_claims(gateway, uvloop_gateway):
     assert "The HTTP engine is socketify" in gateway.log
     assert "The HTTP engine is uvloop" in uvloop_gateway.log
@@ -154,6 +155,7 @@ def _run(*command, **options):
 
 
 @pytest.mark.parametrize("flag", ["--http1.1", "--http1.0", "--http2"])
+@pytest.mark.needs("curl")
 def test_curl(each_engine, flag):
     body = os.urandom(2 * MIB)
     url = f"{each_engine.url}/probe/echo"
@@ -163,6 +165,7 @@ def test_curl(each_engine, flag):
 
 
 @pytest.mark.parametrize("flags", [[], ["-k"]])
+@pytest.mark.needs("ab")
 def test_ab(each_engine, flags):
     url = f"{each_engine.url}/probe/respond?body=ok"
     report = " ".join(_run("ab", *flags, "-n", "200", "-c", "8", url).decode().split())
@@ -190,6 +193,7 @@ http {{
 """
 
 
+@pytest.mark.needs("nginx")
 def test_behind_nginx(each_engine, http, tmp_path):
     port, config = free_port(), tmp_path / "nginx.conf"
     config.write_text(NGINX.format(folder=tmp_path, port=port, gateway=each_engine.port))

@@ -22,7 +22,7 @@ STRICT = {
 }
 
 
-@pytest.fixture(scope="module", params=["socketify", "uvloop"])
+@pytest.fixture(scope="module", params=["auto", "uvloop"], ids=["socketify", "uvloop"])
 def strict(request, start_module_gateway):
     return start_module_gateway("--engine", request.param, config=STRICT)
 

@@ -93,6 +93,7 @@ def test_websockets_under_uvicorn(serve_under, gateway):
     assert conversation(serve_under("uvicorn").url) == conversation(gateway.url)
 
 
+@pytest.mark.needs("curl")
 def test_http2_under_granian(serve_under):
     url = f"{serve_under('granian').url}/probe"
     command = ["curl", "-sf", "--noproxy", "*", "--http2-prior-knowledge", "-d", "four", url]

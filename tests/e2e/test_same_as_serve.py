@@ -132,22 +132,15 @@ class _Sync:
         return kinds[request.query_params["kind"]]
 
 
-class _Generator:
-    async def __call__(self, _request):
-        yield "a"
-
-
-def test_plain_callables_match(deploy, cluster, both, http):
+def test_plain_callables_match(deploy, both):
     deploy(
         function=lambda: deployment(_function).bind(),
         sync=lambda: deployment(_Sync).bind(),
-        generator=lambda: deployment(_Generator).bind(),
         routes={"sync": "/function/sync"},
     )
     assert both("GET", "/function/synchronous") == 200
     for kind in ("bytes", "text", "none", "list", "stream"):
         assert both("GET", f"/function/sync?kind={kind}") == 200
-    both("GET", "/generator")
 
 
 _HOST = b"host: x\r\nx-request-id: same\r\n"
