@@ -1,9 +1,12 @@
 """Follows the first bridge that works, and keeps its last table while none does."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +23,7 @@ from gateway.wire.handshake import HandshakeError, bridge_key, dial
 
 logger = logging.getLogger(__name__)
 
+_LOOKUP_SECONDS = 1.0
 _DIAL_SECONDS = 2.0
 _TABLE_SECONDS = 3.0
 _SILENCE_SECONDS = 5.0
@@ -29,6 +33,30 @@ _RETRY_SECONDS = 0.25
 _STALE_SECONDS = 15.0
 # With no bridge for this long, another cluster is taken even if it cannot serve yet.
 _ORPHAN_SECONDS = 10.0
+
+
+class Name:
+    """A bridge's name. It is looked up again and again, because an upgrade moves it."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.host = host
+        self.addresses: list[Address] = []  # the last answer, which outlasts a DNS outage
+        self._port = port
+        self._lookup: asyncio.Task[Any] | None = None
+
+    async def look_up(self) -> None:
+        # A lookup holds a thread and cannot be cancelled, so a slow one is resumed, not repeated.
+        self._lookup = lookup = self._lookup or asyncio.create_task(
+            asyncio.to_thread(socket.getaddrinfo, self.host, self._port, type=socket.SOCK_STREAM)
+        )
+        await asyncio.wait([lookup], timeout=_LOOKUP_SECONDS)
+        if not lookup.done():
+            raise TimeoutError("its name is slow to resolve")
+        self._lookup = None
+        try:
+            self.addresses = sorted({(str(found[4][0]), self._port) for found in lookup.result()})
+        except UnicodeError:
+            raise UserError(f"{self.host!r} is not a host name; correct --bridge.") from None
 
 
 class Session:
@@ -73,7 +101,11 @@ class Session:
 
 
 class BridgeClient:
-    """Every gateway prefers the same bridge, so that one bridge sees all the demand for a key."""
+    """Every gateway prefers the same bridge, so that one bridge sees all the demand for a key.
+
+    The first name says which cluster to serve. During an upgrade the others may list bridges of
+    both clusters, so they lead to another cluster only when this one has no bridge left.
+    """
 
     def __init__(
         self,
@@ -85,7 +117,8 @@ class BridgeClient:
         on_shares: Callable[[Mapping[str, float]], None],
     ) -> None:
         self.session: Session | None = None
-        self._bridges = bridges
+        self._names = [Name(*bridge) for bridge in bridges]
+        self._stranded = True  # whether the last look found no healthy bridge
         self._tokens = tokens
         self._require_tls = require_tls
         self._on_changes = on_changes
@@ -127,13 +160,14 @@ class BridgeClient:
                 self.session.channel.close()
 
     async def _look_for_better(self) -> None:
-        candidates = await self._resolve()
+        leaders, *standbys = await asyncio.gather(*map(self._resolve, self._names))
+        candidates = list(dict.fromkeys(itertools.chain(leaders, *standbys)))
         refusals = []
         for address in candidates:
             current = self.session
             if current and current.address == address and current.alive:
                 if current.healthy:
-                    return
+                    break
                 continue
             try:
                 candidate = await self._open(address)
@@ -141,28 +175,24 @@ class BridgeClient:
                 name = addresses.join(*address)
                 if isinstance(error, HandshakeError):
                     refusals.append(f"The bridge at {name} {error}.")
-                self._note(name, str(error) or "it has no table yet")
+                self._note(name, str(error) or "it does not answer, or has no table yet")
                 continue
-            if await self._is_better(candidate):
-                self._adopt(candidate)
-                return
-            candidate.channel.close()
+            with contextlib.ExitStack() as unless_adopted:
+                unless_adopted.callback(candidate.channel.close)
+                if await self._is_better(candidate, address in leaders or self._stranded):
+                    unless_adopted.pop_all()
+                    self._adopt(candidate)
+                    break
+        self._stranded = self.session is None or not self.session.healthy
         if self.session is None and refusals and len(refusals) == len(candidates):
             raise UserError(refusals[0])
 
-    async def _resolve(self) -> list[Address]:
-        """Names are looked up every time, because an upgrade points them at a new cluster."""
-        found: list[Address] = []
-        for host, port in self._bridges:
-            try:
-                results = await asyncio.get_running_loop().getaddrinfo(
-                    host, port, type=socket.SOCK_STREAM
-                )
-            except OSError as error:
-                self._note(host, str(error))
-            else:
-                found += sorted({(str(result[4][0]), port) for result in results})
-        return found
+    async def _resolve(self, name: Name) -> list[Address]:
+        try:
+            await name.look_up()
+        except OSError as error:
+            self._note(name.host, str(error))
+        return name.addresses
 
     async def _open(self, address: Address) -> Session:
         keys = [bridge_key(token) for token in self._tokens or [""]]
@@ -176,7 +206,7 @@ class BridgeClient:
             raise
         return session
 
-    async def _is_better(self, candidate: Session) -> bool:
+    async def _is_better(self, candidate: Session, may_change_cluster: bool) -> bool:
         current = self.session
         if current is None:
             return True
@@ -184,6 +214,8 @@ class BridgeClient:
             return False
         if candidate.cluster == current.cluster:
             return True
+        if not may_change_cluster:
+            return False
         if not current.alive and time.monotonic() - current.heard_at > _ORPHAN_SECONDS:
             return True
         servable = table_records.servable_apps(candidate.records)
@@ -193,32 +225,39 @@ class BridgeClient:
         return bool(servable) and kept <= servable and await self._reaches_replicas(candidate)
 
     async def _reaches_replicas(self, candidate: Session) -> bool:
+        """Half of each deployment's will do, or one bad node would hold up an upgrade."""
         replicas = table_records.of_kind(candidate.records, "replica")
-        one_per_host = {record["host"]: (id, record["port"]) for id, record in replicas.items()}
         secrets = self.secrets(candidate)
-        attempts = await asyncio.gather(
-            *(
-                dial_replica(id, host, port, secrets, self._require_tls)
-                for host, (id, port) in one_per_host.items()
-            ),
-            return_exceptions=True,
-        )
-        failures = [attempt for attempt in attempts if not isinstance(attempt, Channel)]
-        for attempt in attempts:
-            if isinstance(attempt, Channel):
-                attempt.close()
-        if failures:
-            problem = f"its cluster's replicas cannot be reached: {failures[0]}"
-            self._note(addresses.join(*candidate.address), problem)
-        return not failures
+        problems: dict[str, OSError] = {}
+
+        async def try_host(host: str, replica_id: str) -> None:
+            port = replicas[replica_id]["port"]
+            try:
+                (await dial_replica(replica_id, host, port, secrets, self._require_tls)).close()
+            except OSError as error:
+                problems[host] = error
+
+        one_per_host = {record["host"]: id for id, record in replicas.items()}
+        await asyncio.gather(*itertools.starmap(try_host, one_per_host.items()))
+        margins = Counter[Any]()
+        for record in replicas.values():
+            margins[record["deployment"]] += -1 if record["host"] in problems else 1
+        if min(margins.values(), default=0) >= 0:
+            return True
+        host = min(problems)
+        problem = f"its cluster's replicas cannot be reached ({host}: {problems[host]})"
+        self._note(addresses.join(*candidate.address), problem)
+        return False
 
     def _adopt(self, session: Session) -> None:
+        name = addresses.join(*session.address)
         changes = table_records.difference(self.records, session.records)
         if self.session is not None:
             self.session.listener = None
             self.session.channel.close()
-            logger.info("Now following the bridge at %s.", addresses.join(*session.address))
-        self._problems.pop(addresses.join(*session.address), None)
+            whose = "" if session.cluster == self.session.cluster else ", in another cluster"
+            logger.info("Now following the bridge at %s%s.", name, whose)
+        self._problems.pop(name, None)
         self.session = session
         session.listener = self._on_message
         self.send(self._subscription)
