@@ -1,0 +1,4 @@
+apiVersion: 1
+providers:
+  - name: serve-gateway
+    options: {path: /etc/dashboards}

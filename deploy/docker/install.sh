@@ -1,0 +1,20 @@
+#!/bin/sh
+# install.sh FOLDER [--with-this-ray]
+# Installs the wheel beside this script in an environment of its own, and changes no other package.
+set -eu
+dist=$(dirname "$0")
+python="$1/bin/python"
+
+python -m venv "$1"
+"$python" -m pip install --no-cache-dir -c "$dist/constraints.txt" -r "$dist/requirements.txt"
+"$python" -m pip install --no-cache-dir --no-deps "$dist"/serve_gateway-*.whl
+cp "$dist/healthcheck.py" "$1"
+
+if [ "${2:-}" = --with-this-ray ]; then
+    # The image's packages come after the gateway's own, and supply Ray.
+    theirs=$(python -c 'import pathlib, ray; print(pathlib.Path(ray.__file__).parents[1])')
+    ours=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    echo "$theirs" > "$ours/ray-image.pth"
+    # Fail the build, and not the pod, if the two do not fit together.
+    "$python" -I -c 'import gateway.cluster.driver'
+fi

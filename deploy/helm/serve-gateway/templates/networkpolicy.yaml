@@ -1,0 +1,40 @@
+{{- $policy := .Values.networkPolicy }}
+{{- if $policy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "gateway.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "gateway.selector" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: http}, {port: grpc}]
+      {{- with $policy.clients }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- with $policy.monitoring }}
+    - ports: [{port: admin}]
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+  egress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    - to:
+        {{- toYaml $policy.ray | nindent 8 }}
+      {{- with $policy.linkPorts }}
+      ports:
+        - {port: {{ splitList "-" . | first }}, endPort: {{ splitList "-" . | last }}}
+        {{- range $.Values.bridges }}
+        - {port: {{ splitList ":" . | last }}}
+        {{- end }}
+        {{- range $policy.proxyPorts }}
+        - {port: {{ . }}}
+        {{- end }}
+      {{- end }}
+    {{- with $policy.extraEgress }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}

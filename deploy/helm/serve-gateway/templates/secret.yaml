@@ -1,0 +1,16 @@
+{{- if .Values.token.value }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ quote .Values.token.secretName }}
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "gateway.labels" . | nindent 4 }}
+data:
+  token: {{ b64enc .Values.token.value | quote }}
+  {{- with .Values.token.alt }}
+  token-alt: {{ b64enc . | quote }}
+  {{- end }}
+{{- else if .Values.token.alt }}
+{{- fail "token.alt needs token.value; or add the key token-alt to your own Secret" }}
+{{- end }}
