@@ -1,7 +1,8 @@
-"""Keeps the table, and serves it to gateways."""
+"""Serves the table to gateways, and takes their load reports."""
 
 import asyncio
 import logging
+import math
 import secrets
 import socket
 import time
@@ -9,13 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gateway.certificates import new_identity
-from gateway.cluster import publish
 from gateway.cluster.autoscaling import QueueReporter
-from gateway.cluster.controller import ControllerWatch, Key
-from gateway.cluster.installer import Installer
-from gateway.cluster.llm_discovery import LlmDiscovery
-from gateway.policy.shares import Demand, divide
-from gateway.routing.records import Records, difference
+from gateway.cluster.catalog import Catalog
+from gateway.cluster.controller import Key
+from gateway.policy.shares import Demand, checked, divide
+from gateway.routing.records import difference
 from gateway.settings import ClusterSettings
 from gateway.wire.channel import Channel
 from gateway.wire.frames import MAX_CONTROL_BLOCK
@@ -24,8 +23,10 @@ from gateway.wire.handshake import Listener, bridge_key
 logger = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.5
-# The first table waits this long for every agent, so that it is no worse than the one it replaces.
+# The first table waits for every agent, so that it is no worse than the one it replaces. It gives
+# up after this long without progress.
 _SETTLE_SECONDS = 10.0
+_LONGEST_SETTLE = 120.0
 
 
 class Subscriber:
@@ -48,16 +49,15 @@ class Bridge:
         self._keys = [bridge_key(token) for token in tokens or [""]]
         # Agents listen beyond loopback, so they need a secret even when the bridge has none.
         self._own_secret = None if tokens else secrets.token_urlsafe(32)
-        self._options = {**options, "encrypt": settings.encrypt}
         self._changed = asyncio.Event()
-        self._watch = ControllerWatch(self._changed.set)
-        self._llm = LlmDiscovery(self._changed.set)
-        self._installer = Installer(
-            tokens or [str(self._own_secret)], settings.link_ports, self._encrypt, self._changed.set
+        self._catalog = Catalog(
+            settings, tokens or [str(self._own_secret)], options, self._changed.set
         )
+        self._watch = self._catalog.watch
         self._subscribers: set[Subscriber] = set()
-        self._records: Records = {}
-        self._settle_by: float | None = None
+        self._settled = False
+        self._unknowns = math.inf
+        self._settle_by = self._last_chance = math.inf
 
     async def serve(self, sock: socket.socket) -> None:
         identity = new_identity() if self._encrypt else None
@@ -73,18 +73,28 @@ class Bridge:
         channel.send({"type": "hello", "secret": self._own_secret})
         channel.start(
             lambda message: self._on_message(subscriber, message),
-            lambda: self._subscribers.discard(subscriber),
+            lambda: self._on_close(subscriber),
         )
+
+    def _on_close(self, subscriber: Subscriber) -> None:
+        self._subscribers.discard(subscriber)
+        self._gather_wishes()
+
+    def _gather_wishes(self) -> None:
+        self._catalog.want({key for subscriber in self._subscribers for key in subscriber.wanted})
 
     def _on_message(self, subscriber: Subscriber, message: Mapping[str, Any]) -> None:
         if message["type"] == "subscribe":
             if subscriber.reporter is None:
                 subscriber.reporter = QueueReporter(message["gateway"], self._watch)
             subscriber.wanted = set(message["deployments"])
+            self._gather_wishes()
             self._changed.set()
         elif message["type"] == "load" and subscriber.reporter is not None:
-            subscriber.demand = message["demand"]
-            subscriber.reporter.update(dict(message["queued"]))
+            subscriber.demand = checked(message["demand"])
+            subscriber.reporter.update(
+                {(app, name): int(count) for (app, name), count in message["queued"]}
+            )
 
     async def _publish_changes(self) -> None:
         while True:
@@ -98,53 +108,34 @@ class Bridge:
                 self._changed.set()
 
     def _publish(self) -> None:
-        view = self._watch.view
-        if view.routes is None:
-            return
-        self._llm.follow(view, self._watch.controller)
-        wanted = {key for subscriber in self._subscribers for key in subscriber.wanted}
-        wanted &= view.description["deployments"].keys()
-        keys = {*view.routes, *self._llm.deployments(), *wanted}
-        self._watch.watch(keys)
-        replicas = {
-            publish.replica_id(info): info
-            for key in keys
-            for info in view.replicas.get(key, ())
-            if not info.is_cross_language
-        }
-        self._installer.follow(replicas, view.services.get("methods", {}))
-        if not self._records and not self._has_settled(keys):
-            return
-
-        records = publish.cluster_records(view, self._options)
-        for key in keys:
-            records |= publish.deployment_records(view, key, self._installer.installations)
-        for (kind, name), app in publish.app_records(view, records).items():
-            records[kind, name] = {**app, **self._llm.app_fields(name)}
-        changes, self._records = difference(self._records, records), records
-        for subscriber in self._subscribers:
+        changes = self._catalog.refresh()
+        self._settled = self._settled or self._has_settled()
+        for subscriber in self._subscribers if self._settled else ():
             if subscriber.has_table:
                 if changes:
                     subscriber.channel.send({"type": "changes", "changes": changes})
             elif subscriber.reporter is not None:
                 subscriber.has_table = True
-                table = {"changes": difference({}, records), "contact_age": self._contact_age()}
+                everything = difference({}, self._catalog.records)
+                table = {"changes": everything, "contact_age": self._contact_age()}
                 subscriber.channel.send({"type": "table", **table})
 
-    def _has_settled(self, keys: set[Key]) -> bool:
-        if self._settle_by is None:
-            self._settle_by = time.monotonic() + _SETTLE_SECONDS
-            asyncio.get_running_loop().call_later(_SETTLE_SECONDS + 0.1, self._changed.set)
-        agents = self._installer.installations.values()
-        return time.monotonic() > self._settle_by or (
-            self._llm.settled
-            and keys <= self._watch.view.configs.keys()
-            and all(agent.port or agent.error for agent in agents)
-        )
+    def _has_settled(self) -> bool:
+        if not self._catalog.records:
+            return False
+        unknowns = self._catalog.count_unknowns()
+        # The count first rises, as replica lists arrive, so any fall is progress.
+        if unknowns < self._unknowns:
+            self._last_chance = min(self._last_chance, time.monotonic() + _LONGEST_SETTLE)
+            self._settle_by = min(self._last_chance, time.monotonic() + _SETTLE_SECONDS)
+        self._unknowns = unknowns
+        return not unknowns or time.monotonic() > self._settle_by
 
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
+            if not self._settled:
+                self._changed.set()
             age = self._contact_age()
             subscribers = list(self._subscribers)
             for subscriber, shares in zip(

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve._private.long_poll import LongPollNamespace
@@ -19,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 Key = tuple[str, str]  # application and deployment
 
+_TARGETS, _CONFIG = LongPollNamespace.DEPLOYMENT_TARGETS, LongPollNamespace.DEPLOYMENT_CONFIG
 _DESCRIBE_SECONDS = 2.0
+_LIST_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 # A controller that is recovering can say "no replicas" for a moment.
 _EMPTY_LIST_GRACE = 3.0
@@ -33,7 +36,8 @@ class View:
     replicas: dict[Key, list[Any]] = field(default_factory=dict)  # Serve's RunningReplicaInfo
     unavailable: set[Key] = field(default_factory=set)
     configs: dict[Key, Any] = field(default_factory=dict)  # Serve's DeploymentConfig
-    description: dict[str, Any] = field(default_factory=dict)  # from `describe_cluster`
+    # From `describe_cluster`, and under "deployments" from `describe_deployments`.
+    description: dict[str, Any] = field(default_factory=dict)
     services: dict[str, Any] = field(default_factory=dict)  # from `describe_services`
 
 
@@ -42,136 +46,172 @@ def deployment_id(key: Key) -> Any:
 
 
 class ControllerWatch:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    """Each deployment has a long poll of its own, so that its changes cost the others nothing."""
+
+    def __init__(self, on_replicas: Callable[[Key], None], on_layout: Callable[[], None]) -> None:
+        """`on_replicas` hears that a deployment's replicas changed, `on_layout` of all else."""
         self.view = View()
         self.controller: Any = None
         self.contact_at: float | None = None
-        self._on_change = on_change
-        self._watched: set[Key] = set()
-        self._keys_changed = asyncio.Event()
+        self._on_replicas = on_replicas
+        self._on_layout = on_layout
+        self._connected = asyncio.Event()
+        self._polls: dict[Key, asyncio.Task[None]] = {}
         self._emptying: dict[Key, asyncio.TimerHandle] = {}
+        self._listing = asyncio.Lock()
+        self._listed_at = 0.0
         self._servicers: tuple[str, ...] | None = None
 
-    def watch(self, keys: Iterable[Key]) -> None:
+    def watch(self, keys: set[Key]) -> None:
         """Follow these deployments' replicas and configuration."""
-        wanted = set(keys)
-        for key in self._watched - wanted:
+        for key in self._polls.keys() - keys:
+            self._polls.pop(key).cancel()
             self._set_replicas(key, [])
             del self.view.replicas[key]
             self.view.configs.pop(key, None)
             self.view.unavailable.discard(key)
-        if wanted != self._watched:
-            self._watched = wanted
-            self._keys_changed.set()
+        for key in keys - self._polls.keys():
+            topics = [(namespace, deployment_id(key)) for namespace in (_TARGETS, _CONFIG)]
+            poll = self._poll(f"deployment {key[1]} of {key[0]}", topics, partial(self._apply, key))
+            self._polls[key] = asyncio.create_task(poll)
 
     async def run(self) -> None:
+        routes = self._poll("the routes", [LongPollNamespace.ROUTE_TABLE], self._apply_routes)
+        await asyncio.gather(self._stay_connected(), routes)
+
+    async def _stay_connected(self) -> None:
         last_problem = ""
         while True:
             try:
                 self.controller = await asyncio.to_thread(
                     ray.get_actor, SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE
                 )
+                self._servicers = None
+                await self._describe()
+                await self._list_deployments()
+                self._connected.set()
+                self._on_layout()
                 last_problem = ""
-                await self._follow()
-            except (ValueError, RayError) as error:
-                problem = type(error).__name__
-                if problem != last_problem:
-                    logger.info("Waiting for a Serve controller (%s).", problem)
+                await self._describe_often()
+            except RayTaskError as error:
+                level, problem = logging.ERROR, f"Cannot question Serve: {error.cause!r}"
+            except (ValueError, RayError):
+                level, problem = logging.INFO, "Waiting for Serve to start on this cluster."
+            except Exception as error:
+                level, problem = logging.ERROR, f"Cannot follow Serve: {error!r}"
+            if problem != last_problem:
+                logger.log(level, "%s", problem)
                 last_problem = problem
-            except Exception:
-                logger.exception("Could not follow the Serve controller; subscribing again.")
+            self._connected.clear()
             self.controller = None
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow(self) -> None:
-        self._servicers = None
-        await self._describe()
-        tasks = [asyncio.create_task(loop()) for loop in (self._poll, self._describe_often)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _poll(self) -> None:
+    async def _poll(
+        self,
+        subject: str,
+        topics: Iterable[Any],
+        apply: Callable[[Mapping[Any, Any]], Awaitable[None]],
+    ) -> None:
+        controller: Any = None
+        last_problem = ""
         seen: dict[Any, int] = {}
         while True:
-            self._keys_changed.clear()
-            keys: list[Any] = [LongPollNamespace.ROUTE_TABLE]
-            for id in map(deployment_id, self._watched):
-                keys.append((LongPollNamespace.DEPLOYMENT_TARGETS, id))
-                keys.append((LongPollNamespace.DEPLOYMENT_CONFIG, id))
-            seen = {key: seen.get(key, -1) for key in keys}
-            poll = asyncio.ensure_future(self.controller.listen_for_change.remote(seen))
-            interruption = asyncio.create_task(self._keys_changed.wait())
+            await self._connected.wait()
+            if self.controller is None:
+                continue
+            if controller is not self.controller:
+                controller, seen = self.controller, dict.fromkeys(topics, -1)
             try:
-                await asyncio.wait([poll, interruption], return_when=asyncio.FIRST_COMPLETED)
-                updates = poll.result() if poll.done() else None
-            finally:
-                interruption.cancel()
-                poll.cancel()
-            if isinstance(updates, dict):
-                # First, so that no application is published before it is known what it needs.
-                await self._describe(notify=False)
-                for key, update in updates.items():
-                    self._apply(key, update.object_snapshot)
-                    seen[key] = update.snapshot_id
-                self._on_change()
+                updates = await controller.listen_for_change.remote(seen)
+                if isinstance(updates, dict):
+                    await apply({topic: u.object_snapshot for topic, u in updates.items()})
+                    seen |= {topic: u.snapshot_id for topic, u in updates.items()}
+                last_problem = ""
+            except Exception as error:
+                # `_stay_connected` reports a controller that is gone.
+                if not isinstance(error, RayActorError) and repr(error) != last_problem:
+                    logger.exception("Could not take an update of %s; trying again.", subject)
+                    last_problem = repr(error)
+                await asyncio.sleep(_RETRY_SECONDS)
 
-    def _apply(self, poll_key: Any, value: Any) -> None:
-        if poll_key == LongPollNamespace.ROUTE_TABLE:
-            self.view.routes = {(id.app_name, id.name): info for id, info in value.items()}
-            return
-        namespace, id = poll_key
-        key = (id.app_name, id.name)
-        if key not in self._watched:
-            return
-        if namespace == LongPollNamespace.DEPLOYMENT_CONFIG:
-            self.view.configs[key] = value
-            return
-        if value.is_available:
+    async def _apply_routes(self, updates: Mapping[Any, Any]) -> None:
+        for routes in updates.values():
+            # First, so that no application is published before it is known what it needs.
+            await self._list_deployments()
+            self.view.routes = {(id.app_name, id.name): info for id, info in routes.items()}
+            self._on_layout()
+
+    async def _apply(self, key: Key, updates: Mapping[Any, Any]) -> None:
+        values = {namespace: value for (namespace, _), value in updates.items()}
+        if _CONFIG in values:
+            await self._list_deployments()
+            self.view.configs[key] = values[_CONFIG]
+            self._on_layout()
+        if _TARGETS in values:
+            self._apply_targets(key, values[_TARGETS])
+
+    def _apply_targets(self, key: Key, targets: Any) -> None:
+        replicas = list(targets.running_replicas)
+        # Before 2.61, a failed rollout counts as unavailable even while old replicas run.
+        if targets.is_available or replicas:
             self.view.unavailable.discard(key)
         else:
             self.view.unavailable.add(key)
-        if value.running_replicas or not value.is_available or not self.view.replicas.get(key):
-            self._set_replicas(key, value.running_replicas)
+        if replicas or not targets.is_available or not self.view.replicas.get(key):
+            self._set_replicas(key, replicas)
         elif key not in self._emptying:
             # Safe, because a replica that really stops tells the workers itself.
             loop = asyncio.get_running_loop()
-            self._emptying[key] = loop.call_later(_EMPTY_LIST_GRACE, self._empty, key)
-
-    def _empty(self, key: Key) -> None:
-        self._set_replicas(key, [])
-        self._on_change()
+            self._emptying[key] = loop.call_later(_EMPTY_LIST_GRACE, self._set_replicas, key, [])
 
     def _set_replicas(self, key: Key, replicas: list[Any]) -> None:
         if timer := self._emptying.pop(key, None):
             timer.cancel()
         self.view.replicas[key] = replicas
+        self._on_replicas(key)
 
     async def _describe_often(self) -> None:
         while True:
             await asyncio.sleep(_DESCRIBE_SECONDS)
             await self._describe()
+            if time.monotonic() - self._listed_at > _LIST_SECONDS:
+                await self._list_deployments()
 
-    async def _describe(self, notify: bool = True) -> None:
-        description = await self.controller.__ray_call__.remote(remote.describe_cluster)
+    async def _describe(self) -> None:
+        description = await self._ask(remote.describe_cluster)
         self.contact_at = time.monotonic()
         if description["grpc_servicers"] != self._servicers:
-            self._servicers = description["grpc_servicers"]
             self.view.services = await self._find_services(description["grpc_servicers"])
+            self._servicers = description["grpc_servicers"]
+        self._update_description(description)
+
+    async def _list_deployments(self) -> None:
+        """Those who ask at about the same time share one listing."""
+        asked_at = time.monotonic()
+        async with self._listing:
+            if self._listed_at < asked_at:
+                started_at = time.monotonic()
+                deployments = await self._ask(remote.describe_deployments)
+                self._listed_at = started_at
+                self._update_description({"deployments": deployments})
+
+    def _update_description(self, news: Mapping[str, Any]) -> None:
+        description = {**self.view.description, **news}
         if description != self.view.description:
             self.view.description = description
-            if notify:
-                self._on_change()
+            self._on_layout()
 
     async def _find_services(self, servicers: tuple[str, ...]) -> dict[str, Any]:
         if not servicers:
             return {}
         try:
             # The controller has the environment in which Serve's proxies import these.
-            call = self.controller.__ray_call__.remote(remote.describe_services, servicers)
-            return dict(await call)
-        except ray.exceptions.RayTaskError as error:
+            return dict(await self._ask(remote.describe_services, servicers))
+        except RayTaskError as error:
             logger.error("Cannot load the cluster's grpc_servicer_functions: %r", error.cause)
             return {"error": f"grpc_servicer_functions cannot be loaded: {error.cause!r}"}
+
+    async def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.controller is None:
+            raise RayActorError()
+        return await self.controller.__ray_call__.remote(function, *arguments)

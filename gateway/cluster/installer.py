@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from gateway.certificates import new_identity
 from gateway.cluster import remote
+from gateway.cluster.controller import Key
 from gateway.wire.handshake import link_key
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def agent_package() -> tuple[str, dict[str, str]]:
 
 @dataclass
 class Installation:
+    info: Any  # Serve's RunningReplicaInfo
     task: asyncio.Task[None] | None = None
     port: int | None = None
     error: str | None = None
@@ -52,37 +54,52 @@ class Installer:
         secrets: Sequence[str],
         ports: tuple[int, int] | None,
         encrypt: bool,
-        on_change: Callable[[], None],
+        on_change: Callable[[Key], None],
     ) -> None:
-        self.installations: dict[str, Installation] = {}
+        self.installations: dict[Key, dict[str, Installation]] = {}  # by deployment and replica
         self._secrets = secrets
         self._ports = ports
         self._encrypt = encrypt
         self._on_change = on_change
         self._grpc_methods: Mapping[str, Any] = {}
 
-    def follow(self, replicas: Mapping[str, Any], grpc_methods: Mapping[str, Any]) -> None:
-        """`replicas` holds Serve's description of each replica that needs an agent, by id."""
-        methods_changed = grpc_methods != self._grpc_methods
-        self._grpc_methods = grpc_methods
-        for replica_id, installation in list(self.installations.items()):
-            if installation.task and (methods_changed or replica_id not in replicas):
-                installation.task.cancel()
-                installation.task = None
-            if replica_id not in replicas:
-                del self.installations[replica_id]
-        for replica_id, info in replicas.items():
-            installation = self.installations.setdefault(replica_id, Installation())
-            if installation.task is None:
-                installation.task = asyncio.create_task(self._keep(replica_id, info, installation))
+    def follow(self, key: Key, replicas: Iterable[Any]) -> None:
+        """`replicas` are Serve's descriptions of all that this deployment has now."""
+        infos = {i.replica_id.unique_id: i for i in replicas if not i.is_cross_language}
+        installations = self.installations.setdefault(key, {})
+        for replica_id in installations.keys() - infos.keys():
+            if task := installations.pop(replica_id).task:
+                task.cancel()
+        for replica_id in infos.keys() - installations.keys():
+            installations[replica_id] = Installation(infos[replica_id])
+            self._start(key, installations[replica_id])
+        if not installations:
+            del self.installations[key]
 
-    async def _keep(self, replica_id: str, info: Any, installation: Installation) -> None:
+    def set_grpc_methods(self, methods: Mapping[str, Any]) -> None:
+        if methods != self._grpc_methods:
+            self._grpc_methods = methods
+            for key, installations in self.installations.items():
+                for installation in installations.values():
+                    self._start(key, installation)
+
+    def count_pending(self) -> int:
+        return sum(
+            installation.port is None and installation.error is None
+            for installations in self.installations.values()
+            for installation in installations.values()
+        )
+
+    def _start(self, key: Key, installation: Installation) -> None:
+        if installation.task is not None:
+            installation.task.cancel()
+        installation.task = asyncio.create_task(self._keep(key, installation))
+
+    async def _keep(self, key: Key, installation: Installation) -> None:
+        replica_id = installation.info.replica_id.unique_id
         while True:
             try:
-                actor = await asyncio.to_thread(info.get_actor_handle)
-                result = await actor.__ray_call__.remote(
-                    remote.install_agent, *agent_package(), self._orders(replica_id, info)
-                )
+                result = await self._install(installation)
             except RayTaskError as error:
                 result = {"error": repr(error.cause)}
             except (RayError, ValueError) as error:
@@ -90,13 +107,26 @@ class Installer:
                 logger.info("Could not reach replica %s: %s", replica_id, type(error).__name__)
                 await asyncio.sleep(1)
                 continue
+            except Exception as error:
+                result = {"error": repr(error)}
             outcome = (result.get("port"), result.get("error"))
             if outcome != (installation.port, installation.error):
                 installation.port, installation.error = outcome
                 if installation.error:
                     logger.warning("No agent in replica %s: %s", replica_id, installation.error)
-                self._on_change()
+                self._on_change(key)
             await asyncio.sleep(_RETRY_SECONDS if installation.error else _RENEW_SECONDS)
+
+    async def _install(self, installation: Installation) -> Any:
+        info = installation.info
+        package, sources = agent_package()
+        actor = await asyncio.to_thread(info.get_actor_handle)
+        return await actor.__ray_call__.remote(
+            remote.install_agent,
+            package,
+            sources if installation.port is None else {},
+            self._orders(info.replica_id.unique_id, info),
+        )
 
     def _orders(self, replica_id: str, info: Any) -> dict[str, Any]:
         return {

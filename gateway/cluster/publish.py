@@ -6,6 +6,7 @@ from typing import Any
 from gateway.cluster.controller import Key, View
 from gateway.cluster.installer import Installation
 from gateway.routing.records import Records
+from gateway.routing.table import Record
 
 _NATIVE_ROUTERS = {
     "PowerOfTwoChoicesRequestRouter": "least-load",
@@ -13,11 +14,12 @@ _NATIVE_ROUTERS = {
     "ConsistentHashRouter": "session",
     "PrefixCacheAffinityRouter": "prefix",
 }
-_BRIDGE_ONLY = ("deployments", "grpc_servicers")
+_BRIDGE_ONLY = ("deployments", "grpc_servicers", "zones")
 
 
-def replica_id(info: Any) -> str:
-    return str(info.replica_id.unique_id)
+def may_sleep(config: Any) -> bool:
+    scaling = config.autoscaling_config
+    return bool((scaling.min_replicas if scaling else config.num_replicas) == 0)
 
 
 def deployment_records(view: View, key: Key, agents: Mapping[str, Installation]) -> Records:
@@ -29,8 +31,7 @@ def deployment_records(view: View, key: Key, agents: Mapping[str, Installation])
         # Until its router is known, requests must wait rather than bypass it.
         return records
 
-    scaling = config.autoscaling_config
-    deployment["may_sleep"] = (scaling.min_replicas if scaling else config.num_replicas) == 0
+    deployment["may_sleep"] = may_sleep(config)
     deployment["max_queued"] = config.max_queued_requests
     if backpressure := getattr(config, "backpressure_config", None):
         deployment["refusal"] = (backpressure.status_code, backpressure.retry_after_s)
@@ -42,43 +43,45 @@ def deployment_records(view: View, key: Key, agents: Mapping[str, Installation])
         deployment["fallback"] = f"it uses the custom request router {router}"
 
     for info in view.replicas.get(key, ()):
-        agent = agents.get(replica_id(info), Installation())
+        replica_id = info.replica_id.unique_id
+        agent = agents.get(replica_id) or Installation(info)
         if info.is_cross_language:
             deployment["fallback"] = "its replicas run Java"
         elif agent.error:
             deployment["fallback"] = f"the agent cannot start in its replicas ({agent.error})"
         elif agent.port is not None:
-            records["replica", replica_id(info)] = {
+            records["replica", replica_id] = {
                 "deployment": key,
                 "host": info.node_ip,
                 "port": agent.port,
                 "node": info.node_id,
-                "zone": info.availability_zone,
+                "zone": info.availability_zone or view.description["zones"].get(info.node_id),
                 "capacity": info.max_ongoing_requests,
                 "models": tuple(sorted(info.multiplexed_model_ids)),
             }
     return records
 
 
-def app_records(view: View, deployments: Records) -> Records:
+def apps_with_routers(view: View) -> set[str]:
     makes = view.description["deployments"]
-    with_router = {app for (app, _), make in makes.items() if make["routes_ingress"]}
-    records: Records = {}
-    for key, endpoint in (view.routes or {}).items():
-        app: dict[str, Any] = {"route": endpoint.route, "ingress": key[1]}
-        if endpoint.route_patterns:
-            app["patterns"] = tuple(
-                (pattern.methods and tuple(pattern.methods), pattern.path)
-                for pattern in endpoint.route_patterns
-            )
-        if endpoint.app_is_cross_language:
-            app["fallback"] = "its replicas run Java"
-        elif key[0] in with_router:
-            app["fallback"] = "it has an ingress request router"
-        elif reason := deployments.get(("deployment", key), {}).get("fallback"):
-            app["fallback"] = reason
-        records["app", key[0]] = app
-    return records
+    return {app for (app, _), make in makes.items() if make["routes_ingress"]}
+
+
+def app_record(ingress: Key, endpoint: Any, deployment: Record, has_router: bool) -> Record:
+    """`deployment` is the record of the application's ingress."""
+    app: dict[str, Any] = {"route": endpoint.route, "ingress": ingress[1]}
+    if endpoint.route_patterns:
+        app["patterns"] = tuple(
+            (pattern.methods and tuple(pattern.methods), pattern.path)
+            for pattern in endpoint.route_patterns
+        )
+    if endpoint.app_is_cross_language:
+        app["fallback"] = "its replicas run Java"
+    elif has_router:
+        app["fallback"] = "it has an ingress request router"
+    elif reason := deployment.get("fallback"):
+        app["fallback"] = reason
+    return app
 
 
 def cluster_records(view: View, bridge_options: Mapping[str, Any]) -> Records:

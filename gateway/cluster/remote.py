@@ -14,7 +14,7 @@ from typing import Any
 def install_agent(
     actor: Any, package: str, sources: Mapping[str, str], orders: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Import the agent from `sources`, by module name, and start it."""
+    """Import the agent from `sources`, by module name, and start it. A renewal needs none."""
     import importlib.abc
     import importlib.util
     import sys
@@ -44,7 +44,7 @@ def install_agent(
 
 
 def describe_cluster(controller: Any) -> dict[str, Any]:
-    """What the controller does not push: options, proxies, and the make of each deployment."""
+    """What the controller does not push: its options, its proxies and the zones."""
     import os
 
     from ray.serve._private import constants
@@ -52,7 +52,13 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
     http, grpc = controller.get_http_config(), controller.get_grpc_config()
     default_timeout = constants.RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S or None
     proxies = [controller.get_proxy_details(node) for node in list(controller.get_proxies())]
+    nodes = controller.cluster_node_info_cache
+    zones = {
+        id: nodes.get_node_labels(id).get("ray.io/availability-zone")
+        for id in nodes.get_alive_node_ids()
+    }
     return {
+        "zones": {id: zone for id, zone in zones.items() if zone},
         "root_path": http.root_path,
         "http_timeout": http.request_timeout_s or default_timeout,
         "grpc_timeout": grpc.request_timeout_s or default_timeout,
@@ -71,14 +77,19 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
             "http_port": http.port,
             "grpc_port": grpc.port,
         },
-        "deployments": {
-            (id.app_name, id.name): {
-                "class": info.replica_config.deployment_def_name,
-                "routes_ingress": getattr(info, "ingress_request_router", False)
-                or getattr(info, "router_application", False),
-            }
-            for id, (info, _) in controller.list_deployments_internal().items()
-        },
+    }
+
+
+def describe_deployments(controller: Any) -> dict[tuple[str, str], Any]:
+    """The make of each deployment."""
+    return {
+        (id.app_name, id.name): {
+            "class": info.replica_config.deployment_def_name,
+            "version": info.version,
+            "routes_ingress": getattr(info, "ingress_request_router", False)
+            or getattr(info, "router_application", False),
+        }
+        for id, (info, _) in controller.list_deployments_internal().items()
     }
 
 

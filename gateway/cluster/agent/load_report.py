@@ -27,14 +27,12 @@ class LoadReport:
         self._samples: deque[Any] = deque(maxlen=1024)
         self._pushed_at = 0.0
         self._pending: Any = None
+        self._told_of_load = False
 
     @property
     def is_quiet(self) -> bool:
-        """Whether the autoscaler has been told that the whole window is empty."""
-        return not self._samples or (
-            self._pushed_at >= self._samples[-1].timestamp
-            and not any(sample.value for sample in self._samples)
-        )
+        """Whether the window is empty, and the autoscaler has no report that says otherwise."""
+        return not self._told_of_load and not self._has_load()
 
     def sample_is_due(self, config: Any) -> bool:
         interval = min(config.look_back_period_s / 5, config.metrics_interval_s)
@@ -49,16 +47,21 @@ class LoadReport:
     def push(self, controller: Any, config: Any, *, at_once: bool = False) -> None:
         """Send the samples if it is time to, and no earlier report is still on its way."""
         now = time.time()
-        if not self._samples or not (at_once or now - self._pushed_at >= config.metrics_interval_s):
+        is_due = at_once or now - self._pushed_at >= config.metrics_interval_s
+        # Silence counts as zero, and thousands of idle replicas would keep the controller busy.
+        if not is_due or self.is_quiet:
             return
         if self._pending is not None:
             if not self._pending.done():
                 return
             if error := self._pending.exception():
                 logger.warning("The Serve controller did not take a load report: %s", error)
-        self._pushed_at = now
+        self._pushed_at, self._told_of_load = now, self._has_load()
         call = controller.record_autoscaling_metrics_from_handle.remote(self._build(now))
         self._pending = call.future()
+
+    def _has_load(self) -> bool:
+        return any(sample.value for sample in self._samples)
 
     def _build(self, now: float) -> Any:
         series = list(self._samples)
