@@ -51,7 +51,7 @@ def _cluster_options(command: Any) -> Any:
         _option("--encrypt", "Use TLS between gateways, bridges and replicas.", is_flag=True),
         _option("--link-ports", "Ports for agents to use.", type=_port_range, metavar="FROM-TO"),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
-        _option("--address", "The Ray cluster to join.", default="auto"),
+        _option("--address", "The Ray cluster: HOST:PORT, auto or local.", default="auto"),
     ):
         command = option(command)
     return command

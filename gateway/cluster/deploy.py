@@ -2,15 +2,21 @@
 
 import importlib
 import logging
+import sys
+import time
+import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pydantic
+import ray
 import yaml
 from ray import serve
 from ray.serve._private import api as serve_api
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.config import gRPCOptions
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
 from gateway import addresses
@@ -45,26 +51,39 @@ def _read_config(path: Path) -> Any:
 
 
 def _import(target: str) -> Any:
-    module, _, name = target.rpartition(":" if ":" in target else ".")
+    module_name, _, name = target.rpartition(":" if ":" in target else ".")
+    remedy = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
+    if not all(part.isidentifier() for part in (*module_name.split("."), name)):
+        raise UserError(f"Cannot load {target}; {remedy}.")
     try:
-        found = getattr(importlib.import_module(module), name)
-        return serve_api.call_user_app_builder_with_args_if_necessary(found, {})
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"Cannot load {target} ({error}); name a Serve application as MODULE:VARIABLE."
-        ) from None
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not f"{module_name}.".startswith(f"{missing}."):
+            traceback.print_exc()
+            remedy = "correct the error above"
+        raise UserError(f"Cannot load {target} ({error}); {remedy}.") from None
+    try:
+        return serve_api.call_user_app_builder_with_args_if_necessary(getattr(module, name), {})
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot load {target} ({str(error).rstrip('.')}); {remedy}.") from None
 
 
 def _deploy_application(target: str, application: Any) -> None:
-    # Serve's proxy stays on for the fallback, out of the gateway's way.
-    serve.start(http_options={"host": "127.0.0.1", "port": addresses.free_port()})
+    logger.info("Deploying %s.", target)
+    try:
+        ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    except ValueError:
+        # Serve's proxy stays on for the fallback, out of the gateway's way.
+        serve.start(http_options={"host": "127.0.0.1", "port": addresses.free_port()})
     try:
         serve.run(application)
-    except RuntimeError as error:
-        raise UserError(f"{target} failed to deploy: {error}") from None
+    except (RuntimeError, RayServeException) as error:
+        raise _failure(target, str(error)) from None
 
 
 def _deploy_config(config: Any, taken_ports: Collection[int]) -> None:
+    logger.info("Deploying %s.", ", ".join(app.name for app in config.applications))
     http, grpc = config.http_options.model_dump(), config.grpc_options.model_dump()
     if "host" not in config.http_options.model_fields_set:
         http["host"] = "127.0.0.1"
@@ -87,3 +106,20 @@ def _deploy_config(config: Any, taken_ports: Collection[int]) -> None:
         **others,
     )
     client.deploy_apps(config)
+    _wait_until_running({application.name for application in config.applications})
+
+
+def _wait_until_running(names: set[str]) -> None:
+    while names:
+        time.sleep(0.2)
+        for name, overview in serve.status().applications.items():
+            if name in names and overview.status == "DEPLOY_FAILED":
+                reasons = [deployment.message for deployment in overview.deployments.values()]
+                raise _failure(name, "\n".join(filter(None, [overview.message, *reasons])))
+            if overview.status == "RUNNING":
+                names.discard(name)
+
+
+def _failure(name: str, details: str) -> UserError:
+    print(details.rstrip(), file=sys.stderr)
+    return UserError(f"{name} failed to deploy; correct the error above.")

@@ -1,68 +1,42 @@
 """The bridge's process. Ray ends a driver whose raylet dies, so this is always someone's child."""
 
-import asyncio
-import dataclasses
-import os
-import signal
-import socket
-import sys
-from collections.abc import Mapping
-from typing import Any
+import logging
 
 import ray
 
-from gateway.cluster import deploy, join
-from gateway.cluster.bridge import Bridge
 from gateway.errors import UserError
 from gateway.process import parent
-from gateway.settings import ClusterSettings
+
+logger = logging.getLogger(__name__)
+
+OLDEST_RAY = (2, 55)
+NEWEST_RAY = (2, 61)
 
 
-def _join_and_deploy(settings: ClusterSettings, orders: Mapping[str, Any]) -> bool:
-    """Returns whether the cluster is this process's own."""
-    join.check_version(ray.__version__)
-    if settings.deploy is None:
-        join.join(settings)
-        return False
-    sys.path.insert(0, os.getcwd())
-    start_application = deploy.prepare(settings.deploy, orders["taken_ports"])
-    own_cluster = False
-    if not ray.is_initialized():
-        own_cluster = settings.address == "auto" and join.find_cluster("auto") is None
-        if own_cluster:
-            join.start_local()
-        else:
-            join.join(settings)
-    start_application()
-    return own_cluster
-
-
-async def _serve(settings: ClusterSettings, orders: Mapping[str, Any], own_cluster: bool) -> None:
-    bridge = Bridge(settings, orders["tokens"], join.describe_node())
-    serving = asyncio.create_task(bridge.serve(socket.socket(fileno=orders["listener"])))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-    channel = await parent.connect(orders)
-    channel.start(lambda _: None, lambda: signal.raise_signal(signal.SIGTERM))
-    channel.send({"type": "started", "own_cluster": own_cluster})
-    await asyncio.wait([serving])
-    if not serving.cancelled():
-        serving.result()
-    # Here, because the loop's own clean-up would wait for threads that are blocked in Ray.
-    ray.shutdown()
-    os._exit(0)
+def check_version(version: str) -> None:
+    major, minor = (int(part) for part in version.split(".")[:2])
+    if (major, minor) < OLDEST_RAY:
+        raise UserError(f"Ray {version} is too old; upgrade the cluster to Ray 2.55 or later.")
+    if (major, minor) > NEWEST_RAY:
+        logger.warning(
+            "Ray %s is newer than this gateway was tested with. Where the agent's own check "
+            "fails, requests go through Serve's proxy.",
+            version,
+        )
 
 
 def main() -> None:
     orders = parent.read_orders("bridge")
-    settings = ClusterSettings(**orders["settings"])
-    if join.uses_tls():
-        settings = dataclasses.replace(settings, encrypt=True)
     try:
-        own_cluster = _join_and_deploy(settings, orders)
+        check_version(ray.__version__)
+        try:
+            # Only now, because this needs Ray's private names.
+            from gateway.cluster import session
+        except (ImportError, AttributeError) as error:
+            raise UserError(
+                f"The bridge cannot work with this Ray {ray.__version__} ({error}); install "
+                "ray[serve] in a version from 2.55 to 2.61, or upgrade the gateway."
+            ) from None
+        session.run(orders)
     except UserError as error:
         parent.give_up(orders, error)
-    asyncio.run(_serve(settings, orders, own_cluster))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a local one, with errors that say what to do."""
 
 import logging
+import math
 import os
 import re
 import socket
@@ -8,34 +9,18 @@ import time
 from typing import Any
 
 import ray
-from ray._private import services
+from ray._private import ray_constants, services
 
 from gateway import addresses
+from gateway.cluster import chatter
 from gateway.errors import UserError
 from gateway.settings import ClusterSettings
 
 logger = logging.getLogger(__name__)
 
-OLDEST_RAY = (2, 55)
-NEWEST_RAY = (2, 61)
-
-
-def check_version(version: str) -> None:
-    major, minor = (int(part) for part in version.split(".")[:2])
-    if (major, minor) < OLDEST_RAY:
-        raise UserError(f"Ray {version} is too old; upgrade the cluster to Ray 2.55 or later.")
-    if (major, minor) > NEWEST_RAY:
-        logger.warning(
-            "Ray %s is newer than this gateway was tested with. Where the agent's own check "
-            "fails, requests go through Serve's proxy.",
-            version,
-        )
-
 
 def find_cluster(address: str) -> str | None:
     """The address of a cluster that answers now."""
-    if "://" in address:
-        raise UserError("A bridge cannot use Ray Client; run it on a Ray node, with HOST:PORT.")
     try:
         found: str = services.canonicalize_bootstrap_address(address) or address
         socket.create_connection(addresses.split(found), timeout=2).close()
@@ -45,24 +30,63 @@ def find_cluster(address: str) -> str | None:
 
 
 def join(settings: ClusterSettings) -> None:
-    deadline = time.monotonic() + settings.cluster_timeout
+    wanted = settings.address
+    if wanted == "auto":
+        wanted = os.environ.get("RAY_ADDRESS") or wanted
+    _check_address(wanted)
+    deadline = time.monotonic() + (settings.cluster_timeout or math.inf)
+    place = "on this machine" if wanted == "auto" else f"at {wanted}"
     announced = False
-    while (address := find_cluster(settings.address)) is None:
-        if settings.cluster_timeout and time.monotonic() > deadline:
-            place = "on this machine" if settings.address == "auto" else f"at {settings.address}"
-            raise UserError(
-                f"No Ray cluster answers {place}; start one, correct --address, or pass "
-                "--cluster-timeout 0 to keep waiting."
-            )
+    while True:
+        problem = (
+            f"No Ray cluster answers {place}; start one, correct --address, or pass "
+            "--cluster-timeout 0 to keep waiting."
+        )
+        if address := find_cluster(wanted):
+            try:
+                _init(address=address, log_to_driver=settings.deploy is not None)
+                return
+            except ConnectionError as error:
+                # Also what a cluster looks like while it starts.
+                logger.info("Could not join: %s", str(error.__cause__ or error).partition("\n")[0])
+                problem = (
+                    f"Cannot join a Ray cluster at {address}; give --address the head's GCS port "
+                    "(6379 by default), and run this on one of the cluster's nodes."
+                )
+        if time.monotonic() > deadline:
+            raise UserError(problem)
         if not announced:
-            logger.info("Waiting for a Ray cluster (--address %s).", settings.address)
+            logger.info("Waiting for a Ray cluster %s.", place)
             announced = True
         time.sleep(0.5)
-    _init(address=address, log_to_driver=False)
+
+
+def wants_local(address: str) -> bool:
+    """A cluster that was named and does not answer is an error, and no wish for a local one."""
+    if address == "auto" and not os.environ.get("RAY_ADDRESS"):
+        return find_cluster(address) is None
+    return address == "local"
 
 
 def start_local() -> None:
+    logger.info("Starting a Ray cluster on this machine.")
+    # This keeps every process on loopback. Ray has read it here already, and its children will.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
     _init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+
+
+def _check_address(address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            f"A bridge cannot join through {address}; run it on a Ray node, and give --address "
+            "the head's HOST:PORT."
+        )
+    if address != "auto":
+        try:
+            addresses.split(address)
+        except ValueError as error:
+            raise UserError(f"{error}; give --address the head's, or auto.") from None
 
 
 def describe_node() -> dict[str, Any]:
@@ -87,6 +111,8 @@ def _init(**options: Any) -> None:
         if explanation := _explain(error):
             raise UserError(explanation) from None
         raise
+    if options.get("log_to_driver", True):
+        chatter.silence()
 
 
 def _explain(error: Exception) -> str | None:

@@ -1,15 +1,14 @@
 """Runs the bridge's Ray driver as a child, on a socket that outlives it."""
 
 import dataclasses
-import logging
+import importlib.util
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gateway.errors import UserError
 from gateway.process.child import Child
 from gateway.settings import TOKEN_VARIABLES, ClusterSettings
-
-logger = logging.getLogger(__name__)
 
 # Enough for a local cluster to stop.
 STOP_SECONDS = 20.0
@@ -26,11 +25,14 @@ class BridgeChild(Child):
         taken_ports: Sequence[int] = (),
         secret_variables: Sequence[str] = (),
     ) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise UserError(
+                "Ray is not installed here; install the cluster's version of ray[serve], or run "
+                "`gateway bridge` on the cluster and use --bridge."
+            )
         # A local cluster inherits the environment, and user code must not see our secrets.
         super().__init__("bridge", [sock.fileno()], [*TOKEN_VARIABLES, *secret_variables])
         self._environment["RAY_USAGE_STATS_ENABLED"] = "0"
-        if settings.deploy and settings.address == "auto":
-            self._environment.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         self._sock = sock
         self._settings = settings
         self._tokens = tokens

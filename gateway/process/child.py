@@ -58,7 +58,8 @@ class Child:
             code = await self._run_once()
             if self._retiring:
                 return
-            problem = self._complaint or f"The {self.name} exited with code {code}."
+            ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            problem = self._complaint or f"The {self.name} {ending}."
             if not self.started.is_set():
                 raise UserError(problem)
             if time.monotonic() - spawned_at > _STABLE_SECONDS:
@@ -79,7 +80,7 @@ class Child:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(process.wait(), timeout)
         finally:
-            self._kill_group()
+            self.kill()
         await process.wait()
 
     async def _run_once(self) -> int:
@@ -90,12 +91,14 @@ class Child:
             ties = {"parent": os.getpid(), "control": theirs.fileno(), "descriptors": descriptors}
             # A session of its own, so that Ctrl-C reaches only the supervisor.
             process = self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", self.module),
+                *(sys.executable, "-c", self._program()),
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=descriptors,
                 env=self._environment,
                 start_new_session=True,
             )
+        if self._retiring:
+            self.kill()
         assert process.stdin is not None
         process.stdin.write(msgpack.packb(self.orders() | ties))
         process.stdin.close()
@@ -107,7 +110,7 @@ class Child:
         self.channel = channel
         self.on_spawn(channel)
         code = await process.wait()
-        self._kill_group()
+        self.kill()
         self._process = None
         # Its last words may still be unread.
         with contextlib.suppress(asyncio.TimeoutError):
@@ -117,6 +120,10 @@ class Child:
         self.on_exit()
         return code
 
+    def _program(self) -> str:
+        # With `-m`, a gateway.py or random.py in the working directory would hide the real one.
+        return f"import sys; sys.path[0] = {sys.path[0]!r}; from {self.module} import main; main()"
+
     def _on_frame(self, message: Mapping[str, Any]) -> None:
         if message["type"] == "gave up":
             self._complaint = message["message"]
@@ -125,7 +132,7 @@ class Child:
         if message["type"] == "started":
             self.started.set()
 
-    def _kill_group(self) -> None:
+    def kill(self) -> None:
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)

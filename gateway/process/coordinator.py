@@ -94,6 +94,10 @@ class Coordinator:
             if self._own_bridge is not None:
                 await self._own_bridge.retire(STOP_SECONDS, terminate=True)
 
+    def kill_bridge(self) -> None:
+        if self._own_bridge is not None:
+            self._own_bridge.kill()
+
     def is_ready(self) -> bool:
         return self.servable.is_set() and bool(self._serving) and not self.draining
 
@@ -218,6 +222,8 @@ class Coordinator:
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _review(self) -> None:
+        options = self.bridge.records.get(("options", ""), {})
+        self.config.cluster_certificates = options.get("tls_files") or ()
         warnings = advice.warnings(self.config.config, self.bridge.records, self._fallbacks())
         for warning in warnings:
             if warning not in self._warnings:

@@ -1,7 +1,6 @@
 """`gateway run` and `gateway bridge`: own the ports, keep the children running, stop in order."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import signal
@@ -58,15 +57,15 @@ class WorkerChild(Child):
 class Signals:
     def __init__(self) -> None:
         self.first: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self.second = asyncio.Event()
+        self.second: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
     def _on_signal(self, number: int) -> None:
-        if self.first.done():
-            self.second.set()
-        else:
+        if not self.first.done():
             self.first.set_result(number)
+        elif not self.second.done():
+            self.second.set_result(number)
 
 
 async def _first_of(*jobs: Awaitable[Any]) -> None:
@@ -109,12 +108,13 @@ async def run_gateway(settings: Settings) -> None:
         try:
             await _first_of(signals.first, coordinating, *working)
             draining = asyncio.create_task(_drain(settings, coordinator, workers, http, signals))
-            await _first_of(draining, signals.second.wait())
+            await _first_of(draining, signals.second)
             draining.cancel()
         finally:
             await asyncio.gather(*(worker.retire(0) for worker in workers))
-            for task in (announcing, coordinating):
+            for task in (announcing, coordinating, *working):
                 task.cancel()
+            signals.second.add_done_callback(lambda _: coordinator.kill_bridge())
             await asyncio.gather(coordinating, *working, return_exceptions=True)
             await coordinator.admin.stop()
 
@@ -126,7 +126,7 @@ async def _drain(
     http: socket.socket,
     signals: Signals,
 ) -> None:
-    was_ready = coordinator.is_ready()
+    was_ready = coordinator.servable.is_set()
     coordinator.drain()
     if signals.first.result() == signal.SIGTERM and was_ready:
         logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
@@ -167,13 +167,21 @@ async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
     with addresses.listen(host, port, "--port") as sock:
         bridge = BridgeChild(sock, settings, tokens)
         running = asyncio.create_task(bridge.keep_running())
-        logger.info("Listening for gateways on %s.", addresses.join(host, _port(sock)))
+        announcing = asyncio.create_task(
+            _announce_bridge(bridge, addresses.join(host, _port(sock)))
+        )
         try:
             await _first_of(signals.first, running)
         finally:
+            signals.second.add_done_callback(lambda _: bridge.kill())
             await bridge.retire(STOP_SECONDS, terminate=True)
-            with contextlib.suppress(UserError):
-                await running
+            running.cancel()
+            announcing.cancel()
+
+
+async def _announce_bridge(bridge: BridgeChild, address: str) -> None:
+    await bridge.started.wait()
+    logger.info("Listening for gateways on %s.", address)
 
 
 def _port(sock: socket.socket) -> int:

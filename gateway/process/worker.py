@@ -116,7 +116,3 @@ def main() -> None:
         uvloop.run(_run(orders))
     except UserError as error:
         parent.give_up(orders, error)
-
-
-if __name__ == "__main__":
-    main()

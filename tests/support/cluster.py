@@ -1,5 +1,8 @@
 """A real Ray cluster with a scratch home. It needs a token, and asks no metadata address."""
 
+import contextlib
+import itertools
+import random
 import secrets
 import shutil
 import socket
@@ -11,10 +14,27 @@ from pathlib import Path
 
 from ray import cloudpickle
 
-from gateway.addresses import free_port
-from tests.support.process import Process, environment
+from tests.support.process import Process, environment, eventually
 
 ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
+
+# Below the range from which the kernel gives out ports, so none is taken before its owner starts.
+_PORTS = range(21000, 30000)
+_ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
+
+
+def free_port():
+    for port in itertools.islice(_ports, len(_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
+
+
+@contextlib.contextmanager
+def scratch_home():
+    """A folder with a path that is short enough for Ray's Unix sockets."""
+    with tempfile.TemporaryDirectory(prefix="gw", dir="/tmp", ignore_cleanup_errors=True) as home:
+        yield Path(home)
 
 
 def scratch_environment(home, **variables):
@@ -35,13 +55,13 @@ def scratch_environment(home, **variables):
 class Cluster:
     """A head node. `env` reaches all of Ray's processes. Use `start_serve`, then `deploy`."""
 
-    def __init__(self, env=None, host="127.0.0.1", netns=None, arguments=()):
+    def __init__(self, env=None, host="127.0.0.1", netns=None, arguments=(), port=None):
         # Short, because Ray keeps Unix sockets under it.
         self.home = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self.env = scratch_environment(self.home, **token | (env or {}))
         self.host, self.netns = host, netns
-        self.address = f"{host}:{free_port()}"
+        self.address = f"{host}:{port or free_port()}"
         self.proxy_port, self.proxy_grpc_port = free_port(), free_port()
         self.proxy_url = f"http://{host}:{self.proxy_port}"
         self.proxy_grpc = f"{host}:{self.proxy_grpc_port}"
@@ -88,6 +108,23 @@ class Cluster:
     def replicas(self, app, state="RUNNING"):
         """The application's replicas, as dicts with `replica_id`, `pid`, `node_ip` and more."""
         return self.call(_replicas, app, state)
+
+    def in_replica(self, replica, function, *arguments):
+        """Run `function(actor, *arguments)` inside one of `replicas()`."""
+        return self.call(_in_actor, replica["actor_name"], function, arguments)
+
+    def in_controller(self, function, *arguments):
+        return self.call(_in_actor, "SERVE_CONTROLLER_ACTOR", function, arguments)
+
+    def wait_for_replicas(self, app, count):
+        """Until that many run, and none is starting or stopping."""
+
+        def settled():
+            states = [replica["state"] for replica in self.replicas(app, None)]
+            assert states == ["RUNNING"] * count
+            return True
+
+        eventually(settled, 120, 0.25)
 
     def stop(self):
         self._connection.close()
@@ -144,6 +181,12 @@ def _delete(names):
     _get_global_client().delete_apps(list(names), blocking=True)
 
 
+def _in_actor(name, function, arguments):
+    import ray
+
+    return ray.get(ray.get_actor(name, "serve").__ray_call__.remote(function, *arguments))
+
+
 def _replicas(app, state):
     from ray.serve.context import _get_global_client
 
@@ -152,5 +195,5 @@ def _replicas(app, state):
         {**replica, "deployment": name}
         for name, deployment in details.get("deployments", {}).items()
         for replica in deployment["replicas"]
-        if replica["state"] == state
+        if state in (None, replica["state"])
     ]

@@ -1,15 +1,17 @@
 """`gateway run` and `gateway bridge`, started as a user would start them."""
 
+import contextlib
 import itertools
 import os
 import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import yaml
 
-from gateway.addresses import free_port
-from tests.support.process import Process, environment, eventually
+from tests.support.cluster import free_port, scratch_environment
+from tests.support.process import ROOT, Process, environment, eventually
 
 COMMAND = [sys.executable, "-m", "gateway"]
 TOKEN = "a-token-for-tests"
@@ -26,8 +28,30 @@ def status_of(url):
         return None
 
 
+def last_words(process):
+    """The one line with which a process refuses to run. Only its own notes may come before."""
+    with process:
+        assert process.wait(120) > 0, process.log
+    *notes, sentence = process.log.splitlines()
+    assert all(" INFO " in note for note in notes), process.log
+    return sentence
+
+
+def wait_until_gone(processes):
+    def all_gone():
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                assert process.status() == psutil.STATUS_ZOMBIE, process.cmdline()
+        return True
+
+    assert processes
+    eventually(all_gone)
+
+
 class Bridge(Process):
-    def __init__(self, cluster, *arguments, host="127.0.0.1", port=None, env=None, netns=None):
+    def __init__(
+        self, cluster, *arguments, host="127.0.0.1", port=None, env=None, netns=None, cwd=ROOT
+    ):
         self.port = port or free_port()
         self.address = f"{host}:{self.port}"
         options = ["--address", cluster.address, "--host", host, "--port", self.port]
@@ -36,11 +60,19 @@ class Bridge(Process):
             cluster.home / f"bridge-{next(_numbers)}.log",
             cluster.env | {"GATEWAY_TOKEN": TOKEN} | (env or {}),
             netns,
+            cwd,
         )
+
+    def wait_until_listening(self):
+        self.wait_for(lambda: "Listening for gateways" in self.log)
+        return self
 
 
 class Gateway(Process):
-    """Follows `bridges`, or joins `cluster` as a sidecar. `config` is a dict, or a file's path."""
+    """Follows `bridges`, or joins `cluster` as a sidecar. `config` is a dict, or a file's path.
+
+    With neither it finds or starts Ray by itself, with `folder` as its home.
+    """
 
     def __init__(
         self,
@@ -53,6 +85,8 @@ class Gateway(Process):
         host="127.0.0.1",
         port=None,
         netns=None,
+        command=COMMAND,
+        cwd=ROOT,
     ):
         name = Path(folder) / f"gateway-{next(_numbers)}"
         self.host = host
@@ -67,6 +101,8 @@ class Gateway(Process):
         if cluster is not None:
             options += ["--address", cluster.address]
             variables = cluster.env
+        elif not bridges:
+            variables = scratch_environment(Path(folder))
         else:
             options += ["--bridge", ",".join(getattr(b, "address", b) for b in bridges)]
             variables = environment(GATEWAY_TOKEN=TOKEN)
@@ -76,8 +112,8 @@ class Gateway(Process):
             self.write_config(config)
         if config is not None:
             options += ["--config", self.config]
-        command = [*COMMAND, "run", *options, *arguments]
-        super().__init__(command, name.with_suffix(".log"), variables | (env or {}), netns)
+        command = [*command, "run", *options, *arguments]
+        super().__init__(command, name.with_suffix(".log"), variables | (env or {}), netns, cwd)
 
     def write_config(self, config):
         draft = self.config.with_suffix(".new")

@@ -1,0 +1,60 @@
+"""One life of the bridge's process: join Ray, deploy if asked to, and serve until told to stop."""
+
+import asyncio
+import dataclasses
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from gateway.cluster import deploy, join
+from gateway.cluster.bridge import Bridge
+from gateway.process import parent
+from gateway.settings import ClusterSettings
+from gateway.telemetry import logs
+
+
+def run(orders: Mapping[str, Any]) -> None:
+    settings = ClusterSettings(**orders["settings"])
+    if join.uses_tls():
+        settings = dataclasses.replace(settings, encrypt=True)
+    own_cluster = _join_and_deploy(settings, orders)
+    asyncio.run(_serve(settings, orders, own_cluster))
+
+
+def _join_and_deploy(settings: ClusterSettings, orders: Mapping[str, Any]) -> bool:
+    """Returns whether the cluster is this process's own."""
+    if settings.deploy is None:
+        join.join(settings)
+        return False
+    sys.path.insert(0, os.getcwd())
+    start_application = deploy.prepare(settings.deploy, orders["taken_ports"])
+    own_cluster = False
+    if not ray.is_initialized():
+        own_cluster = join.wants_local(settings.address)
+        if own_cluster:
+            join.start_local()
+        else:
+            join.join(settings)
+    start_application()
+    return own_cluster
+
+
+async def _serve(settings: ClusterSettings, orders: Mapping[str, Any], own_cluster: bool) -> None:
+    bridge = Bridge(settings, orders["tokens"], join.describe_node())
+    serving = asyncio.create_task(bridge.serve(socket.socket(fileno=orders["listener"])))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+    channel = await parent.connect(orders)
+    channel.start(lambda _: None, lambda: signal.raise_signal(signal.SIGTERM))
+    channel.send({"type": "started", "own_cluster": own_cluster})
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+    # Here, because the loop's own clean-up would wait for threads that are blocked in Ray.
+    ray.shutdown()
+    logs.flush()
+    os._exit(0)

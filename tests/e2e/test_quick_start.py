@@ -1,0 +1,39 @@
+"""The first command that a newcomer runs."""
+
+import contextlib
+import re
+import signal
+
+import psutil
+
+from tests.support.cluster import scratch_home
+from tests.support.gateways import Gateway, wait_until_gone
+
+
+def test_the_quick_start_is_quiet_and_cleans_up(http):
+    # `local`, because `auto` would find the other tests' cluster.
+    with (
+        scratch_home() as home,
+        Gateway(home, "examples.quickstart:app", "--address", "local") as gateway,
+    ):
+        url = gateway.wait_for(lambda: re.search(r"Try +curl (\S+)", gateway.log))[1]
+        assert http.get(url).json() == {"hello": "world"}
+        assert http.get(f"{url}count?to=2").text == "data: 1\n\ndata: 2\n\n"
+        for noise in ("ready at", "Started Serve", "Deploying new", "Deprecat", "Traceback"):
+            assert noise not in gateway.log
+
+        children = gateway.descendants()
+        # Serve gives each replica one gRPC port on every interface, and has no setting for it.
+        (exposed,) = [child for child in children for _ in ports_beyond_loopback(child)]
+        assert "ServeReplica" in exposed.cmdline()[0]
+
+        gateway.send_signal(signal.SIGINT)
+        assert gateway.wait() == 0
+        wait_until_gone(children)
+
+
+def ports_beyond_loopback(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for connection in process.net_connections():
+            if connection.status == "LISTEN" and not connection.laddr.ip.endswith("127.0.0.1"):
+                yield connection.laddr.port
