@@ -65,6 +65,9 @@ def _text(path: Path) -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8.") from None
     if "\0" in text:
         raise UserError(f"{path}: this is not UTF-8 text; save it as UTF-8.")
+    if not text.strip():
+        # As a failed export leaves it. Taken as it is, it would open the gateway.
+        raise UserError(f"{path}: the file is empty; for no settings, write {{}}.")
     for number, line_text in enumerate(text.splitlines(), start=1):
         found = Reader.NON_PRINTABLE.search(line_text)
         if found := found or _LOOK_ALIKES.search(_COMMENT.sub("", line_text)):
@@ -79,6 +82,8 @@ def _text(path: Path) -> str:
 def _cause(error: yaml.MarkedYAMLError) -> str:
     if "'\\t'" in str(error.problem):
         return "it has a tab; use spaces"
+    if "'`'" in str(error.problem):
+        return "it has a backtick; remove any Markdown code fence"
     if "alias" in f"{error.context} {error.problem}":
         return 'a * starts a reference to an earlier &anchor; for every application, write "*"'
     return ", ".join(filter(None, (error.context, error.problem)))

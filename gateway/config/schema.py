@@ -74,7 +74,7 @@ class Section(BaseModel):
 
 
 class Key(Section):
-    name: Annotated[str, _matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII")]
+    name: Annotated[str, _matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
     secret_env: Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
     sha256: Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     apps: list[str] = ["*"]
