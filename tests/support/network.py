@@ -18,6 +18,9 @@ import pytest
 _ETC = Path("/etc/netns")
 _CLONE_NEWNET = 0x40000000
 
+# Scratch clusters keep to loopback unless they are given this.
+MULTI_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+
 
 class Host(NamedTuple):
     netns: str
@@ -45,7 +48,8 @@ class Network:
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self):
-        require_root("ip", "nft")
+        if os.geteuid() != 0:
+            pytest.skip("network namespaces need root")
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._cleanup.close)
             self._switch = self._add_namespace("switch")
@@ -100,14 +104,6 @@ class Network:
         with Path("/run/netns", host.netns).open() as namespace:
             _setns(namespace.fileno())
         self._cleanup.callback(_setns, home)
-
-
-def require_root(*programs):
-    """Skips without root. With root, a missing program is a failure."""
-    if os.geteuid() != 0:
-        pytest.skip("namespaces need root")
-    for program in programs:
-        assert shutil.which(program), f"install {program}"
 
 
 def _setns(descriptor):

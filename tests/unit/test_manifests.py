@@ -8,6 +8,8 @@ from gateway import __version__, cli
 from gateway.settings import TOKEN_VARIABLES
 from tests.support.manifests import CHART, KUBERAY, Image, example, groups, helm, render
 
+pytestmark = pytest.mark.needs("helm")
+
 OLDEST_KUBERNETES = "1.29"
 EXAMPLES = ["sidecar.yaml", "two-bridges.yaml"]
 EVERYTHING = {
