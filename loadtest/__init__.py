@@ -1,0 +1,1 @@
+"""Benchmarks on real clusters: `python -m loadtest.NAME`. See docs/performance.md."""

@@ -1,0 +1,167 @@
+"""Starts the servers that are compared, and measures one load on one of them."""
+
+import hashlib
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from gateway.addresses import free_port
+from loadtest import usage
+from loadtest.apps import start_serve
+from loadtest.clients import Address, Load, MeasurementError, Sample
+from loadtest.haproxy import HaproxyMode
+from tests.support.cluster import Cluster
+from tests.support.gateways import Bridge, Gateway, status_of
+from tests.support.process import ROOT, Process
+
+LABELS = {
+    "gateway": "Gateway",
+    "uvloop": "Gateway, uvloop",
+    "keys": "Gateway, keys and limits",
+    "stock": "Stock proxy",
+    "haproxy": "HAProxy mode",
+    "uvicorn": "Bare uvicorn",
+}
+_UVICORN_ARGUMENTS = {
+    "plain": ["loadtest.handlers:plain", "--no-access-log", "--lifespan=off"],
+    "fastapi": ["loadtest.handlers:api", "--no-access-log"],
+    "defaults": ["loadtest.handlers:api"],
+}
+
+
+@dataclass
+class Contender:
+    address: Address
+    processes: Callable[[], list[psutil.Process]]
+    haproxy: HaproxyMode | None = None
+    engine: str | None = None
+
+    def warm_up(self, load: Load, seconds: int = 1) -> None:
+        try:
+            load.run(self.address, seconds)
+        except MeasurementError as error:
+            click.echo(f"While warming up: {error.message}", err=True)
+        usage.settle(self.processes())
+
+    def measure(self, load: Load, seconds: int) -> Sample:
+        processes = self.processes()
+        before = self.haproxy.sessions() if self.haproxy else (0, 0)
+        meter = usage.CpuMeter(processes)
+        sample = load.run(self.address, seconds)
+        cores = meter.cores()
+        usage.settle(processes)
+        if self.haproxy:
+            after = self.haproxy.sessions()
+            direct, fallback = after[0] - before[0], after[1] - before[1]
+            if fallback or direct < sample.answers:
+                raise MeasurementError(
+                    f"Of {sample.answers} requests, HAProxy sent {direct} to replicas and "
+                    f"{fallback} to Serve's fallback proxy, so this is not its fast path."
+                )
+        return replace(sample, cpu_us={role: 1e6 * n / sample.rate for role, n in cores.items()})
+
+
+class Arena:
+    """Starts what each contender needs, once. Gateways and the stock proxy share their replicas."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        builders: Mapping[str, Callable[[], Any]],
+        app_dirs: Sequence[Path] = (),
+        stock_proxy: bool = True,
+    ) -> None:
+        self._stack = stack
+        self._builders = builders
+        self._env = {"PYTHONPATH": os.pathsep.join(map(str, [*app_dirs, ROOT]))}
+        self._stock_proxy = stock_proxy
+
+    def start(self, name: str) -> Contender:
+        click.echo(f"Starting: {LABELS[name]}", err=True)
+        starters: dict[str, Callable[[], Contender]] = {
+            "gateway": self.gateway,
+            "uvloop": lambda: self.gateway("--engine", "uvloop"),
+            "keys": self._gateway_with_keys,
+            "stock": lambda: self._serve_proxy(self.cluster),
+            "haproxy": self._haproxy,
+            "uvicorn": lambda: self.uvicorn(self._builders.keys() & _UVICORN_ARGUMENTS),
+        }
+        return starters[name]()
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return self._start_cluster({}, "HeadOnly" if self._stock_proxy else "Disabled")
+
+    @cached_property
+    def _bridge(self) -> Bridge:
+        return self._stack.enter_context(Bridge(self.cluster))
+
+    def gateway(self, *arguments: object, config: dict[str, Any] | None = None) -> Contender:
+        cluster, bridge = self.cluster, self._bridge
+        gateway = Gateway(cluster.home, *arguments, bridges=[bridge], config=config)
+        self._stack.enter_context(gateway).wait_until_ready()
+
+        def processes() -> list[psutil.Process]:
+            # Serve's proxy is another contender.
+            ray = [p for p in usage.tree(cluster.head.pid) if usage.role(p) != "front"]
+            return [*usage.tree(gateway.pid), *usage.tree(bridge.pid), *ray]
+
+        engine = gateway.log.partition("The HTTP engine is ")[2].partition("\n")[0].rstrip(".")
+        return Contender(self._address(gateway.url, gateway.grpc), processes, engine=engine)
+
+    def uvicorn(self, apps: Collection[str]) -> Contender:
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        urls, servers = {}, []
+        for app in apps:
+            port = free_port()
+            command = [sys.executable, "-m", "uvicorn", f"--port={port}", *_UVICORN_ARGUMENTS[app]]
+            server = self._stack.enter_context(Process(command, folder / f"{app}.log"))
+            url = urls[app] = f"http://127.0.0.1:{port}"
+            server.wait_for(lambda url=url: status_of(url))
+            servers.append(psutil.Process(server.pid))
+        return Contender(Address(urls), lambda: servers)
+
+    def _gateway_with_keys(self) -> Contender:
+        keys = [secrets.token_hex(16) for _ in range(100)]
+        entries = [
+            {
+                "name": f"team-{number}",
+                "sha256": hashlib.sha256(key.encode()).hexdigest(),
+                # Counted for every request, but never reached.
+                "requests_per_second": 1_000_000,
+                "burst": 1_000_000,
+            }
+            for number, key in enumerate(keys)
+        ]
+        contender = self.gateway(config={"keys": entries})
+        if any(status_of(url) != 401 for url in contender.address.urls.values()):
+            raise MeasurementError("The gateway with keys does not ask for one.")
+        headers = (f"authorization: Bearer {keys[-1]}",)
+        return replace(contender, address=replace(contender.address, headers=headers))
+
+    def _haproxy(self) -> Contender:
+        mode = HaproxyMode(self._stack)
+        return replace(self._serve_proxy(self._start_cluster(mode.env, "HeadOnly")), haproxy=mode)
+
+    def _serve_proxy(self, cluster: Cluster) -> Contender:
+        address = self._address(cluster.proxy_url, cluster.proxy_grpc)
+        return Contender(address, lambda: usage.tree(cluster.head.pid))
+
+    def _start_cluster(self, env: dict[str, str], proxy_location: str) -> Cluster:
+        cluster = self._stack.enter_context(Cluster(self._env | env))
+        cluster.call(start_serve, proxy_location, cluster.proxy_port, cluster.proxy_grpc_port)
+        cluster.deploy(**self._builders)
+        return cluster
+
+    def _address(self, url: str, grpc: str) -> Address:
+        return Address({app: f"{url}/{app}" for app in self._builders}, grpc)

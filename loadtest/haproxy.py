@@ -1,0 +1,54 @@
+"""Serve's fastest mode, and the proof that requests go from HAProxy straight to replicas."""
+
+import csv
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from gateway.addresses import free_port
+
+
+def count_sessions(statistics: str) -> tuple[int, int]:
+    """From `show stat`: the requests sent to replicas, and those sent to Serve's fallback proxy."""
+    direct = fallback = 0
+    for row in csv.DictReader(statistics.removeprefix("# ").splitlines()):
+        if row["svname"] in ("FRONTEND", "BACKEND"):
+            continue
+        if row["bck"] == "1" or "fallback" in row["pxname"]:
+            fallback += int(row["stot"])
+        else:
+            direct += int(row["stot"])
+    return direct, fallback
+
+
+class HaproxyMode:
+    """`env` turns the mode on for a cluster, with files and ports of its own."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gw", dir="/tmp")))
+        self._admin = folder / "admin.sock"
+        # HAProxy's request log has no switch. It goes to a socket that nobody reads.
+        sink = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        sink.bind(("127.0.0.1", 0))
+        settings = {
+            "CONFIG_FILE_LOC": folder / "haproxy.cfg",
+            "SOCKET_PATH": self._admin,
+            "SERVER_STATE_BASE": folder,
+            "SERVER_STATE_FILE": folder / "server-state",
+            "EXPORTER_SOCKET_PATH": folder / "exporter.sock",
+            "METRICS_SOCKET_PATH": folder / "metrics.sock",
+            "METRICS_PORT": free_port(),
+            "STATS_PORT": free_port(),
+            "LOG_TARGET": f"127.0.0.1:{sink.getsockname()[1]}",
+        }
+        self.env = {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in settings.items()}
+        self.env |= {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+
+    def sessions(self) -> tuple[int, int]:
+        with socket.socket(socket.AF_UNIX) as admin:
+            admin.settimeout(30)
+            admin.connect(str(self._admin))
+            admin.sendall(b"show stat\n")
+            with admin.makefile() as answer:
+                return count_sessions(answer.read())
