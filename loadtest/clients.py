@@ -27,6 +27,10 @@ class MeasurementError(click.ClickException):
     pass
 
 
+class TooFewAnswers(MeasurementError):
+    pass
+
+
 @dataclass(frozen=True)
 class Sample:
     answers: int
@@ -71,8 +75,8 @@ def steady_rate(answers: int, concurrency: int, first: float, last: float) -> fl
 
     Dividing by the whole run would count against a slow server the requests it still has open.
     """
-    if answers <= concurrency or last <= first:
-        raise MeasurementError(
+    if answers < 2 * concurrency or last <= first:
+        raise TooFewAnswers(
             f"Only {answers} answers came for {concurrency} clients; raise --seconds."
         )
     return (answers - concurrency) / (last - first)

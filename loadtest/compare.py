@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 from loadtest import apps, chart, clients, report, usage
-from loadtest.clients import Http, Sample
-from loadtest.contenders import LABELS, Arena, Contender
-from loadtest.ratios import Cell, judge_all
+from loadtest.clients import Http
+from loadtest.contenders import LABELS, Arena
+from loadtest.ratios import judge_all
 from loadtest.rows import ROWS, SERVE, Row, targets
+from loadtest.turns import take_turns
 
 
 def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -39,26 +40,6 @@ def _own_rows(options: Mapping[str, Any]) -> dict[str, Row]:
         "own": Row(f"{app}, {many} connections", load(connections=many), SERVE),
         "own-latency": Row(f"{app}, 1 connection", load(connections=1), SERVE, "p50_ms"),
     }
-
-
-def _take_turns(
-    rows: Mapping[str, Row], contenders: Mapping[str, Contender], rounds: int, seconds: int
-) -> dict[Cell, list[Sample]]:
-    samples: dict[Cell, list[Sample]] = {
-        (name, key): [] for name, row in rows.items() for key in contenders if key in row.contenders
-    }
-    warm = set()
-    for turn in range(rounds):
-        for name, row in rows.items():
-            keys = [key for key in contenders if key in row.contenders]
-            for key in reversed(keys) if turn % 2 else keys:
-                if (kind := (key, type(row.load), row.load.apps)) not in warm:
-                    contenders[key].warm_up(row.load)
-                    warm.add(kind)
-                sample = contenders[key].measure(row.load, seconds)
-                samples[name, key].append(sample)
-                report.progress(f"{turn + 1}/{rounds} {name} {key}", sample)
-    return samples
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -97,7 +78,7 @@ def main(rows: list[str], contenders: list[str], rounds: int, seconds: int, **ow
     with ExitStack() as stack:
         arena = Arena(stack, builders, [own["app_dir"]], stock_proxy="stock" in names)
         started = {name: arena.start(name) for name in names}
-        samples = _take_turns(chosen, started, rounds, seconds)
+        samples = take_turns(chosen, started, rounds, seconds)
 
     method = f"Medians of {rounds} rounds of {seconds} s."
     if "gateway" in started:

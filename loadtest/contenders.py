@@ -6,7 +6,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ import psutil
 from gateway.addresses import free_port
 from loadtest import usage
 from loadtest.apps import start_serve
-from loadtest.clients import Address, Load, MeasurementError, Sample
+from loadtest.clients import Address, Load, MeasurementError, Sample, TooFewAnswers
 from loadtest.haproxy import HaproxyMode
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway, status_of
@@ -46,14 +46,20 @@ class Contender:
     haproxy: HaproxyMode | None = None
     engine: str | None = None
 
-    def warm_up(self, load: Load, seconds: int = 1) -> None:
-        try:
-            load.run(self.address, seconds)
-        except MeasurementError as error:
-            click.echo(f"While warming up: {error.message}", err=True)
+    def warm_up(self, load: Load) -> None:
+        with suppress(TooFewAnswers):
+            load.run(self.address, 2)
         usage.settle(self.processes())
 
     def measure(self, load: Load, seconds: int) -> Sample:
+        """Takes longer if the server is too slow to show a rate in that time."""
+        for factor in (1, 3):
+            with suppress(TooFewAnswers):
+                return self._measure(load, factor * seconds)
+            usage.settle(self.processes())
+        return self._measure(load, 9 * seconds)
+
+    def _measure(self, load: Load, seconds: int) -> Sample:
         processes = self.processes()
         before = self.haproxy.sessions() if self.haproxy else (0, 0)
         meter = usage.CpuMeter(processes)
@@ -103,11 +109,11 @@ class Arena:
         return self._start_cluster({}, "HeadOnly" if self._stock_proxy else "Disabled")
 
     @cached_property
-    def _bridge(self) -> Bridge:
+    def bridge(self) -> Bridge:
         return self._stack.enter_context(Bridge(self.cluster))
 
     def gateway(self, *arguments: object, config: dict[str, Any] | None = None) -> Contender:
-        cluster, bridge = self.cluster, self._bridge
+        cluster, bridge = self.cluster, self.bridge
         gateway = Gateway(cluster.home, *arguments, bridges=[bridge], config=config)
         self._stack.enter_context(gateway).wait_until_ready()
 

@@ -14,6 +14,7 @@ EVENTS = [f'data: {{"token": {number}}}\n\n' for number in range(200)]
 TOKENS = EVENTS[:25]
 TOKEN_SECONDS = 0.02
 WORK_SECONDS = 0.02
+DOWNLOAD_BYTES = 10**9
 
 
 async def _events() -> AsyncIterator[str]:
@@ -25,6 +26,21 @@ async def _tokens() -> AsyncIterator[str]:
     for token in TOKENS:
         await asyncio.sleep(TOKEN_SECONDS)
         yield token
+
+
+async def _download() -> AsyncIterator[bytes]:
+    for _ in range(DOWNLOAD_BYTES // 100_000):
+        # Not zeros, which the kernel need not keep in memory.
+        yield b"x" * 100_000
+
+
+async def _read_slowly(request: Request) -> int:
+    await asyncio.sleep(3)
+    size = 0
+    async for piece in request.stream():
+        size += len(piece)
+        await asyncio.sleep(len(piece) / 100e6)
+    return size
 
 
 def _compute() -> None:
@@ -44,6 +60,10 @@ async def handle(request: Request) -> Response:
             return StreamingResponse(_tokens(), media_type="text/event-stream")
         case "upload":
             return PlainTextResponse(str(len(await request.body())))
+        case "slow-upload":
+            return PlainTextResponse(str(await _read_slowly(request)))
+        case "download":
+            return StreamingResponse(_download())
         case "block":
             time.sleep(WORK_SECONDS)
         case _:

@@ -27,13 +27,13 @@ class HaproxyMode:
 
     def __init__(self, stack: ExitStack) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gw", dir="/tmp")))
-        self._admin = folder / "admin.sock"
+        self._folder = folder
         # HAProxy's request log has no switch. It goes to a socket that nobody reads.
         sink = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
         sink.bind(("127.0.0.1", 0))
         settings = {
             "CONFIG_FILE_LOC": folder / "haproxy.cfg",
-            "SOCKET_PATH": self._admin,
+            "SOCKET_PATH": folder / "admin.sock",
             "SERVER_STATE_BASE": folder,
             "SERVER_STATE_FILE": folder / "server-state",
             "EXPORTER_SOCKET_PATH": folder / "exporter.sock",
@@ -43,12 +43,18 @@ class HaproxyMode:
             "LOG_TARGET": f"127.0.0.1:{sink.getsockname()[1]}",
         }
         self.env = {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in settings.items()}
-        self.env |= {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+        self.env |= {
+            "RAY_SERVE_ENABLE_HA_PROXY": "1",
+            "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+            "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
+            "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(free_port()),
+        }
 
     def sessions(self) -> tuple[int, int]:
         with socket.socket(socket.AF_UNIX) as admin:
             admin.settimeout(30)
-            admin.connect(str(self._admin))
+            # Serve puts it in a folder named after the node.
+            admin.connect(str(next(self._folder.rglob("admin.sock"))))
             admin.sendall(b"show stat\n")
             with admin.makefile() as answer:
                 return count_sessions(answer.read())

@@ -1,0 +1,154 @@
+"""Kills replicas, workers, bridges and the controller under POST load, and checks each answer."""
+
+import asyncio
+import contextlib
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from loadtest import report
+from loadtest.clients import percentile
+from loadtest.promises import Kill, charge
+from tests.apps.probe import Probe, deployment
+from tests.support.cluster import Cluster
+from tests.support.gateways import Bridge, Gateway
+from tests.support.load import Load
+from tests.support.process import eventually
+
+# More clients than slots, so that there is always a queue for a kill to upset.
+_REPLICAS, _SLOTS, _WORKERS, _CLIENTS = 3, 4, 2, 16
+_MAY_COST = {"replica": _SLOTS * _WORKERS, "worker": _CLIENTS, "bridge": 0, "controller": 0}
+_PAUSE_SECONDS = (1, 5)
+_RECOVERY_SECONDS = 60
+
+
+class Journal(Probe):
+    """Writes down each request that it starts, in a file that outlives it."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__("")
+        self._journal = (folder / f"{os.getpid()}.journal").open("ab", buffering=0)
+
+    async def describe(self, request: Any) -> Any:
+        self._journal.write(await request.body() + b"\n")
+        await asyncio.sleep(0.03)
+        return await super().describe(request)
+
+
+class System:
+    def __init__(self, stack: ExitStack, engine: str) -> None:
+        cluster = self._cluster = stack.enter_context(Cluster()).start_serve("Disabled")
+        home = cluster.home
+        options = {"num_replicas": _REPLICAS, "max_ongoing_requests": _SLOTS}
+        cluster.deploy(journal=lambda: deployment(Journal, **options).bind(home))
+        self._bridges = [stack.enter_context(Bridge(cluster)) for _ in range(2)]
+        gateway = Gateway(home, "--workers", _WORKERS, "--engine", engine, bridges=self._bridges)
+        self.gateway = stack.enter_context(gateway).wait_until_ready()
+
+    def alive(self, kind: str) -> list[psutil.Process]:
+        if kind == "replica":
+            return list(self._serving_replicas())
+        if kind == "worker":
+            return list(self.gateway.workers())
+        if kind == "bridge":
+            return [p for b in self._bridges for p in b.descendants("gateway.cluster.driver")]
+        return list(self._cluster.head.descendants("ray::ServeController"))
+
+    def missing(self) -> list[str]:
+        whole = {"replica": _REPLICAS, "worker": _WORKERS, "bridge": 2, "controller": 1}
+        return [kind for kind, count in whole.items() if len(self.alive(kind)) < count]
+
+    def started_twice(self) -> int:
+        journals = self._cluster.home.glob("*.journal")
+        starts = Counter(line for path in journals for line in path.read_bytes().splitlines())
+        return sum(count > 1 for count in starts.values())
+
+    def logs(self) -> str:
+        return "\n".join(process.log for process in (self.gateway, *self._bridges))
+
+    def _serving_replicas(self) -> Iterator[psutil.Process]:
+        for journal in sorted(self._cluster.home.glob("*.journal")):
+            stat = journal.stat()
+            if stat.st_size and time.time() - stat.st_mtime < 0.9:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    yield psutil.Process(int(journal.stem))
+
+
+def _kill_at_random(system: System, dice: random.Random, seconds: int) -> list[Kill]:
+    kills, start = [], time.monotonic()
+    deck: list[str] = []
+    while time.monotonic() - start < seconds:
+        time.sleep(dice.uniform(*_PAUSE_SECONDS))
+        # Dealt, not rolled, so that a short run meets every kind.
+        deck = deck or dice.sample(["replica", "worker", *_MAY_COST], len(_MAY_COST) + 2)
+        kind, place = deck.pop(), dice.random()
+        victims = system.alive(kind)
+        # With no replica left, requests only wait for Serve to start one.
+        if len(victims) > (kind == "replica"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                at = time.monotonic()
+                victims[int(place * len(victims))].kill()
+                kills.append(Kill(kind, at, _MAY_COST[kind]))
+                click.echo(f"{at - start:5.1f} s  killed a {kind}", err=True)
+    return kills
+
+
+def _wait_for_recovery(system: System, load: Load) -> list[str]:
+    try:
+        eventually(lambda: not system.missing(), _RECOVERY_SECONDS, interval=0.5)
+    except AssertionError:
+        return [f"A {kind} did not come back." for kind in system.missing()]
+    load.wait_for_more(200)
+    return []
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--seconds", type=click.IntRange(10, 3600), default=90, help="Of killing.")
+@click.option("--seed", type=int, help="Repeat a run's order of kills.")
+@click.option("--engine", default="auto")
+def main(seconds: int, seed: int | None, engine: str) -> None:
+    seed = random.randrange(10_000) if seed is None else seed
+    click.echo(f"Starting, with seed {seed}", err=True)
+    with ExitStack() as stack:
+        system = System(stack, engine)
+        url, limit = f"{system.gateway.url}/journal", seconds + 3 * _RECOVERY_SECONDS
+        with Load(url, clients=_CLIENTS, pause=0.002, timeout=20, limit=limit) as load:
+            load.wait_for_more(200)
+            kills = _kill_at_random(system, random.Random(seed), seconds)
+            broken = _wait_for_recovery(system, load)
+        twice, logs = system.started_twice(), system.logs()
+
+    unexcused = charge(load.failures, kills)
+    broken += [f"No promise allows this: {failure}" for failure in unexcused[:20]]
+    broken += [f"{twice} POST requests were started twice."] if twice else []
+    broken += ["The gateway or a bridge logged a traceback."] if "Traceback" in logs else []
+    costs = {kind: [len(k.cost) for k in kills if k.victim == kind] for kind in _MAY_COST}
+    latencies = [1000 * success.seconds for success in load.successes]
+    totals = {
+        "Right answers": len(latencies),
+        "Failures that a promise allows": len(load.failures) - len(unexcused),
+        "Other failures, and wrong answers": len(unexcused),
+        "Requests started twice": twice,
+        **{f"p{rank} latency, ms": round(percentile(latencies, rank)) for rank in (50, 99)},
+        "Longest latency, ms": round(max(latencies)),
+    }
+    lines = [(kind, len(cost), sum(cost), max(cost, default=0)) for kind, cost in costs.items()]
+    click.echo(f"\n{report.machine()}. Seed {seed}, {seconds} s, engine {engine}.\n")
+    click.echo(report.table(["Killed", "Times", "Requests lost", "Most in one kill"], lines))
+    click.echo(report.table(["Whole run", ""], [(name, f"{n:,}") for name, n in totals.items()]))
+    path = report.save("chaos", {"seed": seed, "costs": costs, "totals": totals, "broken": broken})
+    path.with_suffix(".log").write_text(logs)
+    if broken:
+        raise click.ClickException("\n".join(broken))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""How throughput grows with replicas, for a handler that blocks and for one that computes."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import click
+
+from loadtest import apps, clients, report
+from loadtest.clients import Http
+from loadtest.contenders import Arena
+from loadtest.ratios import Target, judge_all
+from loadtest.rows import Row
+from loadtest.turns import take_turns
+
+_COUNTS = (1, 2, 4, 8)
+# Serve's default. There are more clients than slots, so the workers compete for them.
+_SLOTS, _CLIENTS_EACH = 5, 8
+_GATEWAYS = ("one", "four")
+_LABELS = {"one": "Gateway, 1 worker", "four": "Gateway, 4 workers", "uvicorn": "Bare uvicorn"}
+
+_ROWS = {
+    f"block-{count}": Row(
+        f"Blocks for 20 ms, {count} replica{'s' * (count > 1)}",
+        Http(f"block-{count}", "/block", _CLIENTS_EACH * count, b"ok"),
+        _GATEWAYS,
+    )
+    for count in _COUNTS
+}
+_ROWS["compute"] = Row(
+    "Computes for 20 ms, 2 replicas",
+    Http("fastapi", "/compute", 2 * _CLIENTS_EACH, b"ok"),
+    ("one", "uvicorn"),
+)
+_TARGETS = [
+    Target(
+        f"1 replica ({_LABELS[key]})",
+        "rate",
+        (f"block-{count}", key),
+        ("block-1", key),
+        0.9 * count,
+    )
+    for count in _COUNTS[1:]
+    for key in _GATEWAYS
+]
+_TARGETS.append(
+    Target("One FastAPI process", "rate", ("compute", "one"), ("compute", "uvicorn"), 1.6)
+)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--rounds", type=click.IntRange(1), default=3)
+@click.option("--seconds", type=click.IntRange(1), default=3, help="Of each measurement.")
+def main(rounds: int, seconds: int) -> None:
+    clients.require("wrk")
+    builders: dict[str, Callable[[], Any]] = {
+        f"block-{count}": partial(apps.plain, num_replicas=count, max_ongoing_requests=_SLOTS)
+        for count in _COUNTS
+    }
+    builders["fastapi"] = partial(apps.fastapi, num_replicas=2, max_ongoing_requests=_SLOTS)
+    click.echo(f"Starting {sum(_COUNTS) + 2} replicas", err=True)
+    with ExitStack() as stack:
+        arena = Arena(stack, builders, stock_proxy=False)
+        contenders = {
+            "one": arena.gateway(),
+            "four": arena.gateway("--workers", 4),
+            "uvicorn": arena.uvicorn(["fastapi"]),
+        }
+        samples = take_turns(_ROWS, contenders, rounds, seconds)
+    titles = {name: row.title for name, row in _ROWS.items()}
+    method = f"Medians of {rounds} rounds of {seconds} s."
+    report.publish("scaling", samples, judge_all(_TARGETS, samples), titles, _LABELS, method)
+    report.require_right_answers(samples)
+
+
+if __name__ == "__main__":
+    main()
