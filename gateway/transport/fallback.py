@@ -24,7 +24,12 @@ logger = logging.getLogger(__name__)
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_FORWARDED = _HOP_BY_HOP | {b"expect", b"x-forwarded-for", b"x-forwarded-proto"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server", b"x-request-id"}
+_HANDSHAKE = {b"sec-websocket-accept", b"sec-websocket-extensions"}
 _CONNECT_SECONDS = 3.0
+
+
+def _returned(headers: Sequence[Header], dropped: set[bytes]) -> list[Header]:
+    return [(bytes(name), bytes(value)) for name, value in headers if name.lower() not in dropped]
 
 
 class ProxyClient:
@@ -185,11 +190,7 @@ class _HttpRelay(_Relay):
             data=body,
             allow_redirects=False,
         ) as response:
-            headers: list[Header] = [
-                (bytes(name), bytes(value))
-                for name, value in response.raw_headers
-                if name.lower() not in _NOT_RETURNED
-            ]
+            headers = _returned(response.raw_headers, _NOT_RETURNED)
             await self._reply((response.status, headers), b"", True)
             async for data in response.content.iter_any():
                 await self._reply(None, data, True)
@@ -211,10 +212,9 @@ class _WebSocketRelay(_Relay):
             return
         sending = asyncio.create_task(self._send_all(socket))
         try:
-            chosen = (
-                [(b"sec-websocket-protocol", socket.protocol.encode())] if socket.protocol else []
-            )
-            await self._reply((101, chosen), b"", True)
+            # aiohttp has no public way to the handshake's headers.
+            headers = _returned(socket._response.raw_headers, _NOT_RETURNED | _HANDSHAKE)
+            await self._reply((101, headers), b"", True)
             while True:
                 message = await socket.receive()
                 if message.type is aiohttp.WSMsgType.TEXT:

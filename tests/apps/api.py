@@ -140,7 +140,7 @@ class Api:
             for _ in range(int(arguments[0])):
                 await socket.send_bytes(bytes(int(arguments[1])))
                 self.counts[f"{tag} sent"] += 1
-                await asyncio.sleep(0)
+                await asyncio.sleep(0.002)
         else:
             await socket.send_text(" ".join([command, *arguments]))
         return False

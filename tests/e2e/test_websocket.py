@@ -114,9 +114,12 @@ def test_a_handler_that_does_not_read_stops_the_client(each_engine):
     sent = []
     with open_socket(each_engine.url) as socket, ThreadPoolExecutor() as pool:
         socket.send("deaf 2")
-        pool.submit(lambda: [sent.append(socket.send(bytes(MIB))) for _ in range(100)])
+        unanswered = "deaf 0 " + "x" * MIB
+        sending = pool.submit(lambda: [sent.append(socket.send(unanswered)) for _ in range(100)])
         held = settled(lambda: len(sent), quiet=0.3)
-        assert sum(len(socket.recv(60)) for _ in range(100)) == 100 * MIB
+        sending.result()
+        socket.send("still there?")
+        assert socket.recv(60) == "still there?"
     assert held < 70
 
 
