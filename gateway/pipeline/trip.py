@@ -14,7 +14,7 @@ from gateway.transport.budget import Budget
 from gateway.transport.link import Links
 from gateway.wire import frames
 from gateway.wire.channel import Channel
-from gateway.wire.frames import PIECE, WINDOW
+from gateway.wire.frames import BULK_PIECE, PIECE, WINDOW
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _REPLAY_SHARE, _MIN_REPLAYS = 0.2, 3
@@ -154,7 +154,7 @@ class Trip:
             request.query,
             request.extra,
         )
-        data = self._next_piece() if self._unsent else b""
+        data = self._next_piece() if self._unsent and len(self._unsent[0]) < BULK_PIECE else b""
         self._end_sent = not self._more and not self._unsent
         channel.send((frames.OPEN, stream_id, granted, self._kind, head, data, not self._end_sent))
         if not self._end_sent:
@@ -227,7 +227,7 @@ class Trip:
         while not self._end_sent and (self._credit if self._unsent else not self._more):
             data = self._next_piece() if self._unsent else b""
             self._end_sent = not self._more and not self._unsent
-            channel.send((frames.DATA, self._stream_id, data, not self._end_sent))
+            channel.send_data(self._stream_id, data, not self._end_sent)
         if self._held <= PIECE:
             self._unpause()
 

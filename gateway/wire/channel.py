@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import msgpack
 
-from .frames import PIECE, BlockDecoder, encode_block
+from .frames import BULK_PIECE, DATA, PIECE, BlockDecoder, encode_block, encode_bulk_start
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,14 @@ class Channel(asyncio.Protocol):
             if not self.closed and self.transport.get_write_buffer_size() > _MAX_UNSENT:
                 logger.warning("Dropped a peer that stopped reading.")
                 self.abort()
+
+    def send_data(self, stream: int, data: bytes, more: bool) -> None:
+        if len(data) < BULK_PIECE:
+            self.send((DATA, stream, data, more))
+            return
+        self.flush()
+        if not self.closed and not self.transport.is_closing():
+            self.transport.writelines((encode_bulk_start(stream, len(data), more), data))
 
     def flush(self) -> None:
         if not self._outgoing:

@@ -3,6 +3,9 @@
 A block is a 4-byte length and a msgpack array of frames. A link frame is an array that starts
 with its type and a stream id. Readers skip unknown types and ignore extra fields, which lets
 neighbouring releases work together.
+
+A large piece of a request's body has a bulk block to itself, so that neither end copies it: a
+length with its top bit set, the stream id, whether more follows, and the bytes. It reads as DATA.
 """
 
 import struct
@@ -28,7 +31,9 @@ VITALS: Final = 11  # 0, {name: value}
 # Bytes that may be in flight on one stream, in each direction.
 WINDOW: Final = 1024 * 1024
 # Bodies travel in pieces, so that one large body cannot hold up the link's other streams.
-PIECE: Final = 256 * 1024
+PIECE: Final = 512 * 1024
+# From this size, copying a piece costs more than the write that a bulk block needs.
+BULK_PIECE: Final = 32 * 1024
 # Room for a full window, a request head and the frames that share their block.
 MAX_LINK_BLOCK: Final = 4 * 1024 * 1024
 # A table snapshot is one message.
@@ -37,6 +42,8 @@ MAX_CONTROL_BLOCK: Final = 64 * 1024 * 1024
 _LENGTH = struct.Struct(">I")
 _BLOCK_START = struct.Struct(">IBI")
 _MSGPACK_ARRAY32 = 0xDD
+_BULK_START = struct.Struct(">IQ?")
+_BULK_BIT = 1 << 31
 
 
 class ProtocolError(Exception):
@@ -49,6 +56,10 @@ def encode_block(packed_frames: list[bytes], size: int) -> bytes:
     return b"".join([start, *packed_frames])
 
 
+def encode_bulk_start(stream: int, size: int, more: bool) -> bytes:
+    return _BULK_START.pack(_BULK_BIT | size, stream, more)
+
+
 class BlockDecoder:
     """Turns bytes, however they are split, back into frames."""
 
@@ -56,6 +67,8 @@ class BlockDecoder:
         self._max_block = max_block
         self._parts: list[bytes] = []
         self._missing = 0
+        self._bulk_left = 0
+        self._bulk_of = (0, False)
 
     def feed(self, data: bytes) -> list[Any]:
         if self._parts:
@@ -67,17 +80,28 @@ class BlockDecoder:
             self._parts.clear()
 
         frames: list[Any] = []
-        view, position, end = memoryview(data), 0, len(data)
+        position, end = 0, len(data)
         while position < end:
-            size = _LENGTH.unpack_from(data, position)[0] if end - position >= 4 else 0
+            if self._bulk_left:
+                piece = data[position : position + self._bulk_left]
+                position += len(piece)
+                self._bulk_left -= len(piece)
+                stream, more = self._bulk_of
+                frames.append((DATA, stream, piece, more or self._bulk_left > 0))
+                continue
+            length = _LENGTH.unpack_from(data, position)[0] if end - position >= 4 else 0
+            size = length & ~_BULK_BIT
             if size > self._max_block:
                 raise ProtocolError(f"a block of {size} bytes is over the limit")
-            stop = position + 4 + size
+            stop = position + (4 + size if size == length else _BULK_START.size)
             if stop > end:
                 self._parts.append(data[position:])
                 self._missing = stop - end
                 break
-            frames += _unpack(view[position + 4 : stop])
+            if size == length:
+                frames += _unpack(memoryview(data)[position + 4 : stop])
+            else:
+                self._bulk_left, self._bulk_of = size, _BULK_START.unpack_from(data, position)[1:]
             position = stop
         return frames
 

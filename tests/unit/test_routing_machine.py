@@ -48,7 +48,7 @@ class Routing(RuleBasedStateMachine):
         def open_stream(trip, granted):
             assert replica.usable
             assert granted or replica.inflight <= replica.capacity
-            channel = SimpleNamespace(send=lambda frame: None, send_with_body=lambda *_: None)
+            channel = SimpleNamespace(send=lambda frame: None)
             if trip.opened(channel, 1, granted):
                 self.streams.append((replica, trip))
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.wire import records
-from gateway.wire.frames import BlockDecoder, ProtocolError, encode_block
+from gateway.wire.frames import DATA, BlockDecoder, ProtocolError, encode_block, encode_bulk_start
 from tests.unit.splits import splits
 
 fields = st.none() | st.booleans() | st.integers(0, 2**63) | st.text() | st.binary()
@@ -24,6 +24,17 @@ def test_frames_survive_any_split(blocks, data):
     pieces = data.draw(splits(b"".join(map(block, blocks))))
     decoded = [frame for piece in pieces for frame in decoder.feed(piece)]
     assert decoded == [frame for frames in blocks for frame in frames]
+
+
+@given(st.binary(min_size=1), st.booleans(), st.data())
+def test_a_bulk_block_reads_as_data_frames_under_any_split(body, more, data):
+    decoder, start = BlockDecoder(2**20), encode_bulk_start(2**40, len(body), more)
+    pieces = data.draw(splits(block([("before",)]) + start + body + block([("after",)])))
+    first, *middle, last = [frame for piece in pieces for frame in decoder.feed(piece)]
+    assert (first, last) == (("before",), ("after",))
+    assert {frame[:2] for frame in middle} == {(DATA, 2**40)}
+    assert b"".join(frame[2] for frame in middle) == body
+    assert [frame[3] for frame in middle] == [True] * (len(middle) - 1) + [more]
 
 
 @given(st.binary(min_size=1, max_size=64))

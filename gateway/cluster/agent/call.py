@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from ...wire.frames import PIECE, WINDOW
+from ...wire.frames import BULK_PIECE, PIECE, WINDOW
 from ...wire.records import RecordDecoder
 from .host import HTTP, Host, logger
 
@@ -96,6 +96,10 @@ class Call:
         return self.head[14] or {}
 
     @property
+    def input_is_spent(self) -> bool:
+        return not self.more_input and not self._input
+
+    @property
     def finished(self) -> bool:
         """Whether the response is complete. Background work may still be running."""
         return self._finished_at is not None
@@ -136,11 +140,14 @@ class Call:
             if self._interrupted or self.finished:
                 return None
             await self.changed()
-        data = b"".join(self._input)
-        self._input.clear()
+        if len(self._input[0]) >= BULK_PIECE:
+            data = self._input.pop(0)
+        else:
+            data = b"".join(self._input)
+            self._input.clear()
         if self.more_input:
             self._consumed += len(data)
-            if self._consumed - self._credited >= WINDOW // 4:
+            if self._consumed - self._credited >= WINDOW // 2:
                 self._post()
         return data
 

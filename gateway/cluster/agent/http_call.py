@@ -30,8 +30,8 @@ class HttpCall(Call):
         if not self._body_delivered:
             data = await self.read()
             if data is not None:
-                self._body_delivered = not self.more_input
-                return {"type": "http.request", "body": data, "more_body": self.more_input}
+                spent = self._body_delivered = self.input_is_spent
+                return {"type": "http.request", "body": data, "more_body": not spent}
         while not (self.client_left or self.finished):
             await self.changed()
         return {"type": "http.disconnect"}

@@ -46,6 +46,7 @@ class RequestParser:
         self._length: int | None = None
         self._expects_continue = False
         self._unaccounted = 0
+        self._body_left = 0  # of a declared length
 
     def feed(self, data: bytes) -> None:
         if self.failure is not None:
@@ -53,6 +54,8 @@ class RequestParser:
         if self.upgrade_data is not None:
             self.upgrade_data += data
             return
+        if self._body_left:
+            data = self._take_body(data)
         while data:
             self._unaccounted += len(data)
             try:
@@ -137,17 +140,29 @@ class RequestParser:
         self.messages.append(self._message)
         self.in_head = False
         self._unaccounted = 0
+        self._body_left = self._length or 0
 
     def on_body(self, data: bytes) -> None:
         assert self._message is not None
         self._message.body.append(data)
+        if self._body_left:
+            self._body_left -= len(data)
         self._unaccounted = 0
 
     def on_message_complete(self) -> None:
         assert self._message is not None
         self._message.complete = True
         self._message = None
-        self._unaccounted = 0
+        self._unaccounted = self._body_left = 0
+
+    def _take_body(self, data: bytes) -> bytes:
+        """Go round httptools, which would only copy these bytes. Returns what follows the body."""
+        body, rest = data[: self._body_left], data[self._body_left :]
+        self.on_body(body)
+        if not self._body_left:
+            self.on_message_complete()
+            self._parser = httptools.HttpRequestParser(self)
+        return rest
 
     def _after_upgrade_head(self, rest: bytes) -> bytes:
         """Returns what is still to be parsed."""
