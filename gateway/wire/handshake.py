@@ -148,9 +148,10 @@ class Listener:
             _tune(sock, probes=10)
             greeting = _GREETING.pack(_MAGIC, VERSION, self._tls is not None, os.urandom(16))
             await self._loop.sock_sendall(sock, greeting)
-            transport, channel = await self._loop.connect_accepted_socket(
-                lambda: Channel(self._max_block), sock, ssl=self._tls
-            )
+            # Made first, because with TLS uvloop returns its own wrapper as the protocol.
+            channel = Channel(self._max_block)
+            await self._loop.connect_accepted_socket(lambda: channel, sock, ssl=self._tls)
+            transport = channel.transport
             on_failure.pop_all()
             on_failure.callback(channel.close)
             version, nonce, *proofs = _ANSWER.unpack(await channel.read_exactly(_ANSWER.size))

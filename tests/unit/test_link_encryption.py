@@ -5,6 +5,7 @@ import contextlib
 import socket
 
 import pytest
+import uvloop
 
 from gateway.certificates import new_identity
 from gateway.wire import handshake
@@ -75,9 +76,10 @@ def swaps_the_certificate(greeting):
     return greeting, handshake._server_context(*new_identity()), handshake._client_context()
 
 
+@pytest.mark.parametrize("loop", [asyncio, uvloop], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_only_a_plaintext_link_can_be_read(encrypted):
-    overheard = asyncio.run(send_through(listens, encrypted))
+def test_only_a_plaintext_link_can_be_read(encrypted, loop):
+    overheard = loop.run(send_through(listens, encrypted))
     assert (b"a private request" in overheard) != encrypted
     assert KEY not in overheard
 
