@@ -20,19 +20,26 @@ Plain = Mapping[str, Any]
 Rows = Iterable[tuple[Sequence[str], float]]
 
 _DEPLOYMENT = ("application", "deployment")
+_HANDLE = "gateway"
 
 
 class Snapshot(Collector):
     """Copies the figures on the loop, so that a thread can do the slow part, `render`."""
 
-    def __init__(self, overview: Overview, status: Plain, totals: Totals) -> None:
-        self._gauges = [*_process_gauges(overview, status), *_application_gauges(status)]
+    def __init__(self, overview: Overview, status: Plain, totals: Totals, own_ip: str) -> None:
+        self._gauges = [
+            *_serves_gauges(overview, status, own_ip),
+            *_process_gauges(overview, status),
+            *_application_gauges(status),
+        ]
         self._series: dict[str, list[tuple[Labels, Any]]] = {
             key: [(labels, (v.counts, v.sum)) for labels, v in series.items()]
             if METRICS[key].buckets
             else list(series.items())
             for key, series in totals.series.items()
         }
+        router = (_HANDLE, overview.gateway_id)
+        self._series["routed"] = [((*labels, *router), n) for labels, n in self._series["routed"]]
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -51,17 +58,36 @@ class Snapshot(Collector):
             yield family
 
 
+def _serves_gauges(overview: Overview, status: Plain, own_ip: str) -> Iterator[core.Metric]:
+    """A gateway is no node and no actor, so its own id stands in for theirs."""
+    ongoing = Counter[str]()
+    for worker in overview.workers:
+        ongoing.update(worker["ongoing"])
+    for name, count in (("http", ongoing[HTTP] + ongoing[WEBSOCKET]), ("grpc", ongoing[GRPC])):
+        yield _gauge(
+            f"ray_serve_num_ongoing_{name}_requests",
+            "Requests that are open now.",
+            ("node_id", "node_ip_address"),
+            [((overview.gateway_id, own_ip), count)],
+        )
+    routers = {(*key, _HANDLE, overview.gateway_id): d for key, d in _deployments(status).items()}
+    yield _gauge(
+        "ray_serve_deployment_queued_queries",
+        "Requests that wait in this gateway for a replica.",
+        (*_DEPLOYMENT, "handle", "actor_id"),
+        [(key, deployment["queued"]) for key, deployment in routers.items()],
+    )
+    yield _gauge(
+        "ray_serve_num_ongoing_requests_at_replicas",
+        "This gateway's requests that are in replicas.",
+        (*_DEPLOYMENT, "handle", "actor_id"),
+        [(key, sum(r["ongoing"] for r in d["replicas"])) for key, d in routers.items()],
+    )
+
+
 def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
     workers = overview.workers
-    ongoing = Counter[str]()
-    for worker in workers:
-        ongoing.update(worker["ongoing"])
     plain = {
-        "ray_serve_num_ongoing_http_requests": (
-            "Open HTTP requests and WebSockets.",
-            ongoing[HTTP] + ongoing[WEBSOCKET],
-        ),
-        "ray_serve_num_ongoing_grpc_requests": ("Open gRPC calls.", ongoing[GRPC]),
         "gateway_ready": ("1 while /ready answers 200.", overview.ready),
         "gateway_bridge_connected": ("1 while a bridge is connected.", bool(overview.bridge)),
         "gateway_table_age_seconds": (
@@ -90,26 +116,13 @@ def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
 
 def _application_gauges(status: Plain) -> Iterator[core.Metric]:
     apps = status["applications"]
-    deployments = {(app["name"], d["name"]): d for app in apps for d in app["deployments"]}
-    yield _gauge(
-        "ray_serve_deployment_queued_queries",
-        "Requests that wait in this gateway for a replica.",
-        _DEPLOYMENT,
-        [(key, deployment["queued"]) for key, deployment in deployments.items()],
-    )
-    yield _gauge(
-        "ray_serve_num_ongoing_requests_at_replicas",
-        "This gateway's requests that are in replicas.",
-        _DEPLOYMENT,
-        [(key, sum(r["ongoing"] for r in d["replicas"])) for key, d in deployments.items()],
-    )
     yield _gauge(
         "gateway_replicas",
         "Replicas, by the state of the link to them.",
         (*_DEPLOYMENT, "link"),
         [
             ((*key, state), sum(replica["link"] == state for replica in deployment["replicas"]))
-            for key, deployment in deployments.items()
+            for key, deployment in _deployments(status).items()
             for state in LINK_STATES
         ],
     )
@@ -125,6 +138,12 @@ def _application_gauges(status: Plain) -> Iterator[core.Metric]:
         ("application", "kind"),
         {(found["application"], found["kind"]): 1 for found in status["diagnoses"]}.items(),
     )
+
+
+def _deployments(status: Plain) -> dict[tuple[str, str], Plain]:
+    return {
+        (app["name"], d["name"]): d for app in status["applications"] for d in app["deployments"]
+    }
 
 
 def _gauge(name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:

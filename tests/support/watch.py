@@ -1,7 +1,12 @@
 """Reads a gateway's admin port. Both readings include every request that has ended."""
 
+import subprocess
+
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.gateways import COMMAND
+from tests.support.process import environment
 
 _client = httpx.Client(verify=False, trust_env=False, timeout=30, headers={"connection": "close"})
 
@@ -27,3 +32,9 @@ def status(gateway):
 def application(gateway, name):
     """Its entry in the status, or None."""
     return next((app for app in status(gateway)["applications"] if app["name"] == name), None)
+
+
+def status_command(gateway, *arguments):
+    """What `gateway status` prints."""
+    command = [*COMMAND, "status", "--admin-port", str(gateway.admin_port), *arguments]
+    return subprocess.check_output(command, env=environment(), text=True, timeout=60)

@@ -1,20 +1,124 @@
-"""How busy the replica is, for explaining a slow service."""
+"""How busy the replica is, for explaining a slow service. Each figure is a five-second mean.
 
+load      requests in the replica, from every caller
+cpu       the process's CPU time per second
+blocked   the share of time in which the user's loop could not take up new work
+starved   the share of time in which that loop's thread was ready, and had no CPU
+node_cpu  the share in use of the machine's CPUs, or of the container's limit
+"""
+
+import itertools
+import os
+import threading
 import time
+from collections import deque
+from pathlib import Path
 
 from .host import Host
+
+_SAMPLES = 5
+_LOOK_SECONDS = 0.1
+_LATE_SECONDS = 0.008
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Vitals:
     def __init__(self, host: Host) -> None:
-        self._wall, self._cpu = time.monotonic(), time.process_time()
+        self._host = host
+        self._thread: int | None = None  # the user loop's
+        self._load_seconds = self._blocked_seconds = 0.0
+        self._looked_at = time.monotonic()
+        self._waited = 0.0  # for a CPU, when the probe left
+        self._probing = self._was_late = False
+        self._readings = deque([self._read()], maxlen=_SAMPLES + 1)
+        self._timer = host.system_loop.call_later(_LOOK_SECONDS, self._look)
+        host.user_loop.call_soon_threadsafe(self._find_thread)
 
     def sample(self) -> dict[str, float]:
-        """Figures for the time since the last sample. Called each second, on the system loop."""
-        wall, cpu = time.monotonic(), time.process_time()
-        share = (cpu - self._cpu) / (wall - self._wall)
-        self._wall, self._cpu = wall, cpu
-        return {"cpu": share}
+        """Called each second, on the system loop."""
+        self._readings.append(self._read())
+        first, last = self._readings[0], self._readings[-1]
+        change = {name: last[name] - first.get(name, last[name]) for name in last}
+        seconds = max(change["time"], _SAMPLES)
+        vitals = {name: change.get(name, 0) / seconds for name in ("load", "cpu", "blocked")}
+        vitals["starved"] = (change.get("waited", 0) + change.get("throttled", 0)) / seconds
+        vitals["node_cpu"] = max(
+            change.get("node_busy", 0) / (change.get("node_total") or 1),
+            change.get("limit_used", 0) / seconds,
+        )
+        return {name: v if name in ("load", "cpu") else min(v, 1.0) for name, v in vitals.items()}
 
     def close(self) -> None:
         """The agent is removing itself."""
+        self._timer.cancel()
+
+    def _find_thread(self) -> None:
+        self._thread = threading.get_native_id()
+
+    def _look(self) -> None:
+        """Samples the load, and tries the user's loop, which may be this one."""
+        host, now = self._host, time.monotonic()
+        self._timer = host.system_loop.call_later(_LOOK_SECONDS, self._look)
+        elapsed, self._looked_at = now - self._looked_at, now
+        load = host.replica._semaphore._value
+        self._load_seconds += load * elapsed
+        if self._probing or self._was_late:
+            self._blocked_seconds += elapsed
+        self._was_late = False
+        if load and not self._probing:
+            self._probing = True
+            # On a shared loop, this very call was held up, if anything was.
+            held = elapsed - _LOOK_SECONDS if host.user_loop is host.system_loop else 0.0
+            self._waited = self._cpu_wait() or 0.0
+            host.user_loop.call_soon_threadsafe(self._arrived, now - held)
+
+    def _arrived(self, sent_at: float) -> None:
+        # A wait for a CPU is the node's doing, and not the handler's.
+        waited = (self._cpu_wait() or 0.0) - self._waited
+        self._was_late = time.monotonic() - sent_at - waited > _LATE_SECONDS
+        self._probing = False
+
+    def _cpu_wait(self) -> float | None:
+        try:
+            with open(f"/proc/self/task/{self._thread}/schedstat", "rb", buffering=0) as file:
+                return int(file.read().split()[1]) / 1e9
+        except OSError:
+            return None
+
+    def _read(self) -> dict[str, float]:
+        """Running totals. Those that this system does not offer are left out."""
+        totals = {
+            "time": time.monotonic(),
+            "cpu": time.process_time(),
+            "load": self._load_seconds,
+            "blocked": self._blocked_seconds,
+        }
+        if (waited := self._cpu_wait()) is not None:
+            totals["waited"] = waited
+        return totals | _node_totals() | container_totals(_CGROUP)
+
+
+def _node_totals() -> dict[str, float]:
+    """Clock ticks, of the CPUs that this process may use."""
+    try:
+        with open("/proc/stat") as file:
+            lines = list(itertools.takewhile(lambda line: line.startswith("cpu"), file))
+    except OSError:
+        return {}
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = [list(map(int, words[1:9])) for words in map(str.split, lines) if words[0] in ours]
+    total, idle = sum(map(sum, rows)), sum(row[3] + row[4] for row in rows)
+    return {"node_total": total, "node_busy": total - idle}
+
+
+def container_totals(cgroup: Path) -> dict[str, float]:
+    """Under a cgroup v2 CPU limit: seconds' worth of the limit used, and seconds held back."""
+    try:
+        quota, period = map(int, (cgroup / "cpu.max").read_text().split())
+        stat = dict(line.split() for line in (cgroup / "cpu.stat").read_text().splitlines())
+        return {
+            "limit_used": int(stat["usage_usec"]) / 1e6 * period / quota,
+            "throttled": int(stat["nr_throttled"]) * period / 1e6,
+        }
+    except (OSError, ValueError, KeyError):
+        return {}  # No limit, which cpu.max spells "max".
