@@ -1,24 +1,72 @@
 """One application's OpenAI routes."""
 
-from typing import Protocol
-
-from gateway.config.schema import Config
-from gateway.pipeline.trip import Trips
-from gateway.policy.cors import Cors
+from gateway.config import schema
+from gateway.llm import listing
+from gateway.llm.generation import Forward, Generation, Operation
+from gateway.llm.servers import Servers
+from gateway.pipeline.trip import Trip, Trips
+from gateway.policy.cors import Cors, is_preflight
 from gateway.policy.keys import Key
-from gateway.request import Receiver, Request, Upstream
+from gateway.request import HTTP, Receiver, Request, Upstream
 from gateway.routing.table import App, Table
 
+_MODELS = "/v1/models"
+_OPERATIONS = {
+    "/v1/chat/completions": Operation("chat", "chat"),
+    "/v1/completions": Operation("completions", "text_completion"),
+    "/v1/embeddings": Operation("embeddings", "embeddings"),
+}
 
-class Ingress(Protocol):
-    cors: Cors | None
+
+class Ingress:
+    def __init__(self, app: App, servers: Servers) -> None:
+        self._app = app
+        self._servers = servers
+        catalog = servers.catalog
+        self.cors: Cors | None = None
+        if not catalog.defers:
+            # Open, as Ray's ingress is. An ingress that stays in charge has its own rules.
+            rules = schema.Cors.model_construct(origins=["*"], credentials=catalog.discovered)
+            self.cors = Cors(rules)
 
     def claims(self, request: Request) -> bool:
         """Whether the gateway serves this route. May set `request.openai` and `request.route`."""
+        path = request.path[len(self._app.prefix) :]
+        if request.protocol != HTTP or not path.startswith("/v1/"):
+            return False
+        if path in _OPERATIONS:
+            method = "POST"
+        elif path == _MODELS:
+            method = "GET"
+        elif path.startswith(_MODELS + "/") and path != _MODELS + "/":
+            method, path = "GET", _MODELS + "/{model:path}"
+        else:
+            request.openai = self._servers.catalog.discovered
+            return False
+        request.openai = True
+        request.route = request.root_path + self._app.prefix + path
+        return request.method == method or is_preflight(request)
 
-    def open(self, request: Request, receiver: Receiver, key: Key | None) -> Upstream:
-        """Must not call the receiver before the upstream is fed or started."""
+    def open(
+        self, request: Request, receiver: Receiver, key: Key | None, proxy: Forward | None = None
+    ) -> Upstream:
+        """With `proxy`, the request must take that way, and is only measured and limited here.
+
+        Does not call the receiver before the upstream is fed or started.
+        """
+        servers, path = self._servers, request.path[len(self._app.prefix) :]
+        forward = proxy or (lambda to: Trip(servers.trips, self._app.pool, request, to))
+        if request.method == "POST":
+            operation = _OPERATIONS[path]
+            return Generation(servers, operation, request, receiver, key, forward, bool(proxy))
+        if proxy or request.method != "GET":
+            return forward(receiver)
+        if path == _MODELS:
+            return listing.list_models(servers, request, receiver, forward)
+        return listing.show_model(servers, path[len(_MODELS) + 1 :], receiver, forward)
 
 
-def ingress_for(app: App, config: Config, table: Table, trips: Trips) -> Ingress | None:
-    return None
+def ingress_for(app: App, config: schema.Config, table: Table, trips: Trips) -> Ingress | None:
+    servers = Servers(app, config, table, trips)
+    catalog = servers.catalog
+    return Ingress(app, servers) if catalog.models or catalog.discovered or catalog.defers else None

@@ -13,6 +13,11 @@ class Metric(NamedTuple):
     buckets: tuple[float, ...]
     kind: str = "histogram"
 
+    @property
+    def log_field(self) -> str:
+        """A timing's name in the access log, where it is in milliseconds."""
+        return self.name.removeprefix("gen_ai_server_").replace("_seconds", "_ms")
+
 
 # The model is the base model. Clients choose adapters' names, which would make labels unbounded.
 _LABELS = ("application", "gen_ai_operation_name", "gen_ai_request_model")

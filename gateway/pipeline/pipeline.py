@@ -1,5 +1,6 @@
 """Decides what becomes of each request. `Trip` takes it from there, and `Exchange` records it."""
 
+import functools
 import random
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -250,7 +251,10 @@ class Pipeline:
         elif request.timeout > rules.longest_timeout:
             request.timeout = rules.longest_timeout
         if reason := rules.grpc_fallback if is_grpc else rules.http_fallback:
-            return self._fall_back(request, receiver, reason)
+            if ingress is None:
+                return self._fall_back(request, receiver, reason)
+            proxy = functools.partial(self._fall_back, request, reason=reason)
+            return ingress.open(request, receiver, key, proxy)
         if ingress is not None:
             return ingress.open(request, receiver, key)
         return Trip(trips, rules.app.pool, request, receiver)
