@@ -120,7 +120,7 @@ def main(seconds: int, seed: int | None, engine: str) -> None:
     with ExitStack() as stack:
         system = System(stack, engine)
         url, limit = f"{system.gateway.url}/journal", seconds + 3 * _RECOVERY_SECONDS
-        with Load(url, clients=_CLIENTS, pause=0.002, timeout=20, limit=limit) as load:
+        with Load(url, clients=_CLIENTS, pause=0.002, limit=limit) as load:
             load.wait_for_more(200)
             kills = _kill_at_random(system, random.Random(seed), seconds)
             broken = _wait_for_recovery(system, load)

@@ -32,6 +32,8 @@ LABELS = {
     "haproxy": "HAProxy mode",
     "uvicorn": "Bare uvicorn",
 }
+# Or the controller would replace a proxy that is only slow, on a machine that is kept busy.
+_PATIENCE = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "60" for check in ("READY", "HEALTH")}
 _UVICORN_ARGUMENTS = {
     "plain": ["loadtest.handlers:plain", "--no-access-log", "--lifespan=off"],
     "fastapi": ["loadtest.handlers:api", "--no-access-log"],
@@ -164,7 +166,7 @@ class Arena:
         return Contender(address, lambda: usage.tree(cluster.head.pid))
 
     def _start_cluster(self, env: dict[str, str], proxy_location: str) -> Cluster:
-        cluster = self._stack.enter_context(Cluster(self._env | env))
+        cluster = self._stack.enter_context(Cluster(self._env | _PATIENCE | env))
         cluster.call(start_serve, proxy_location, cluster.proxy_port, cluster.proxy_grpc_port)
         cluster.deploy(**self._builders)
         return cluster
