@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gateway import addresses
 from gateway.config.schema import Config
+from gateway.llm.catalog import problems
 from gateway.routing.records import Records, of_kind
 
 
@@ -31,4 +32,4 @@ def warnings(config: Config, records: Records, fallbacks: Mapping[str, str]) -> 
         )
     if error := options["grpc"].get("error"):
         found.append(f"gRPC is unavailable, because {error}.")
-    return found
+    return found + problems(config, records)
