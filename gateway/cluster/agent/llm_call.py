@@ -29,7 +29,8 @@ _FOR_REMOTE_DECODE = {
 
 
 @cache
-def _server_in(host: Host) -> "PlainServer | RayServer":
+def server_in(host: Host) -> "PlainServer | RayServer":
+    """Raises if this is one of Ray's servers, and the names that the agent needs have moved."""
     for cls in type(host.wrapper.user_callable).__mro__:
         if cls.__name__ == "LLMServer" and cls.__module__.startswith("ray."):
             from .llm_ray import RayServer
@@ -49,7 +50,7 @@ class LlmCall(Call):
         self.metadata.call_method = self.extra["method"]
 
     async def serve(self) -> None:
-        server = _server_in(self.services.host)
+        server = server_in(self.services.host)
         self._steps: dict[bytes, float] = {}
         method, leg = self.extra["method"], self.extra.get("leg", "")
         try:
