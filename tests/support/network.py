@@ -20,6 +20,13 @@ _CLONE_NEWNET = 0x40000000
 
 # Scratch clusters keep to loopback unless they are given this.
 MULTI_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+# A raylet gives up if its agents take 15 s to choose ports, as they do on a busy machine.
+AGENT_PORTS = [
+    "--dashboard-agent-listen-port=52365",
+    "--dashboard-agent-grpc-port=8081",
+    "--metrics-export-port=8080",
+    "--runtime-env-agent-port=8082",
+]
 
 
 class Host(NamedTuple):
