@@ -42,7 +42,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-INSTALL = $(BIN)/uv pip install --quiet --python $(@D) --constraint constraints.txt
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt
 NEWEST_RAY = ray==$(lastword $(RAY_VERSIONS))
 
 .venv/has-gateway: pyproject.toml constraints.txt | $(BIN)/uv

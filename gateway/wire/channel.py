@@ -1,4 +1,4 @@
-"""A connection that carries frames. Frames sent in one loop turn leave in one write."""
+"""A connection that carries frames. Frames sent in one loop turn leave together."""
 
 import asyncio
 import logging
@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 # Flow control keeps a working peer far below this.
 _MAX_UNSENT = 1024 * 1024 * 1024
+# With everything in one write, the two ends would work in turns and never at the same time.
+_FRAMES_PER_WRITE = 16
 
 
 class Channel(asyncio.Protocol):
@@ -60,7 +62,7 @@ class Channel(asyncio.Protocol):
             self._loop.call_soon(self.flush)
         self._outgoing.append(packed)
         self._outgoing_size += len(packed)
-        if self._outgoing_size >= PIECE:
+        if self._outgoing_size >= PIECE or len(self._outgoing) >= _FRAMES_PER_WRITE:
             self.flush()
             if not self.closed and self.transport.get_write_buffer_size() > _MAX_UNSENT:
                 logger.warning("Dropped a peer that stopped reading.")

@@ -26,7 +26,7 @@ REPLY: Final = 7  # stream, (status, headers)?, data, (seconds, facts)?, (load, 
 REFUSED: Final = 8  # stream, load; also puts the worker in line for a grant
 GRANT: Final = 9  # 0, load, more slots are free
 STOPPING: Final = 10  # the last stream that may have started
-VITALS: Final = 11  # 0, {name: value}
+VITALS: Final = 11  # 0, {name: value}, load
 
 # Bytes that may be in flight on one stream, in each direction.
 WINDOW: Final = 1024 * 1024

@@ -145,4 +145,4 @@ class Agent:
     def _send_vitals(self) -> None:
         vitals = self._vitals.sample()
         for peer in self.peers:
-            peer.channel.send((frames.VITALS, 0, vitals))
+            peer.channel.send((frames.VITALS, 0, vitals, self.admission.load))
