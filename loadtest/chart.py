@@ -7,6 +7,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from loadtest.contenders import LABELS
 from loadtest.ratios import Samples
@@ -52,7 +53,8 @@ def draw(samples: Samples, rows: Mapping[str, Row], path: Path) -> bool:
         return False
     columns = min(2, len(panels))
     lines = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(5 * columns, 1.55 * lines + 0.4), layout="constrained")
+    layout = ConstrainedLayoutEngine(h_pad=0.12, w_pad=0.12)
+    figure = Figure(figsize=(5 * columns, 1.7 * lines + 0.5), layout=layout)
     for place, (row, values) in enumerate(panels, 1):
         _panel(figure.add_subplot(lines, columns, place), row, values)
     note = f"Bars are medians; lines span the rounds.\n{machine()}."
