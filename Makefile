@@ -1,7 +1,8 @@
 # Each target sets up what it needs under .venv*. Only Python and make must be there already.
 PYTHON ?= python3
 BIN := .venv/bin
-RAY_VERSIONS := 2.55.1 2.58.2 2.61.0
+OLDER_RAYS := 2.55.1 2.58.2
+NEWEST_RAY := 2.61.0
 
 .PHONY: run test test-slow test-ray-versions test-oldest-ray lint protos constraints
 
@@ -14,12 +15,12 @@ test: .venv/has-dev
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
 
-test-ray-versions: $(RAY_VERSIONS:%=.venv-ray-%/has-dev)
-	@status=0; for version in $(RAY_VERSIONS); do \
-		echo "Ray $$version"; .venv-ray-$$version/bin/pytest tests/e2e || status=1; \
+test-ray-versions: $(OLDER_RAYS:%=.venv-ray-%/has-dev) .venv/has-dev
+	@status=0; for environment in $(^D); do \
+		echo "In $$environment"; $$environment/bin/pytest tests/e2e || status=1; \
 	done; exit $$status
 
-test-oldest-ray: .venv-ray-$(firstword $(RAY_VERSIONS))/has-dev
+test-oldest-ray: .venv-ray-$(firstword $(OLDER_RAYS))/has-dev
 	$(<D)/bin/pytest -m smoke
 
 -include tests/llm/llm.mk
@@ -42,18 +43,19 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt
-NEWEST_RAY = ray==$(lastword $(RAY_VERSIONS))
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 
 .venv/has-gateway: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable . $(NEWEST_RAY)
+	$(INSTALL) --constraint constraints.txt --editable . ray==$(NEWEST_RAY)
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable '.[dev]' $(NEWEST_RAY)
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]' ray==$(NEWEST_RAY)
 	touch $@
 
+# Older Rays cannot pickle an application of a recent FastAPI.
 .venv-ray-%/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(INSTALL) --editable '.[dev]' ray==$*
+	grep -v -E '^(fastapi|starlette)==' constraints.txt > $(@D)/constraints.txt
+	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' ray==$* 'fastapi<0.130'
 	touch $@

@@ -161,6 +161,8 @@ class Trip:
             self._send_body(channel)
         if self._hung_up:
             self.hang_up()
+        if self._replica.inflight == 1:
+            channel.flush()  # The replica may be idle, so company is not worth waiting for.
         return True
 
     def credited(self, size: int) -> None:

@@ -48,7 +48,7 @@ class Routing(RuleBasedStateMachine):
         def open_stream(trip, granted):
             assert replica.usable
             assert granted or replica.inflight <= replica.capacity
-            channel = SimpleNamespace(send=lambda frame: None)
+            channel = SimpleNamespace(send=lambda frame: None, flush=lambda: None)
             if trip.opened(channel, 1, granted):
                 self.streams.append((replica, trip))
 

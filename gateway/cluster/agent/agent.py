@@ -64,8 +64,8 @@ class Agent:
 
     def started(self, call: Call) -> None:
         self._running.add(call)
-        self._host.metrics.inc_num_ongoing_requests(call.metadata)
         self._inbox.post((call.begin, ()))
+        self._host.metrics.inc_num_ongoing_requests(call.metadata)
 
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._inbox.post((function, arguments))
@@ -87,7 +87,6 @@ class Agent:
             if ended:
                 self._running.remove(call)
                 del call.peer.calls[call.stream]
-                self._host.metrics.dec_num_ongoing_requests(call.metadata)
                 self.admission.release()
                 ended_calls.append(call)
                 end = (self.admission.load, call.error is not None)
@@ -101,6 +100,7 @@ class Agent:
         # Logs and metrics come after the write, so that no client waits for them.
         now = time.monotonic()
         for call in ended_calls:
+            self._host.metrics.dec_num_ongoing_requests(call.metadata)
             self._busy_seconds += now - max(call.started_at, self._sampled_at)
             error, call.error = call.error, None
             self._host.record(call.metadata, error, call.status, (now - call.started_at) * 1000)
