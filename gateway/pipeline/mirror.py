@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
+import msgpack
+
 from gateway.config.schema import MIB, Limits
 from gateway.errors import Failure
 from gateway.pipeline.exchange import Exchange
 from gateway.pipeline.trip import Trips
-from gateway.request import Head, Receiver, Request, Upstream
+from gateway.request import GRPC, Head, Receiver, Request, Upstream
 from gateway.routing.queue import PRIORITIES
 from gateway.transport.budget import Budget
+from gateway.wire import records
 
 # Bounds on what slow mirrors can cost a worker.
 MAX_COPIES = 128
@@ -50,6 +53,7 @@ class Copy:
     def __init__(self, mirrors: Mirrors, request: Request) -> None:
         self.exchange = Exchange(request, self, mirrors.trips.recorder)
         self._mirrors = mirrors
+        self._grpc_records = records.RecordDecoder() if request.protocol == GRPC else None
         self._paused = False
         self._held = 0  # bytes that flow control does not bound
         mirrors.open.add(self)
@@ -68,6 +72,10 @@ class Copy:
         self.exchange.cancel()
 
     def reply(self, head: Head | None, data: bytes, more: bool) -> None:
+        # A gRPC call's status is in its body, and metrics need it.
+        for kind, payload in self._grpc_records.feed(data) if self._grpc_records else ():
+            if kind == records.STATUS:
+                self.exchange.request.outcome = msgpack.unpackb(payload)[0]
         if not more:
             self._end()
 
