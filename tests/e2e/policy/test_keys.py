@@ -1,0 +1,167 @@
+import socket
+import threading
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from ray.serve.generated.serve_pb2 import ListApplicationsRequest
+from ray.serve.generated.serve_pb2_grpc import RayServeAPIServiceStub
+
+from tests.apps.echo_pb2_grpc import EchoStub
+from tests.e2e.policy.keys import bearer, key, secret
+from tests.support.callers import call
+from tests.support.gateways import TOKEN
+from tests.support.process import eventually
+
+NAME = "x-gateway-key-name"
+OPEN = {"auth": "none"}
+ID_HEADERS = ("x-request-id", "request_id")
+ADMIN_PAGES = ("/", "/status", "/metrics")
+
+
+def test_only_a_key_for_the_application_gets_in(door, configure, protocol, via, journal):
+    configure([key("ours", apps=["outer"]), key("theirs", apps=["inner"])], via=via)
+
+    def status(headers):
+        return call(door, protocol, "outer", headers | journal.headers).status
+
+    assert status({}) == 401
+    assert status(bearer("unknown")) == 401
+    assert status({"x-api-key": ""}) == 401
+    assert status({"x-api-key": key("ours")["sha256"]}) == 401
+    assert status({"authorization": f"Basic {secret('ours')}"}) == 401
+    assert status({NAME: "ours"}) == 401
+    assert status(bearer("theirs")) == 403
+    assert journal.entries("outer") == []
+    assert status(bearer("ours")) == 200
+    assert status({"authorization": f"bearer  {secret('ours')}"}) == 200
+    assert status({"x-api-key": secret("ours")}) == 200
+
+
+def test_a_key_from_a_variable_guards_every_application(door, configure, protocol):
+    configure([{"name": "a", "secret_env": "A_KEY"}], {"*": {}, "inner": OPEN})
+    assert call(door, protocol, "outer").status == 401
+    assert call(door, protocol, "outer", bearer("from-variable")).received(NAME) == ["a"]
+    assert call(door, protocol, "inner").status == 200
+
+
+def test_the_application_gets_the_name_and_not_the_key(door, configure, protocol, via):
+    configure([key("a"), key("b")], {"inner": OPEN}, via)
+    forged = {NAME: "admin", "x_gateway_key-name": "admin"}
+    answer = call(door, protocol, "outer", bearer("a") | {"x-api-key": secret("b")} | forged)
+    assert answer.received(NAME) == ["a"]
+    assert "sk-" not in str(answer.seen)
+    assert "admin" not in str(answer.seen)
+    assert "admin" not in str(call(door, protocol, "inner", forged).seen)
+
+
+def test_the_applications_own_credential_is_passed_on(door, configure, protocol):
+    configure([key("a")])
+    headers = {"x-api-key": secret("a"), "authorization": "Bearer a-users-own"}
+    assert call(door, protocol, "outer", headers).received("authorization") == [
+        "Bearer a-users-own"
+    ]
+
+
+@pytest.mark.parametrize("expect", ["", "expect: 100-continue\r\n"])
+def test_http_is_refused_before_its_body(door, configure, expect):
+    configure([key("a")])
+    with socket.create_connection((door.host, door.port), 60) as sock:
+        sock.sendall(
+            f"POST /outer HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n{expect}\r\n".encode()
+        )
+        response = sock.makefile("rb").read()
+    assert response.startswith(b"HTTP/1.1 401")
+    assert b"www-authenticate: Bearer" in response
+
+
+def test_grpc_is_refused_before_its_first_message(door, configure):
+    configure([key("a")])
+    refused = threading.Event()
+    with grpc.insecure_channel(door.grpc) as channel, pytest.raises(grpc.RpcError) as error:
+        silence = iter(refused.wait, True)
+        EchoStub(channel).ClientStream(silence, 60, [("application", "probe")])
+    refused.set()
+    assert error.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+SPELLINGS = [
+    "/outer/inner",
+    "/outer/inner/",
+    "/outer/inner?/outer",
+    "/outer/%69nner/page",
+    "/outer%2Finner/page",
+    "/outer/inner%2fpage",
+    "/outer/%2569nner/page",
+    "/outer//inner/page",
+    "//outer/inner/page",
+    "/outer/./inner/page",
+    "/outer/x/../inner/page",
+    "/outer/x/%2e%2e/inner/page",
+    "/outer/inner/../page",
+    "/outer/inner;x/page",
+    "/outer/inner%00/page",
+    "/outer/inner%3F/page",
+    "/outer/inner%23/page",
+    "/outer\\inner/page",
+    "/outer/INNER/page",
+    "/-/healthz/../../outer/inner/page",
+]
+
+
+@pytest.mark.parametrize("protocol", ["http", "websocket"])
+def test_no_spelling_of_a_path_reaches_a_guarded_application(door, configure, protocol, via):
+    configure([key("a")], {"outer": OPEN, "narrow": OPEN}, via)
+    paths = SPELLINGS + ["http://elsewhere.invalid/outer/inner/page"] * (protocol == "http")
+    answers = [call(door, protocol, "", path=path) for path in paths]
+    assert {a.seen["app"] if a.seen else a.status for a in answers} == {401, "outer", "narrow"}
+
+
+def test_no_metadata_reaches_a_guarded_application(door, configure, via):
+    configure([key("a")], {"outer": OPEN}, via)
+    assert call(door, "grpc", "outer", {"application": "inner"}).status == 401
+    assert call(door, "grpc", "inner", {"application": "outer"}).seen["app"] == "outer"
+    for name in ("", "Inner", "/outer/inner", "outer,inner"):
+        assert call(door, "grpc", name).status == 404
+    assert call(door, "http", "outer", {"application": "inner"}).seen["app"] == "outer"
+
+
+def test_listings_show_only_what_the_caller_may_use(door, configure, http):
+    configure([key("a", apps=["inner"])], {"outer": OPEN})
+    for headers, apps in (
+        ({}, {"outer"}),
+        (bearer("x"), {"outer"}),
+        (bearer("a"), {"outer", "inner"}),
+    ):
+        assert set(http.get(f"{door.url}/-/routes", headers=headers).json().values()) == apps
+        with grpc.insecure_channel(door.grpc) as channel:
+            list_them = RayServeAPIServiceStub(channel).ListApplications
+            listed = list_them(ListApplicationsRequest(), 60, tuple(headers.items()))
+        assert set(listed.application_names) == apps
+
+
+def test_health_checks_stay_open(door, configure, http):
+    configure([key("a")])
+    assert http.get(f"{door.url}/-/healthz").status_code == 200
+    with grpc.insecure_channel(door.grpc) as channel:
+        answer = HealthStub(channel).Check(HealthCheckRequest(), 60)
+    assert answer.status == HealthCheckResponse.SERVING
+
+
+def test_secrets_appear_in_no_log_metric_or_page(door, bridge, configure, http, protocol):
+    configure([key("a"), key("b", apps=["inner"]), {"name": "c", "secret_env": "A_KEY"}])
+    for name in ("a", "b", "from-variable", "unknown"):
+        request_id = f"secrets-{protocol}-{name}"
+        call(door, protocol, "outer", bearer(name) | dict.fromkeys(ID_HEADERS, request_id))
+    eventually(lambda: request_id in door.log)
+    pages = [http.get(door.admin_url + path).raise_for_status() for path in ADMIN_PAGES]
+    everything = "".join([door.log, bridge.log, *(page.text for page in pages)])
+    for hidden in ("8d1f0c", key("a")["sha256"], key("from-variable")["sha256"], TOKEN):
+        assert hidden not in everything
+
+
+def test_serves_own_proxy_earns_a_warning(cluster, door, http):
+    warning = f"Serve's own proxy still listens on 127.0.0.1:{cluster.proxy_port} and checks no key"
+    assert warning in door.log
+    assert warning in http.get(f"{door.admin_url}/status").text
