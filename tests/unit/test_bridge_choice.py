@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import socket
+import sys
 import threading
 
 import pytest
@@ -14,6 +15,8 @@ from gateway.transport import bridge_client
 from gateway.transport.bridge_client import BridgeClient
 from gateway.wire.frames import MAX_CONTROL_BLOCK
 from gateway.wire.handshake import Listener, bridge_key, link_key
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 
 TOKEN = "token"
 
@@ -121,13 +124,17 @@ def in_a_world(scenario):
     return test
 
 
-@in_a_world
-async def test_a_standby_takes_over_and_gives_way_again(world):
+async def follow_two_bridges(world):
     world.names = {"head": [2], "standby": [3]}
     world.bridge(2, "old", [10])
     world.bridge(3, "old", [10])
     world.follow("head", "standby")
     await world.settles_on(2)
+
+
+@in_a_world
+async def test_a_standby_takes_over_and_gives_way_again(world):
+    await follow_two_bridges(world)
     world.kill(2)
     await world.settles_on(2, 3)
     world.bridge(2, "old", [10])
@@ -177,11 +184,7 @@ async def test_a_new_cluster_needs_half_of_its_replicas_within_reach(world):
 
 @in_a_world
 async def test_failover_works_while_names_fail_to_resolve(world):
-    world.names = {"head": [2], "standby": [3]}
-    world.bridge(2, "old", [10])
-    world.bridge(3, "old", [10])
-    world.follow("head", "standby")
-    await world.settles_on(2)
+    await follow_two_bridges(world)
     world.names = {"head": [], "standby": []}
     world.kill(2)
     await world.settles_on(2, 3)
@@ -189,11 +192,7 @@ async def test_failover_works_while_names_fail_to_resolve(world):
 
 @in_a_world
 async def test_failover_works_while_lookups_hang_and_they_do_not_pile_up(world):
-    world.names = {"head": [2], "standby": [3]}
-    world.bridge(2, "old", [10])
-    world.bridge(3, "old", [10])
-    world.follow("head", "standby")
-    await world.settles_on(2)
+    await follow_two_bridges(world)
     world.dns_works.clear()
     lookups = world.lookups
     world.kill(2)
