@@ -1,0 +1,105 @@
+"""Runs the containers of a manifest as processes, with the manifest's own variables and probes."""
+
+import base64
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.gateways import status_of
+from tests.support.manifests import Image
+from tests.support.process import Process
+
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+class Pod:
+    """A host's network, and a process table that only this pod's containers share."""
+
+    def __init__(self, host, folder):
+        self.host = host
+        self._folder = folder
+        command = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sleep", "900"]
+        self._holder = Process(command, folder / f"{host.netns}.log", netns=host.netns)
+        (self._pause,) = self._holder.wait_for(
+            lambda: [child for child in self._holder.descendants() if child.name() == "sleep"]
+        )
+        self._containers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failed, *_):
+        for process in (*self._containers, self._holder):
+            process.stop()
+            if failed:
+                print(f"--- {process.popen.args}\n{process.log[-3000:]}")
+
+    def run(self, command, env):
+        enter = ["nsenter", f"--target={self._pause.pid}", "--net", "--pid", "--mount"]
+        log = self._folder / f"{self.host.netns}-{len(self._containers)}.log"
+        command = [*enter, f"--wd={self._folder}", *command]
+        self._containers.append(Process(command, log, {"PATH": PATH} | env))
+        return self._containers[-1]
+
+
+def terminate(container):
+    """Send SIGTERM to the first process of something that `Pod.run` started."""
+    (first,) = psutil.Process(container.pid).children()
+    first.terminate()
+
+
+def variables(container, pod_spec, objects, folder, labels=None):
+    """A container's variables. `objects` are the Secrets and ConfigMaps that exist.
+
+    ConfigMaps are written under `folder`, and the variables that name their paths follow them.
+    """
+    data = {(each["kind"], each["metadata"]["name"]): each["data"] for each in objects}
+    found = {}
+    for entry in container.get("env", ()):
+        source = entry.get("valueFrom", {})
+        if reference := source.get("secretKeyRef"):
+            secret = data["Secret", reference["name"]]
+            if reference["key"] in secret or not reference.get("optional"):
+                found[entry["name"]] = base64.b64decode(secret[reference["key"]]).decode()
+        elif reference := source.get("fieldRef"):
+            found[entry["name"]] = (labels or {}).get(reference["fieldPath"].split("'")[1], "")
+        else:
+            found[entry["name"]] = entry["value"]
+
+    volumes = {volume["name"]: volume for volume in pod_spec["volumes"]}
+    for mount in container["volumeMounts"]:
+        if config_map := volumes[mount["name"]].get("configMap"):
+            place = tempfile.mkdtemp(dir=folder)
+            for name, text in data["ConfigMap", config_map["name"]].items():
+                Path(place, name).write_text(text)
+            found = {k: v.replace(mount["mountPath"], place) for k, v in found.items()}
+    return found
+
+
+def secret(name, key, value):
+    data = {key: base64.b64encode(value.encode()).decode()}
+    return {"kind": "Secret", "metadata": {"name": name}, "data": data}
+
+
+def command_of(container):
+    image = Image.of(container)
+    return container.get("command", image.entrypoint) + container.get("args", image.arguments)
+
+
+def passes(container, probe_name, host, moved=None):
+    """Probe as a kubelet does. `moved` maps the manifest's ports to those in use."""
+    probe = container[probe_name]
+    action = probe.get("httpGet") or probe["tcpSocket"]
+    named = {port["name"]: port["containerPort"] for port in container.get("ports", ())}
+    port = named.get(action["port"], action["port"])
+    port = moved[port] if moved else port
+    if "httpGet" in probe:
+        return status_of(f"http://{host}:{port}{action['path']}") == 200
+    with contextlib.suppress(OSError), socket.create_connection((host, port), 5):
+        return True
+    return False
