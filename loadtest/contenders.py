@@ -124,7 +124,7 @@ class Arena:
             ray = [p for p in usage.tree(cluster.head.pid) if usage.role(p) != "front"]
             return [*usage.tree(gateway.pid), *usage.tree(bridge.pid), *ray]
 
-        engine = gateway.log.partition("The HTTP engine is ")[2].partition("\n")[0].rstrip(".")
+        engine = gateway.log.partition("The HTTP engine is ")[2].partition(",")[0]
         return Contender(self._address(gateway.url, gateway.grpc), processes, engine=engine)
 
     def uvicorn(self, apps: Collection[str]) -> Contender:

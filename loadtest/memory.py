@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
 
 import click
 import psutil
@@ -15,24 +14,13 @@ import psutil
 from loadtest import apps, clients, handlers, report, usage
 from loadtest.clients import Address, Http, MeasurementError
 from loadtest.contenders import Arena
+from loadtest.report import Figure
 from tests.support.gateways import Bridge, Gateway
 
 MB, GB = 10**6, 10**9
 _IDLE_SECONDS, _STALL_SECONDS = 15, 5
 # What counts as flat. A leak of 25 bytes a request, or 1 KB a stream, would exceed it.
 _FLAT_MB = 5
-
-
-@dataclass(frozen=True)
-class Figure:
-    what: str
-    value: float
-    unit: str
-    under: float | None = None
-
-    @property
-    def verdict(self) -> str:
-        return "" if self.under is None else "met" if self.value < self.under else "missed"
 
 
 class Subject:
@@ -168,20 +156,9 @@ def main(engine: str, cases: tuple[str, ...]) -> None:
         for name in cases:
             # A new worker each time, or memory that one case freed would hide what the next takes.
             with Gateway(arena.cluster.home, "--engine", engine, bridges=[arena.bridge]) as gateway:
-                for figure in _CASES[name](
-                    Subject(gateway.wait_until_ready(), arena.bridge, replica)
-                ):
-                    click.echo(f"{figure.what}: {figure.value:.1f} {figure.unit}", err=True)
-                    figures.append(figure)
-    lines = [
-        (f.what, f"{f.value:.1f} {f.unit}", f"under {f.under:g}" if f.under else "", f.verdict)
-        for f in figures
-    ]
-    click.echo(f"\n{report.machine()}. Engine: {engine}.\n")
-    click.echo(report.table(["Case", "Measured", "Target", "Result"], lines))
-    report.save(f"memory-{engine}", {"figures": [asdict(figure) for figure in figures]})
-    if any(figure.verdict == "missed" for figure in figures):
-        raise click.ClickException("A target was missed.")
+                subject = Subject(gateway.wait_until_ready(), arena.bridge, replica)
+                figures += [figure.shown() for figure in _CASES[name](subject)]
+    report.publish_figures(f"memory-{engine}", figures, f"Engine: {engine}.")
 
 
 if __name__ == "__main__":

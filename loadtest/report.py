@@ -7,7 +7,7 @@ import platform
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,32 @@ from loadtest.ratios import Outcome, Samples, Target
 
 RESULTS = Path(__file__).with_name("results")
 METRICS = {"rate": "req/s", "p50_ms": "median", "p99_ms": "p99"}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One measurement, with at most one bound."""
+
+    what: str
+    value: float
+    unit: str
+    under: float | None = None
+    at_least: float | None = None
+
+    @property
+    def cells(self) -> tuple[str, str, str, str]:
+        measured = (self.what, f"{self.value:,.1f} {self.unit}")
+        if self.under is not None:
+            target, met = f"under {self.under:,g}", self.value < self.under
+        elif self.at_least is not None:
+            target, met = f"at least {self.at_least:,g}", self.value >= self.at_least
+        else:
+            return (*measured, "", "")
+        return (*measured, target, "met" if met else "missed")
+
+    def shown(self) -> "Figure":
+        click.echo(": ".join(self.cells[:2]), err=True)
+        return self
 
 
 def number(value: float) -> str:
@@ -117,6 +143,17 @@ def publish(
     ]
     results = {"method": method, "samples": measured, "ratios": [asdict(o) for o in outcomes]}
     save(name, results).with_suffix(".md").write_text(text)
+
+
+def publish_figures(name: str, figures: Sequence[Figure], method: str) -> None:
+    """Print the table and save it beside the JSON. A missed target fails the command."""
+    lines = [figure.cells for figure in figures]
+    text = f"{machine()}. {method}\n\n{table(['Case', 'Measured', 'Target', 'Result'], lines)}"
+    click.echo(f"\n{text}")
+    results = {"method": method, "figures": [asdict(figure) for figure in figures]}
+    save(name, results).with_suffix(".md").write_text(text)
+    if any(line[-1] == "missed" for line in lines):
+        raise click.ClickException("A target was missed.")
 
 
 def require_right_answers(samples: Samples) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from loadtest import report
 from loadtest.clients import MeasurementError, Sample, parse_h2load, parse_wrk, percentile
+from loadtest.crowd import GAVE_UP, Answer, served_rate
 from loadtest.haproxy import count_sessions
 from loadtest.promises import Kill, charge
 from loadtest.ratios import Target, judge, judge_all
@@ -115,6 +116,17 @@ def test_only_what_ran_is_judged():
 )
 def test_numbers(value, text):
     assert report.number(value) == text
+
+
+def test_a_figure_is_judged_by_its_bound():
+    bounds = [{"under": 5}, {"under": 6}, {"at_least": 5}, {"at_least": 6}, {}]
+    verdicts = [report.Figure("", 5, "MB", **bound).cells[-1] for bound in bounds]
+    assert verdicts == ["missed", "met", "met", "missed", ""]
+
+
+def test_only_answers_served_within_the_window_count():
+    ends = [(200, 0.9), (200, 1), (503, 2), (GAVE_UP, 2), (200, 2.5), (200, 5)]
+    assert served_rate([Answer(status, 0, end, b"") for status, end in ends], 1, 5) == 0.5
 
 
 @pytest.mark.parametrize(
