@@ -87,12 +87,12 @@ def test_time_is_split_between_queue_and_replica(watched, http):
     before = [seconds(phase) for phase in phases]
     with ThreadPoolExecutor() as pool, Connection(watched.port) as first:
         # It holds the only slot until its body is complete.
-        first.post("/single", b"a", length=2)
+        first.post("/single", b"a", length=1_000_001)
         eventually(lambda: metric(watched, "ray_serve_num_ongoing_requests_at_replicas") == 1)
         second = pool.submit(http.get, f"{watched.url}/single?sleep=0.1")
         eventually(lambda: metric(watched, "ray_serve_deployment_queued_queries") == 1)
         time.sleep(0.3)
-        assert first.send(b"b").answer().status == 200
+        assert first.send(bytes(1_000_000)).answer().status == 200
     whole, queue, replica, rest = (seconds(p) - b for p, b in zip(phases, before, strict=True))
 
     assert queue >= 0.3

@@ -65,6 +65,15 @@ def trouble(troubled, gateway, http):
         yield cause
 
 
+def wait_for_data(prometheus, queries, trouble):
+    def all_answer():
+        trouble()
+        assert [query for query in queries if not prometheus.query(query)] == []
+        return True
+
+    eventually(all_answer, interval=0.5)
+
+
 def active_alerts(prometheus):
     alerts = prometheus.get("alerts")["alerts"]
     return {alert["labels"]["alertname"]: alert["annotations"]["summary"] for alert in alerts}
@@ -76,13 +85,7 @@ def test_every_dashboard_query_has_data(prometheus, trouble):
         if variable["type"] == "query":
             series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
             queries.append(f"{filled(series)} unless on ({label}) vector(1)")
-
-    def all_answer():
-        trouble()
-        assert [query for query in queries if not prometheus.query(query)] == []
-        return True
-
-    eventually(all_answer, interval=0.5)
+    wait_for_data(prometheus, queries, trouble)
 
 
 def test_rays_own_panels_have_data(prometheus, trouble):
@@ -98,13 +101,7 @@ def test_rays_own_panels_have_data(prometheus, trouble):
         if ours.search(target.expr)
     ]
     assert len(queries) > 10
-
-    def all_answer():
-        trouble()
-        assert [query for query in queries if not prometheus.query(query)] == []
-        return True
-
-    eventually(all_answer, interval=0.5)
+    wait_for_data(prometheus, queries, trouble)
 
 
 def test_alerts_notice_the_trouble_and_nothing_else(prometheus, trouble):

@@ -1,6 +1,5 @@
 """Headless Chromium, driven over its DevTools protocol. It can reach only loopback."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -28,7 +27,7 @@ class Browser(Process):
         tab = httpx.put(f"http://127.0.0.1:{port}/json/new", trust_env=False, timeout=60).json()
         self._stack = contextlib.ExitStack()
         self._socket = self._stack.enter_context(
-            connect(tab["webSocketDebuggerUrl"], max_size=None, open_timeout=60)
+            connect(tab["webSocketDebuggerUrl"], max_size=None, max_queue=None, open_timeout=60)
         )
         for domain in ("Log", "Runtime", "Network"):
             self.call(f"{domain}.enable")
@@ -51,10 +50,3 @@ class Browser(Process):
 
     def heard(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
-
-    def screenshot(self, path, width=1100):
-        size = {"width": width, "deviceScaleFactor": 1, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", height=100, **size)
-        height = self.evaluate("document.documentElement.scrollHeight")
-        self.call("Emulation.setDeviceMetricsOverride", height=height, **size)
-        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
