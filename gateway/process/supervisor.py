@@ -35,6 +35,9 @@ class WorkerChild(Child):
             f"worker {number}", [orders["listener"], orders["buckets"]], TOKEN_VARIABLES
         )
         self._environment.setdefault("GRPC_VERBOSITY", "ERROR")
+        # Otherwise glibc returns each large body's pages to the kernel, and faults them in again.
+        self._environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
+        self._environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(16 * 2**20))
         self._number = number
         self._coordinator = coordinator
         self._orders = orders

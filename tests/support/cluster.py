@@ -45,6 +45,7 @@ def scratch_environment(home, **variables):
         "RAY_TMPDIR": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_raylet_start_wait_time_s": "120",
         # Workers that nobody asked for cost seconds on a small machine.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
@@ -59,7 +60,9 @@ class Cluster:
         # Short, because Ray keeps Unix sockets under it.
         self.home = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-        self.env = scratch_environment(self.home, **token | (env or {}))
+        # On a busy machine, Serve would kill a proxy that is still starting.
+        patience = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+        self.env = scratch_environment(self.home, **token | patience | (env or {}))
         self.host, self.netns = host, netns
         self.address = f"{host}:{port or free_port()}"
         self.proxy_port, self.proxy_grpc_port = free_port(), free_port()
@@ -68,8 +71,12 @@ class Cluster:
         self.nodes = []
         self._lock = threading.Lock()
         port = self.address.rpartition(":")[2]
-        head = ["--head", f"--port={port}", "--include-dashboard=false", *arguments]
-        self.head = self._start_node(head, host, netns)
+        head = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor", *arguments]
+        try:
+            self.head = self._start_node(head, host, netns)
+        except BaseException:
+            shutil.rmtree(self.home, ignore_errors=True)
+            raise
         self._start_driver()
 
     def __enter__(self):
@@ -126,21 +133,33 @@ class Cluster:
 
         eventually(settled, 120, 0.25)
 
+    def demand(self, app, deployment):
+        """The requests that Serve's autoscaler believes to be queued or running."""
+        return self.in_controller(_demand, app, deployment)
+
     def stop(self):
         self._connection.close()
         for process in (self._driver, *reversed(self.nodes)):
             process.stop()
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def _start_node(self, arguments, host, netns):
+    def _start_node(self, arguments, host, netns, attempts=3):
         command = [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
             *(f"--node-ip-address={host}", "--num-cpus=16", "--object-store-memory=200000000"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *arguments,
         ]
-        node = Process(command, self.home / f"node-{len(self.nodes)}.log", self.env, netns)
-        node.wait_for(lambda: "Ray runtime started" in node.log)
+        log = self.home / f"node-{len(self.nodes)}.log"
+        log.unlink(missing_ok=True)
+        node = Process(command, log, self.env, netns)
+        try:
+            node.wait_for(lambda: "Ray runtime started" in node.log)
+        except RuntimeError:
+            # On a busy machine, Ray gives up on its own agents after 15 s.
+            if attempts == 1:
+                raise
+            return self._start_node(arguments, host, netns, attempts - 1)
         self.nodes.append(node)
         return node
 
@@ -185,6 +204,13 @@ def _in_actor(name, function, arguments):
     import ray
 
     return ray.get(ray.get_actor(name, "serve").__ray_call__.remote(function, *arguments))
+
+
+def _demand(controller, app, deployment):
+    from ray.serve._private.common import DeploymentID
+
+    manager = controller.autoscaling_state_manager
+    return manager.get_total_num_requests_for_deployment(DeploymentID(deployment, app))
 
 
 def _replicas(app, state):

@@ -10,6 +10,7 @@ from typing import Any
 
 from .agent import Agent
 from .host import Host, missing_names
+from .llm_call import server_in
 
 _agents: dict[tuple[bool, Any], Agent] = {}
 
@@ -42,6 +43,7 @@ def _ensure_agent(replica: Any, orders: Mapping[str, Any]) -> int:
     agent = _agents.get(variant)
     if agent is None or agent.removed:
         host = Host(replica)
+        server_in(host)  # raises if this is a model server whose private names have moved
         sock = _listen(orders["host"], orders["ports"])
         agent = _agents[variant] = Agent(host, sock, orders["identity"])
     agent.renew(orders["keys"], orders["lease"])
