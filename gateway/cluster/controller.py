@@ -35,6 +35,7 @@ class View:
     routes: dict[Key, Any] | None = None  # Serve's EndpointInfo, by ingress deployment
     replicas: dict[Key, list[Any]] = field(default_factory=dict)  # Serve's RunningReplicaInfo
     unavailable: set[Key] = field(default_factory=set)
+    is_shut_down: bool = False  # no controller exists, not even one that is restarting
     configs: dict[Key, Any] = field(default_factory=dict)  # Serve's DeploymentConfig
     # From `describe_cluster`, and under "deployments" from `describe_deployments`.
     description: dict[str, Any] = field(default_factory=dict)
@@ -90,13 +91,17 @@ class ControllerWatch:
                 await self._describe()
                 await self._list_deployments()
                 self._connected.set()
+                self.view.is_shut_down = False
                 self._on_layout()
                 last_problem = ""
                 await self._describe_often()
             except RayTaskError as error:
                 level, problem = logging.ERROR, f"Cannot question Serve: {error.cause!r}"
-            except (ValueError, RayError):
+            except (ValueError, RayError) as error:
                 level, problem = logging.INFO, "Waiting for Serve to start on this cluster."
+                if isinstance(error, ValueError) and not self.view.is_shut_down:
+                    self.view.is_shut_down = True
+                    self._on_layout()
             except Exception as error:
                 level, problem = logging.ERROR, f"Cannot follow Serve: {error!r}"
             if problem != last_problem:

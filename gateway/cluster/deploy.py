@@ -59,10 +59,10 @@ def _import(target: str) -> Any:
         module = importlib.import_module(module_name)
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        if not f"{module_name}.".startswith(f"{missing}."):
-            traceback.print_exc()
-            remedy = "correct the error above"
-        raise UserError(f"Cannot load {target} ({error}); {remedy}.") from None
+        if f"{module_name}.".startswith(f"{missing}."):
+            raise UserError(f"Cannot load {target} ({error}); {remedy}.") from None
+        traceback.print_exc()
+        raise UserError(f"Cannot import {module_name}; correct the error above.") from None
     try:
         return serve_api.call_user_app_builder_with_args_if_necessary(getattr(module, name), {})
     except (AttributeError, TypeError, ValueError) as error:
@@ -79,7 +79,7 @@ def _deploy_application(target: str, application: Any) -> None:
     try:
         serve.run(application)
     except (RuntimeError, RayServeException) as error:
-        raise _failure(target, str(error)) from None
+        raise _failure(target, str(error), serve.status().applications.get("default")) from None
 
 
 def _deploy_config(config: Any, taken_ports: Collection[int]) -> None:
@@ -114,12 +114,14 @@ def _wait_until_running(names: set[str]) -> None:
         time.sleep(0.2)
         for name, overview in serve.status().applications.items():
             if name in names and overview.status == "DEPLOY_FAILED":
-                reasons = [deployment.message for deployment in overview.deployments.values()]
-                raise _failure(name, "\n".join(filter(None, [overview.message, *reasons])))
+                raise _failure(name, overview.message, overview)
             if overview.status == "RUNNING":
                 names.discard(name)
 
 
-def _failure(name: str, details: str) -> UserError:
-    print(details.rstrip(), file=sys.stderr)
+def _failure(name: str, summary: str, overview: Any) -> UserError:
+    """A deployment's status holds its constructor's traceback."""
+    deployments = overview.deployments.values() if overview else ()
+    for text in filter(None, [summary, *(deployment.message for deployment in deployments)]):
+        print(text.rstrip(), file=sys.stderr)
     return UserError(f"{name} failed to deploy; correct the error above.")

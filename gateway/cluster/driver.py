@@ -1,4 +1,4 @@
-"""The bridge's process. Ray ends a driver whose raylet dies, so this is always someone's child."""
+"""The bridge's process. A Ray driver cannot outlive its node, so this is always someone's child."""
 
 import logging
 

@@ -97,6 +97,7 @@ class Installer:
 
     async def _keep(self, key: Key, installation: Installation) -> None:
         replica_id = installation.info.replica_id.unique_id
+        reachable = True
         while True:
             try:
                 result = await self._install(installation)
@@ -104,11 +105,14 @@ class Installer:
                 result = {"error": repr(error.cause)}
             except (RayError, ValueError) as error:
                 # Most likely the replica has died, and is about to leave the table.
-                logger.info("Could not reach replica %s: %s", replica_id, type(error).__name__)
+                if reachable:
+                    logger.info("Could not reach replica %s: %s", replica_id, type(error).__name__)
+                reachable = False
                 await asyncio.sleep(1)
                 continue
             except Exception as error:
                 result = {"error": repr(error)}
+            reachable = True
             outcome = (result.get("port"), result.get("error"))
             if outcome != (installation.port, installation.error):
                 installation.port, installation.error = outcome

@@ -1,5 +1,7 @@
 """Joins a Ray cluster, or starts a local one, with errors that say what to do."""
 
+import asyncio
+import contextlib
 import logging
 import math
 import os
@@ -18,15 +20,27 @@ from gateway.settings import ClusterSettings
 
 logger = logging.getLogger(__name__)
 
+_SETTINGS_FRAME = b"\x04"
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
+
 
 def find_cluster(address: str) -> str | None:
     """The address of a cluster that answers now."""
     try:
         found: str = services.canonicalize_bootstrap_address(address) or address
-        socket.create_connection(addresses.split(found), timeout=2).close()
+        with socket.create_connection(addresses.split(found), timeout=2) as sock:
+            # Ray would try for minutes to join a dashboard's or a proxy's port.
+            return found if uses_tls() or _speaks_http2(sock) else None
     except (OSError, ValueError):
         return None
-    return found
+
+
+def _speaks_http2(sock: socket.socket) -> bool:
+    sock.sendall(_HTTP2_GREETING)
+    try:
+        return sock.recv(9)[3:4] == _SETTINGS_FRAME
+    except TimeoutError:
+        return True  # A busy GCS, most likely; a web server would have complained.
 
 
 def join(settings: ClusterSettings) -> None:
@@ -44,7 +58,8 @@ def join(settings: ClusterSettings) -> None:
         )
         if address := find_cluster(wanted):
             try:
-                _init(address=address, log_to_driver=settings.deploy is not None)
+                with chatter.held_back():
+                    _init(address=address, log_to_driver=settings.deploy is not None)
                 return
             except ConnectionError as error:
                 # Also what a cluster looks like while it starts.
@@ -73,6 +88,8 @@ def start_local() -> None:
     # This keeps every process on loopback. Ray has read it here already, and its children will.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
+    # A small machine that is starting everything at once needs longer than Serve expects.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     _init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
 
 
@@ -90,14 +107,40 @@ def _check_address(address: str) -> None:
 
 
 def describe_node() -> dict[str, Any]:
-    node_id = ray.get_runtime_context().get_node_id()
-    labels = {node["NodeID"]: node["Labels"] for node in ray.nodes()}.get(node_id, {})
+    node = _own_node()
+    labels = node["Labels"]
     return {
         "cluster": ray._private.worker.global_worker.node.session_name,
         "ray": ray.__version__,
-        "node": node_id,
+        "node": node["NodeID"],
         "zone": labels.get("ray.io/availability-zone") or labels.get("ray.io/availability_zone"),
     }
+
+
+def raylet_address() -> tuple[str, int]:
+    node = _own_node()
+    return node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+async def wait_for_raylet_to_end(address: tuple[str, int]) -> None:
+    """Ray leaves a driver running for good if a new cluster answers at its old one's address."""
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(*address)
+            with contextlib.closing(writer):
+                # The raylet hangs up when it ends, and also when it tires of our silence.
+                while await reader.read(4096):
+                    pass
+        except ConnectionRefusedError:
+            return
+        except OSError as error:
+            logger.debug("The connection to the raylet broke: %s", error)
+        await asyncio.sleep(0.2)
+
+
+def _own_node() -> Any:
+    node_id = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == node_id)
 
 
 def uses_tls() -> bool:

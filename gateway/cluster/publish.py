@@ -24,7 +24,9 @@ def may_sleep(config: Any) -> bool:
 
 def deployment_records(view: View, key: Key, agents: Mapping[str, Installation]) -> Records:
     """One deployment's record, and one for each replica that has an agent."""
-    deployment: dict[str, Any] = {"available": key not in view.unavailable}
+    # Without a controller, no replica will come for a request that waits.
+    hopeless = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
+    deployment: dict[str, Any] = {"available": not hopeless}
     records: Records = {("deployment", key): deployment}
     config = view.configs.get(key)
     if config is None:

@@ -2,20 +2,24 @@
 
 import asyncio
 import dataclasses
+import logging
 import os
 import signal
 import socket
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
+from ray import serve
 
 from gateway.cluster import deploy, join
 from gateway.cluster.bridge import Bridge
 from gateway.process import parent
 from gateway.settings import ClusterSettings
 from gateway.telemetry import logs
+
+logger = logging.getLogger(__name__)
 
 
 def run(orders: Mapping[str, Any]) -> None:
@@ -46,15 +50,27 @@ def _join_and_deploy(settings: ClusterSettings, orders: Mapping[str, Any]) -> bo
 
 async def _serve(settings: ClusterSettings, orders: Mapping[str, Any], own_cluster: bool) -> None:
     bridge = Bridge(settings, orders["tokens"], join.describe_node())
+    orphaned = asyncio.create_task(join.wait_for_raylet_to_end(join.raylet_address()))
     serving = asyncio.create_task(bridge.serve(socket.socket(fileno=orders["listener"])))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     channel = await parent.connect(orders)
     channel.start(lambda _: None, lambda: signal.raise_signal(signal.SIGTERM))
     channel.send({"type": "started", "own_cluster": own_cluster})
-    await asyncio.wait([serving])
+    await asyncio.wait([serving, orphaned], return_when=asyncio.FIRST_COMPLETED)
+    if orphaned.done():
+        logger.error("This Ray node has stopped.")
+        _exit(1)
     if not serving.cancelled():
-        serving.result()
-    # Here, because the loop's own clean-up would wait for threads that are blocked in Ray.
+        logger.error("The bridge failed.", exc_info=serving.exception())
+        _exit(1)
+    if own_cluster:
+        serve.shutdown()  # so that the application's own clean-up runs
     ray.shutdown()
+    _exit(0)
+
+
+def _exit(code: int) -> NoReturn:
+    """An orderly exit would wait for threads that are blocked in Ray."""
     logs.flush()
-    os._exit(0)
+    sys.stdout.flush()
+    os._exit(code)

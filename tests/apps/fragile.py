@@ -1,5 +1,7 @@
 """Probes that start slowly, fail to start, scale by themselves, or lose an actor."""
 
+import itertools
+import sys
 import time
 from pathlib import Path
 
@@ -43,3 +45,27 @@ class Fragile(Probe):
 class _Helper:
     def work(self):
         time.sleep(60)
+
+
+# For `Cluster.in_replica`.
+
+
+def shut_out(actor):
+    """Have the replica's agents turn down every new link, and note when each was tried."""
+    actor.knocks = []
+    for agent in _agents():
+        agent._listener._keys = lambda: actor.knocks.append(time.monotonic()) or []
+
+
+def let_in(_actor):
+    for agent in _agents():
+        agent._listener._keys = lambda agent=agent: agent._keys
+
+
+def gaps_between_knocks(actor):
+    return [later - earlier for earlier, later in itertools.pairwise(list(actor.knocks))]
+
+
+def _agents():
+    installers = [m for name, m in sys.modules.copy().items() if name.endswith(".agent.install")]
+    return [agent for installer in installers for agent in installer._agents.values()]

@@ -91,7 +91,9 @@ def test_every_other_private_attribute_is_still_in_rays_source():
     attributes = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
     ours = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
     used = {node.attr for node in attributes if is_private(node.attr)} - ours
-    used -= {"_get_running_loop", "_method_handlers"}  # asyncio's and grpcio's
+    used -= {"_exit", "_get_running_loop", "_method_handlers"}  # of os, asyncio and grpcio
+    if ray.__version__.startswith("2.55."):
+        used.discard("_get_connector_backend")  # the agent looks before it uses this one
     root = Path(ray.__file__).parent
     files = [*root.glob("serve/*.py"), *root.glob("serve/_private/*.py")]
     files += root.glob("llm/_internal/serve/**/*.py")

@@ -1,17 +1,14 @@
 """Replicas are updated, killed and cut off while requests keep coming."""
 
 import contextlib
-import itertools
 import os
 import signal
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
-from tests.apps.fragile import fragile
+from tests.apps.fragile import fragile, gaps_between_knocks, let_in, shut_out
 from tests.support.load import Load
 from tests.support.process import eventually
 
@@ -76,21 +73,8 @@ def test_a_briefly_empty_replica_list_fails_no_request(cluster, url, replicas):
 def test_a_replica_that_cannot_be_reached_is_ejected_for_a_growing_time(
     cluster, start_gateway, replicas
 ):
-    def agent_of():
-        (install,) = [m for n, m in sys.modules.copy().items() if n.endswith(".agent.install")]
-        return next(iter(install._agents.values()))
-
-    def shut_out(actor):
-        agent, actor.knocks = agent_of(), []
-        agent._listener._keys = lambda: actor.knocks.append(time.monotonic()) or []
-
-    def let_in(_actor):
-        agent = agent_of()
-        agent._listener._keys = lambda: agent._keys
-
     def gaps(replica):
-        knocks = cluster.in_replica(replica, lambda actor: actor.knocks)
-        return [later - earlier for earlier, later in itertools.pairwise(knocks)]
+        return cluster.in_replica(replica, gaps_between_knocks)
 
     first, last = replicas
     cluster.in_replica(first, shut_out)
@@ -104,6 +88,20 @@ def test_a_replica_that_cannot_be_reached_is_ejected_for_a_growing_time(
     finally:
         cluster.in_replica(first, let_in)
     assert load.failures == []
+
+
+def test_the_last_replica_is_never_given_up(cluster, start_gateway, http):
+    (only,) = cluster.replicas("probe")
+    gateway = start_gateway()
+    with ThreadPoolExecutor() as pool:
+        cluster.in_replica(only, shut_out)
+        try:
+            request = pool.submit(http.post, f"{gateway.url}/probe")
+            # Growing ejections would need minutes for so many.
+            eventually(lambda: len(cluster.in_replica(only, gaps_between_knocks)) > 15, 30, 0.25)
+        finally:
+            cluster.in_replica(only, let_in)
+        assert request.result().status_code == 200
 
 
 def test_a_killed_replica_costs_only_what_it_had_started(cluster, start_gateway, replicas, http):

@@ -1,10 +1,12 @@
 """A gateway that is there before its cluster, and still there after it."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from loadtest.haproxy import HaproxyMode
 from tests.apps.fragile import QUICK_SCALING, fragile
 from tests.apps.probe import probe
 from tests.support.cluster import Cluster, free_port, scratch_environment, scratch_home
@@ -15,7 +17,6 @@ from tests.support.process import eventually
 pytestmark = pytest.mark.slow
 
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-same-for-both-clusters"}
-HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
 
 
 def probes(gateway):
@@ -52,9 +53,11 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
 
 @pytest.mark.needs("haproxy")
 def test_it_serves_and_scales_in_haproxy_mode():
-    with Cluster(HAPROXY) as cluster, Gateway(cluster.home, cluster=cluster) as gateway:
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env))
+        gateway = stack.enter_context(Gateway(cluster.home, cluster=cluster))
         scaling = QUICK_SCALING | {"max_replicas": 2}
-        cluster.start_serve().deploy(model=fragile(autoscaling_config=scaling))
+        cluster.start_serve(servicers=()).deploy(model=fragile(autoscaling_config=scaling))
         assert cluster.head.descendants("haproxy")
         gateway.wait_until_ready()
         with Load(f"{gateway.url}/model?sleep=0.5", clients=8, timeout=120) as load:

@@ -1,6 +1,7 @@
 """`gateway run` with something to deploy, from a user's own folder."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,9 @@ class Model:
     def __call__(self):
         return self.answer
 
+    def __del__(self):
+        open("cleaned-up", "w").close()
+
 app = Model.bind(1)
 broken = Model.bind(0)
 """
@@ -58,7 +62,7 @@ def test_a_serve_file_is_deployed_and_its_output_shown(home):
         assert httpx.get(f"{gateway.url}/shop", trust_env=False).text == "42"
         for line in ("printed by the model", "logged by the model"):
             eventually(lambda: line in gateway.log)  # noqa: B023
-        assert "ServeController" not in gateway.log
+        assert not re.search(r"INFO .* (controller|proxy) ", gateway.log), gateway.log
 
         children = gateway.descendants()
         gateway.popen.kill()
@@ -69,7 +73,6 @@ def test_a_serve_file_is_deployed_and_its_output_shown(home):
 def test_a_failing_constructor_shows_its_traceback(home, target):
     with run(home, target) as gateway:
         assert gateway.wait(180) == 1
-        print(gateway.log)
         assert "self.answer = 42 // weights" in gateway.log
         assert "ZeroDivisionError" in gateway.log
         assert gateway.log.endswith("failed to deploy; correct the error above.\n")
@@ -100,9 +103,10 @@ def test_an_installed_gateway_runs_outside_the_checkout(venv, home, source):
         "command": [venv / "gateway"],
         "env": {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""},
     }
-    with run(home, "model:app", **outside) as gateway:
+    with run(home, "model:app", "--address", "local", **outside) as gateway:
         gateway.wait_for(lambda: "curl " in gateway.log, 240)
         assert httpx.get(gateway.url, trust_env=False).text == "42"
         assert "through Serve's proxy" not in gateway.log
         gateway.popen.terminate()
         assert gateway.wait() == 0
+        assert (home / "cleaned-up").exists()

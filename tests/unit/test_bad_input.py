@@ -2,6 +2,8 @@
 
 import logging
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -41,6 +43,15 @@ def test_no_cluster_at_the_address(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     gateway = Gateway(tmp_path, "--address", address, "--cluster-timeout", 0.1)
     assert last_words(gateway).startswith(f"No Ray cluster answers at {address}; start one")
+
+
+def test_a_web_server_at_the_address(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
+        threading.Thread(target=dashboard.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{dashboard.server_port}"
+        sentence = last_words(Gateway(tmp_path, "--address", address, "--cluster-timeout", 0.1))
+        dashboard.shutdown()
+    assert sentence.startswith(f"No Ray cluster answers at {address}")
 
 
 def test_an_application_that_is_not_there(tmp_path):

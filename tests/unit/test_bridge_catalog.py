@@ -108,6 +108,19 @@ def test_a_failed_deployment_is_unavailable_only_without_replicas():
     asyncio.run(scenario())
 
 
+def test_after_a_shutdown_no_request_waits_for_a_replica():
+    async def scenario():
+        catalog = catalog_of(2)
+        catalog.watch.view.replicas[FIRST] = []
+        catalog.watch.view.is_shut_down = True
+        catalog._layout_changed()
+        catalog.refresh()
+        assert not catalog.records["deployment", FIRST]["available"]
+        assert catalog.records["deployment", ("app1", "Model")]["available"]
+
+    asyncio.run(scenario())
+
+
 def test_a_renamed_ingress_keeps_its_application():
     async def scenario():
         catalog = catalog_of(1)

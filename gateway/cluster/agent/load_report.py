@@ -1,12 +1,15 @@
 """Load reports for Serve's autoscaler: running requests from agents, queued ones from bridges."""
 
+import asyncio
 import dataclasses
 import logging
 import time
 from collections import deque
 from typing import Any
 
-from ray.serve._private import common
+import ray
+from ray.exceptions import ActorDiedError
+from ray.serve._private import common, constants
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +30,7 @@ class LoadReport:
         self._samples: deque[Any] = deque(maxlen=1024)
         self._pushed_at = 0.0
         self._pending: Any = None
+        self._successor: Any = None  # of the controller that the caller knows
         self._told_of_load = False
 
     @property
@@ -56,9 +60,17 @@ class LoadReport:
                 return
             if error := self._pending.exception():
                 logger.warning("The Serve controller did not take a load report: %s", error)
+            if isinstance(error, ActorDiedError):
+                loop = asyncio.get_running_loop()
+                self._pending = loop.run_in_executor(None, self._find_successor)
+                return
         self._pushed_at, self._told_of_load = now, self._has_load()
+        controller = controller if self._successor is None else self._successor
         call = controller.record_autoscaling_metrics_from_handle.remote(self._build(now))
         self._pending = call.future()
+
+    def _find_successor(self) -> None:
+        self._successor = ray.get_actor(constants.SERVE_CONTROLLER_NAME, constants.SERVE_NAMESPACE)
 
     def _has_load(self) -> bool:
         return any(sample.value for sample in self._samples)

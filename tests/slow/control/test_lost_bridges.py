@@ -13,18 +13,6 @@ from tests.support.process import eventually
 pytestmark = pytest.mark.slow
 
 
-def demand(cluster, app):
-    """The requests that Serve's autoscaler believes to be queued or running."""
-
-    def ask(controller):
-        from ray.serve._private.common import DeploymentID
-
-        manager = controller.autoscaling_state_manager
-        return manager.get_total_num_requests_for_deployment(DeploymentID("Fragile", app))
-
-    return cluster.in_controller(ask)
-
-
 def test_a_failover_counts_no_request_twice(cluster, deploy, http, tmp_path):
     loaded = tmp_path / "loaded"
     deploy(waking=fragile(needs=loaded, autoscaling_config=QUICK_SCALING))
@@ -39,13 +27,15 @@ def test_a_failover_counts_no_request_twice(cluster, deploy, http, tmp_path):
         gateway.wait_until_ready()
         try:
             waiting = [pool.submit(http.post, f"{gateway.url}/waking") for _ in range(10)]
-            eventually(lambda: demand(cluster, "waking") == pytest.approx(10), interval=0.25)
+            eventually(
+                lambda: cluster.demand("waking", "Fragile") == pytest.approx(10), interval=0.25
+            )
             first.stop()
             eventually(lambda: f"following the bridge at {second.address}" in gateway.log)
             # For longer than the first bridge's last report would count.
             until, seen = time.monotonic() + 12, []
             while time.monotonic() < until:
-                seen.append(demand(cluster, "waking"))
+                seen.append(cluster.demand("waking", "Fragile"))
                 time.sleep(0.25)
             assert max(seen) == pytest.approx(10)
             assert seen[-1] == pytest.approx(10)

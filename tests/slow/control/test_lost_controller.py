@@ -86,12 +86,16 @@ def test_a_replaced_controller_is_followed(cluster, gateway, deploy):
         ray.kill(ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve"), no_restart=True)
         _set_global_client(None)
 
-    with Load(f"{gateway.url}/probe") as load:
+    deploy(busy=fragile(autoscaling_config={"look_back_period_s": 2, "metrics_interval_s": 0.5}))
+    gateway.wait_for_route("/busy")
+    with Load(f"{gateway.url}/busy?sleep=0.2") as load:
         cluster.call(kill_for_good)
-        load.wait_for_more(100)
+        load.wait_for_more(60)
         cluster.start_serve("Disabled")
         deploy(later=probe())
         gateway.wait_for_route("/later")
+        # The replica still holds the old controller's handle, and its load must reach the new one.
+        eventually(lambda: cluster.demand("busy", "Fragile") > 2, interval=0.5)
     assert load.failures == []
 
 
@@ -102,7 +106,9 @@ def test_serve_can_be_shut_down_and_started_again(cluster, gateway, http):
         serve.shutdown()
 
     cluster.call(shut_down)
-    gateway.wait_for_route("/probe", 404)
-    cluster.start_serve("Disabled").deploy(probe=probe("again"))
+    try:
+        eventually(lambda: status_of(f"{gateway.url}/probe") in (404, 503))
+    finally:
+        cluster.start_serve("Disabled").deploy(probe=probe("again"))
     gateway.wait_for_route("/probe")
     assert http.get(f"{gateway.url}/probe").json()["version"] == "again"

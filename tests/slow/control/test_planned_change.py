@@ -149,3 +149,15 @@ def test_two_versions_share_a_replica_and_the_unused_agent_leaves(cluster, gatew
     assert load.failures == []
     assert len(load.count("url")) == 2
     assert len(load.count("replica")) == 1
+
+
+def test_deploying_to_a_running_cluster_leaves_it_running(cluster, gateway):
+    try:
+        with Gateway(cluster.home, "examples.quickstart:app", cluster=cluster) as sidecar:
+            sidecar.wait_until_ready().wait_for_route("/count?to=1")
+            sidecar.send_signal(signal.SIGINT)
+            assert sidecar.wait() == 0
+            assert "WARNING" not in sidecar.log
+        gateway.wait_for_route("/count?to=1")
+    finally:
+        cluster.delete("default")
