@@ -60,9 +60,7 @@ class RayServer:
         if body.get("stream") and isinstance(options, dict) and not options.get("include_usage"):
             # For exact token counts. The chunk is dropped again before the client sees it.
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": False}
-        request = _REQUESTS[method].validate_python(body)
-        if method == "chat":
-            request = _sanitize_chat_completion_request(request)
+        request = _validate(method, body)
         handler = getattr(server, method)
         items: AsyncGenerator[Any, None] = await handler(request, RawRequestInfo(headers=headers))
         return items
@@ -74,6 +72,15 @@ class RayServer:
             if isinstance(candidate, ValidationError):
                 return invalid(candidate)
         return ModelError.yielded(get_response_for_error(error, request_id).error.model_dump())
+
+
+def _validate(method: str, body: Body) -> Any:
+    try:
+        request = _REQUESTS[method].validate_python(body)
+    except (TypeError, AttributeError, LookupError) as error:
+        # Some of vLLM's validators run before the types are checked, and trip over a wrong one.
+        raise ModelError(400, f"Invalid request: {error}", code="invalid_parameter") from error
+    return _sanitize_chat_completion_request(request) if method == "chat" else request
 
 
 class _TimedConnector:

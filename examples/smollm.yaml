@@ -1,0 +1,4 @@
+models:
+  - id: smollm
+    app: default
+    server: SmolLM

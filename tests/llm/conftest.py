@@ -1,0 +1,52 @@
+"""One cluster for the tests against the real ray.serve.llm. Each replica takes 20 s to start."""
+
+import pytest
+
+from tests.llm import apps
+from tests.llm.bucket import bucket
+from tests.support.cluster import Cluster
+from tests.support.gateways import Bridge, Gateway
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with (
+        bucket() as storage,
+        Cluster(env=storage | apps.OFFLINE, arguments=["--num-cpus=32"]) as cluster,
+    ):
+        yield cluster.start_serve()
+
+
+@pytest.fixture(scope="session")
+def bridge(cluster):
+    with Bridge(cluster) as bridge:
+        yield bridge
+        assert "Traceback" not in bridge.log
+
+
+@pytest.fixture(scope="session")
+def gateway(cluster, bridge):
+    """Starts before the applications, so it has to notice them."""
+    with Gateway(cluster.home, bridges=[bridge]) as gateway:
+        builders = {n: getattr(apps, n) for n in ("plain", "lora", "split", "guarded")}
+        cluster.call(_deploy, builders, timeout=900)
+        gateway.wait_until_ready().wait_for_apps(builders)
+        yield gateway
+        assert "Traceback" not in gateway.log
+
+
+def _deploy(builders):
+    from ray import serve
+
+    serve.run_many([serve.RunTarget(build(), name, f"/{name}") for name, build in builders.items()])
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return tmp_path / "journal"
+
+
+@pytest.fixture
+def gate(tmp_path):
+    yield tmp_path / "gate"
+    (tmp_path / "gate").touch()

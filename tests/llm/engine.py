@@ -1,0 +1,96 @@
+"""Engines for the real ray.serve.llm that run no model. They answer in the forms that vLLM does."""
+
+import asyncio
+import json
+
+from ray import serve
+from ray.llm._internal.serve.core.configs import openai_api_models as api
+
+from tests.apps import scripted
+
+DONE = "data: [DONE]\n\n"
+
+
+class ScriptedEngine:
+    """Follows tests.apps.scripted."""
+
+    def __init__(self, llm_config):
+        self._config = llm_config
+        self._adapters = set()
+
+    async def start(self):
+        if "kv_transfer_config" in self._config.engine_kwargs:
+            self._config.setup_engine_backend()
+
+    async def check_health(self):
+        pass
+
+    async def shutdown(self):
+        pass
+
+    def routing_stats(self):
+        return {}
+
+    async def resolve_lora(self, adapter):
+        self._adapters.add(adapter.model_id)
+
+    def chat(self, request, raw_request_info=None):
+        return self._run("chat", request, api.ChatCompletionResponse)
+
+    def completions(self, request, raw_request_info=None):
+        return self._run("completions", request, api.CompletionResponse)
+
+    def embeddings(self, request, raw_request_info=None):
+        return self._run("embeddings", request, api.EmbeddingResponse)
+
+    async def _run(self, method, request, response_class):
+        body = request.model_dump(exclude_unset=True)
+        body["model"] = request.model or self._config.model_id
+        if ":" in body["model"] and body["model"] not in self._adapters:
+            yield _error({"message": "Not loaded.", "type": "NotFoundError", "code": 404})
+            return
+        replica = serve.get_replica_context().replica_id.unique_id
+        wants_usage = (body.get("stream_options") or {}).get("include_usage")
+        begun = False
+        async for item in scripted.generate(method, body, replica=replica):
+            if "error" in item and not begun:
+                yield _error(item["error"])
+            elif not body.get("stream"):
+                yield response_class(**item)
+            elif "usage" not in item or wants_usage:
+                begun = True
+                yield f"data: {json.dumps(item)}\n\n"
+        if begun:
+            yield DONE
+
+
+class PacedEngine(ScriptedEngine):
+    """For the benchmark: `tokens` tokens, `gap` seconds apart, at the least cost."""
+
+    async def chat(self, request, raw_request_info=None):
+        common = {
+            "id": f"chatcmpl-{request.request_id}",
+            "object": "chat.completion.chunk",
+            "created": 1,
+            "model": request.model,
+        }
+
+        def event(**fields):
+            return f"data: {json.dumps(common | fields)}\n\n"
+
+        count, gap = request.model_extra["tokens"], request.model_extra["gap"]
+        token = event(choices=[{"index": 0, "delta": {"content": "word "}, "finish_reason": None}])
+        await asyncio.sleep(gap)
+        yield event(choices=[{"index": 0, "delta": {"role": "assistant", "content": ""}}])
+        yield token
+        for _ in range(count - 1):
+            await asyncio.sleep(gap)
+            yield token
+        if request.stream_options and request.stream_options.include_usage:
+            usage = {"prompt_tokens": 1, "completion_tokens": count, "total_tokens": count + 1}
+            yield event(choices=[], usage=usage)
+        yield DONE
+
+
+def _error(fields):
+    return api.ErrorResponse(error=api.ErrorInfo(**fields))

@@ -1,0 +1,41 @@
+"""examples/smollm.py, with its real model. The first run downloads 270 MB."""
+
+import openai
+import pytest
+
+from examples import smollm, smollm_client
+from tests.support.gateways import Gateway
+from tests.support.openai_client import sdk
+from tests.support.process import ROOT
+
+pytestmark = [pytest.mark.llm, pytest.mark.timeout(1200)]
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def weights():
+    """The cluster is offline, and has a home of its own."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshot_download(smollm.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    return {"HF_HUB_CACHE": HF_HUB_CACHE}
+
+
+def test_the_example_streams_a_chat(weights, cluster, bridge, capsys):
+    options = {"runtime_env": {"env_vars": weights}}
+    cluster.deploy({"default": "/"}, default=smollm.SmolLM.options(ray_actor_options=options).bind)
+    with Gateway(cluster.home, bridges=[bridge], config=ROOT / "examples/smollm.yaml") as gateway:
+        gateway.wait_until_ready().wait_for_apps(["default"])
+        capsys.readouterr()
+        smollm_client.main(QUESTION, gateway.url)
+        streamed = capsys.readouterr().out
+        assert "Paris" in streamed
+
+        create = sdk(gateway.url).chat.completions.create
+        whole = create(model="smollm", messages=[{"role": "user", "content": QUESTION}])
+        assert whole.choices[0].message.content + "\n" == streamed
+        with pytest.raises(openai.BadRequestError, match="messages"):
+            create(model="smollm", messages=[])
+    cluster.delete("default")
