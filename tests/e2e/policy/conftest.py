@@ -59,6 +59,7 @@ def encrypted_bridge(cluster, witnesses):
     """In the middle of a rotation, from the tests' usual token to a new one."""
     tokens = {"GATEWAY_TOKEN": "the-new-token", "GATEWAY_TOKEN_ALT": TOKEN}
     with Bridge(cluster, "--encrypt", env=tokens) as bridge:
+        bridge.wait_for(lambda: "Listening for gateways" in bridge.log)
         yield bridge
 
 
