@@ -111,6 +111,8 @@ class Trip:
             self._leave_queue()
             self._pool.withdraw(self)
         elif self._channel is not None:
+            if self._sent is not None:
+                self._pool.patience.abandoned(self.submitted_at, self.request.queue_seconds)
             # The slot stays taken until the handler has really stopped.
             self._channel.send((frames.CANCEL, self._stream_id, True))
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from gateway.routing.balancers.multiplex import Multiplexer
+from gateway.routing.patience import Patience
 from gateway.routing.picker import Hints, Picker
 from gateway.routing.queue import WaitQueue
 from gateway.routing.replica import Replica
@@ -46,6 +47,7 @@ class Pool:
         self.available = True
         self.replicas: dict[str, Replica] = {}
         self.queue = WaitQueue[Waiter]()
+        self.patience = Patience(site.clock)
         self._site = site
         self._waiting_pools = waiting_pools
         self._chosen_balance: str | None = None
@@ -112,9 +114,10 @@ class Pool:
 
     def granted(self, replica: Replica, more_room: bool) -> bool:
         """Use a slot that the replica holds for us. False means that it must be returned."""
-        used = bool(self.queue.size) and replica.usable
+        used = replica.usable and self._find_next()
         if used:
             replica.inflight += 1
+            self.patience.started()
             self.queue.pop().assigned(replica, True)
         if more_room or not used or not self.queue.size:
             replica.contended = False
@@ -181,9 +184,17 @@ class Pool:
             self._site.on_cold_start()
 
     def _dispatch(self) -> None:
-        while self.queue.size and (replica := self._pick(self.queue.peek())):
+        while self._find_next() and (replica := self._pick(self.queue.peek())):
             replica.inflight += 1
+            self.patience.started()
             self.queue.pop().assigned(replica, False)
+
+    def _find_next(self) -> bool:
+        """Dismiss those who would leave before their answer. Returns whether any waiter is left."""
+        while self.queue.size and self.patience.is_spent((first := self.queue.peek()).submitted_at):
+            self.queue.remove(first)
+            first.dismissed(Dismissal.WAITED_TOO_LONG)
+        return bool(self.queue.size)
 
     def _changed(self, replica: Replica) -> None:
         replica.refresh()
