@@ -1,6 +1,7 @@
 """Whether scarce slots stay busy, and what is served at ten times the capacity."""
 
 import asyncio
+import gc
 import json
 import time
 from collections import Counter
@@ -129,6 +130,8 @@ def main() -> None:
             stack.enter_context(start(config={"limits": {"max_queued": _SHORT_QUEUE}})),
         ]
         ports = [gateway.wait_until_ready().port for gateway in gateways]
+        # A pause in the clients would be taken for one in the gateway.
+        gc.disable()
         figures = uvloop.run(_measure(*ports))
     report.publish_figures("saturation", figures, f"Rates are over {_SECONDS} s.")
 
