@@ -1,8 +1,13 @@
-# GATEWAY_TOKEN=$(openssl rand -hex 32) docker compose -f deploy/compose/compose.yaml up --build
+# export GATEWAY_TOKEN=$(openssl rand -hex 32) RAY_AUTH_TOKEN=$(openssl rand -hex 32)
+# docker compose -f deploy/compose/compose.yaml up --build
 name: serve-gateway
 
 x-token: &token
   GATEWAY_TOKEN: ${GATEWAY_TOKEN:?set it to a random secret}
+
+x-ray-token: &ray-token
+  RAY_AUTH_MODE: token
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to another random secret}
 
 x-gateway: &gateway
   build: {context: ../.., target: slim}
@@ -19,6 +24,7 @@ services:
     image: &ray-image ${RAY_IMAGE:-rayproject/ray:2.61.0-py312}
     command: [sh, -c, "ray start --head --disable-usage-stats && exec serve run quickstart:app"]
     environment:
+      <<: *ray-token
       PYTHONPATH: /home/ray/app
     init: true
     ipc: shareable
@@ -35,7 +41,7 @@ services:
       args: {RAY_IMAGE: *ray-image}
     command: [bridge]
     environment:
-      <<: *token
+      <<: [*token, *ray-token]
       GATEWAY_CLUSTER_TIMEOUT: "0"
     network_mode: service:ray
     pid: service:ray
