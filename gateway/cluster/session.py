@@ -41,6 +41,8 @@ def _join_and_deploy(settings: ClusterSettings, orders: Mapping[str, Any]) -> bo
     if not ray.is_initialized():
         own_cluster = join.wants_local(settings.address)
         if own_cluster:
+            # Ray's dashboard agent would otherwise linger for minutes.
+            parent.guard_process_group()
             join.start_local()
         else:
             join.join(settings)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -30,6 +31,13 @@ def read_orders(role: str) -> dict[str, Any]:
         os.set_inheritable(descriptor, False)
     logs.configure(role)
     return orders
+
+
+def guard_process_group() -> None:
+    """Have all that this process starts killed when it ends, even if the supervisor is gone."""
+    closes_with_us, _ = os.pipe()
+    subprocess.Popen(["/bin/sh", "-c", f"read _; kill -9 -{os.getpid()}"], stdin=closes_with_us)
+    os.close(closes_with_us)
 
 
 async def connect(orders: Mapping[str, Any]) -> Channel:
