@@ -78,7 +78,7 @@ def main(rows: list[str], contenders: list[str], rounds: int, seconds: int, **ow
     with ExitStack() as stack:
         arena = Arena(stack, builders, [own["app_dir"]], stock_proxy="stock" in names)
         started = {name: arena.start(name) for name in names}
-        samples = take_turns(chosen, started, rounds, seconds)
+        samples, problems = take_turns(chosen, started, rounds, seconds)
 
     method = f"Medians of {rounds} rounds of {seconds} s."
     if "gateway" in started:
@@ -88,7 +88,7 @@ def main(rows: list[str], contenders: list[str], rounds: int, seconds: int, **ow
     report.publish("compare", samples, outcomes, titles, LABELS, method)
     if chart.draw(samples, chosen, picture := report.RESULTS / "compare.png"):
         click.echo(f"Wrote {picture}", err=True)
-    report.require_right_answers(samples)
+    report.require_right_answers(samples, problems)
 
 
 if __name__ == "__main__":

@@ -156,6 +156,8 @@ def publish_figures(name: str, figures: Sequence[Figure], method: str) -> None:
         raise click.ClickException("A target was missed.")
 
 
-def require_right_answers(samples: Samples) -> None:
+def require_right_answers(samples: Samples, problems: Sequence[str]) -> None:
     if failed := sum(sample.failed for rounds in samples.values() for sample in rounds):
-        raise click.ClickException(f"{failed} requests failed or got a wrong answer.")
+        problems = [*problems, f"{failed} requests failed or got a wrong answer."]
+    if problems:
+        raise click.ClickException("\n".join(problems))

@@ -24,7 +24,7 @@ from tests.support.gateways import Gateway
 
 _SECONDS = 5
 # Long enough for the queue to fill, and for the first clients to give up.
-_RAMP_SECONDS = 3
+_RAMP_SECONDS = 4
 _SHORT_QUEUE = 20
 
 

@@ -67,11 +67,11 @@ def main(rounds: int, seconds: int) -> None:
             "four": arena.gateway("--workers", 4),
             "uvicorn": arena.uvicorn(["fastapi"]),
         }
-        samples = take_turns(_ROWS, contenders, rounds, seconds)
+        samples, problems = take_turns(_ROWS, contenders, rounds, seconds)
     titles = {name: row.title for name, row in _ROWS.items()}
     method = f"Medians of {rounds} rounds of {seconds} s."
     report.publish("scaling", samples, judge_all(_TARGETS, samples), titles, _LABELS, method)
-    report.require_right_answers(samples)
+    report.require_right_answers(samples, problems)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 
+import click
+import grpc
+
 from loadtest import report
-from loadtest.clients import Sample
+from loadtest.clients import MeasurementError, Sample
 from loadtest.contenders import Contender
 from loadtest.ratios import Cell
 from loadtest.rows import Row
@@ -11,19 +14,26 @@ from loadtest.rows import Row
 
 def take_turns(
     rows: Mapping[str, Row], contenders: Mapping[str, Contender], rounds: int, seconds: int
-) -> dict[Cell, list[Sample]]:
+) -> tuple[dict[Cell, list[Sample]], list[str]]:
+    """Also returns what could not be measured. That is left out, and the rest goes on."""
     samples: dict[Cell, list[Sample]] = {
         (name, key): [] for name, row in rows.items() for key in contenders if key in row.contenders
     }
-    warm = set()
+    warm, problems = set(), []
     for turn in range(rounds):
         for name, row in rows.items():
-            keys = [key for key in contenders if key in row.contenders]
+            keys = [key for key in contenders if (name, key) in samples]
             for key in reversed(keys) if turn % 2 else keys:
-                if (kind := (key, type(row.load), row.load.apps)) not in warm:
-                    contenders[key].warm_up(row.load)
-                    warm.add(kind)
-                sample = contenders[key].measure(row.load, seconds)
-                samples[name, key].append(sample)
-                report.progress(f"{turn + 1}/{rounds} {name} {key}", sample)
-    return samples
+                try:
+                    if (kind := (key, type(row.load), row.load.apps)) not in warm:
+                        contenders[key].warm_up(row.load)
+                        warm.add(kind)
+                    sample = contenders[key].measure(row.load, seconds)
+                except (MeasurementError, grpc.RpcError) as error:
+                    del samples[name, key]
+                    problems.append(f"Could not measure {name} on {key}: {error}")
+                    click.echo(problems[-1], err=True)
+                else:
+                    samples[name, key].append(sample)
+                    report.progress(f"{turn + 1}/{rounds} {name} {key}", sample)
+    return samples, problems

@@ -1,5 +1,8 @@
 """The benchmarks' parsers and arithmetic, on which every published figure rests."""
 
+from types import SimpleNamespace
+
+import click
 import pytest
 
 from loadtest import report
@@ -9,6 +12,7 @@ from loadtest.haproxy import count_sessions
 from loadtest.promises import Kill, charge
 from loadtest.ratios import Target, judge, judge_all
 from loadtest.rows import ROWS, targets
+from loadtest.turns import take_turns
 from tests.support.load import Failure
 
 WRK = """Running 3s test @ http://127.0.0.1:8000/plain/noop
@@ -101,6 +105,26 @@ def test_bounds(rate, verdict):
 
 def test_fast_wrong_answers_meet_no_target():
     assert outcome(rounds(900, failed=1), rounds(1), "rate", 2).verdict == "wrong answers"
+
+
+def test_turns_alternate_and_go_on_without_a_contender_that_cannot_be_measured():
+    order = []
+
+    def contender(name):
+        def measure(_load, _seconds):
+            order.append(name)
+            if name == "haproxy" and len(order) > 3:
+                raise MeasurementError("not its fast path")
+            return rounds(100)[0]
+
+        return SimpleNamespace(warm_up=lambda _load: None, measure=measure)
+
+    contenders = {name: contender(name) for name in ("gateway", "stock", "haproxy")}
+    samples, problems = take_turns({"sse": ROWS["sse"]}, contenders, rounds=3, seconds=1)
+    assert " ".join(order) == "gateway stock haproxy haproxy stock gateway gateway stock"
+    assert {key: len(taken) for (_, key), taken in samples.items()} == {"gateway": 3, "stock": 3}
+    with pytest.raises(click.ClickException, match="sse on haproxy: not its fast path"):
+        report.require_right_answers(samples, problems)
 
 
 def test_only_what_ran_is_judged():
