@@ -31,9 +31,10 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-protos: .venv/has-dev
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --grpc_python_out=. \
-		$$(git ls-files '*.proto')
+# With the oldest grpcio that we support, so that the code loads on every later one.
+protos: $(BIN)/uv
+	$(BIN)/uv tool run --python 3.11 --from grpcio-tools==1.66.2 python -m grpc_tools.protoc \
+		-I. --python_out=. --grpc_python_out=. $$(git ls-files '*.proto')
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.10 \
@@ -53,9 +54,10 @@ INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]' ray==$(NEWEST_RAY)
 	touch $@
 
-# Older Rays cannot pickle an application of a recent FastAPI.
+# Older Rays fail with the newest FastAPI and protobuf, so those and their kin are not pinned here.
 .venv-ray-%/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	grep -v -E '^(fastapi|starlette)==' constraints.txt > $(@D)/constraints.txt
-	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' ray==$* 'fastapi<0.130'
+	grep -v -E '^(fastapi|starlette|proto|grpcio|google)' constraints.txt > $(@D)/constraints.txt
+	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' \
+		ray==$* 'fastapi<0.130' 'protobuf<7'
 	touch $@

@@ -5,7 +5,7 @@ import warnings
 
 from examples.catboost_grpc import regressor_pb2 as examples_dot_catboost__grpc_dot_regressor__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in examples/catboost_grpc/regressor_pb2_grpc.py depends on'
+        + f' but the generated code in examples/catboost_grpc/regressor_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class RegressorStub:
+class RegressorStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -41,7 +41,7 @@ class RegressorStub:
                 _registered_method=True)
 
 
-class RegressorServicer:
+class RegressorServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Predict(self, request, context):
@@ -66,7 +66,7 @@ def add_RegressorServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Regressor:
+class Regressor(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -5,7 +5,7 @@ import warnings
 
 from tests.apps import echo_pb2 as tests_dot_apps_dot_echo__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in tests/apps/echo_pb2_grpc.py depends on'
+        + f' but the generated code in tests/apps/echo_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class EchoStub:
+class EchoStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -56,7 +56,7 @@ class EchoStub:
                 _registered_method=True)
 
 
-class EchoServicer:
+class EchoServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Unary(self, request, context):
@@ -114,7 +114,7 @@ def add_EchoServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Echo:
+class Echo(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
