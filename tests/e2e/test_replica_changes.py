@@ -116,10 +116,11 @@ def test_a_killed_replica_costs_only_what_it_had_started(cluster, start_gateway,
     url = f"{gateway.url}/pair"
     with ThreadPoolExecutor(24) as pool, contextlib.ExitStack() as stack:
         stack.callback(http.get, f"{url}/open?name=kill")
-        streams = [
-            stack.enter_context(http.stream("GET", f"{url}/stream?count=2&pause=8"))
-            for _ in range(2)
-        ]
+        streams = {
+            tag: stack.enter_context(http.stream("GET", f"{url}/stream?pause=600&tag={tag}"))
+            for tag in ("first", "second")
+        }
+        (broken,) = [stream for tag, stream in streams.items() if started(doomed, tag)]
         posts = [pool.submit(http.post, f"{url}?gate=kill&tag=post") for _ in range(4)]
         eventually(lambda: started(doomed, "post") == started(survivor, "post") == 2)
         gets = [pool.submit(http.get, f"{url}?gate=kill&tag=get") for _ in range(20)]
@@ -140,5 +141,4 @@ def test_a_killed_replica_costs_only_what_it_had_started(cluster, start_gateway,
         assert sorted(post.result().status_code for post in posts) == [200, 200, 500, 500]
         assert sum(get.result().status_code == 200 for get in gets) == 10 + replayed
         with pytest.raises(httpx.TransportError):
-            for stream in streams:
-                stream.read()
+            broken.read()
