@@ -96,12 +96,12 @@ class Worker(Core):
         tls = self.config.tls
         self.pipeline.refusal = None
         if tls:
-            self._http.tls = server_context(tls.cert, tls.key, tls.client_ca)
+            self._http.use_tls(server_context(tls.cert, tls.key, tls.client_ca))
             self._grpc.set_certificates(tls)
         elif clusters_files and tls is None:
-            self._http.tls = server_context(*clusters_files, None)
+            self._http.use_tls(server_context(*clusters_files, None))
         else:
-            self._http.tls = None
+            self._http.use_tls(None)
 
 
 async def _run(orders: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.process import eventually
+from tests.support.process import eventually, settled
 from tests.support.raw import Connection
 
 pytestmark = pytest.mark.usefixtures("api")
@@ -86,6 +86,13 @@ def test_an_ordinary_slow_reader_holds_no_slot(each_engine, http):
         response = client.get(f"/single/stream?count=3&size={MIB}").begin()
         assert http.get(f"{each_engine.url}/single", timeout=20).status_code == 200
         assert len(response.read()) == 3 * MIB
+
+
+def test_all_responses_share_one_buffer(start_gateway, counts, tag):
+    limits = {"response_buffer": "1GiB", "total_response_buffer": "4MiB"}
+    with Connection(start_gateway(config={"limits": limits}).port, receive_buffer=4096) as client:
+        client.get(f"/probe/stream?count=100&size={MIB}&tag={tag}").begin()
+        assert settled(lambda: counts()[f"{tag} sent"]) < 20
 
 
 def test_connections_over_the_limit_wait_and_are_logged_once(start_gateway):

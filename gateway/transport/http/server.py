@@ -63,6 +63,13 @@ class HttpServer:
         self._listening = True
         self._tick()
 
+    def use_tls(self, context: ssl.SSLContext | None) -> None:
+        """A cluster's HTTPS is learnt with its table, and plaintext clients may have come first."""
+        if context is not None and self.tls is None:
+            for connection in list(self.connections):
+                connection.shut_down()
+        self.tls = context
+
     async def stop(self, timeout: float) -> None:
         """Stop listening, and give open requests `timeout` seconds."""
         self.draining = True

@@ -1,0 +1,28 @@
+import asyncio
+
+import pytest
+
+from gateway import addresses
+from gateway.certificates import server_context
+from gateway.config.schema import Limits
+from gateway.transport.budget import Budget
+from gateway.transport.engines.uvloop import UvloopEngine
+from gateway.transport.http.server import HttpServer
+from tests.support.authority import Authority
+from tests.unit.test_http_connection import Echo
+
+
+def test_a_plaintext_connection_does_not_outlive_the_start_of_tls(tmp_path):
+    async def run():
+        sock = addresses.listen("127.0.0.1", 0, "--port")
+        server = HttpServer(sock, UvloopEngine(), Echo, Budget(Limits()), lambda failure: None)
+        server.start()
+        reader, writer = await asyncio.open_connection(*sock.getsockname())
+        writer.write(b"GET /a HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"/a=")
+        server.use_tls(server_context(*Authority(tmp_path).issue("server"), None))
+        with pytest.raises(ConnectionResetError):
+            await asyncio.wait_for(reader.read(), 30)
+        await server.stop(0)
+
+    asyncio.run(run())
