@@ -54,11 +54,12 @@ _TARGETS.append(
 @click.option("--seconds", type=click.IntRange(1), default=3, help="Of each measurement.")
 def main(rounds: int, seconds: int) -> None:
     clients.require("wrk")
+    # The replicas outnumber the CPUs that the cluster claims to have.
+    options = {"max_ongoing_requests": _SLOTS, "ray_actor_options": {"num_cpus": 0}}
     builders: dict[str, Callable[[], Any]] = {
-        f"block-{count}": partial(apps.plain, num_replicas=count, max_ongoing_requests=_SLOTS)
-        for count in _COUNTS
+        f"block-{count}": partial(apps.plain, num_replicas=count, **options) for count in _COUNTS
     }
-    builders["fastapi"] = partial(apps.fastapi, num_replicas=2, max_ongoing_requests=_SLOTS)
+    builders["fastapi"] = partial(apps.fastapi, num_replicas=2, **options)
     click.echo(f"Starting {sum(_COUNTS) + 2} replicas", err=True)
     with ExitStack() as stack:
         arena = Arena(stack, builders, stock_proxy=False)
