@@ -59,8 +59,9 @@ async def _overload(default: int, short_queue: int) -> AsyncIterator[Figure]:
     peak, _ = await _loop(Caller(default, path), 8)
     yield Figure("Peak of 4 slots, 50 ms handler", peak, "a second")
     for what, caller in {
-        "clients wait": Caller(default, path),
+        # First, so that the gateway has learnt nothing from an earlier case's clients.
         "clients give up after 1 s": Caller(default, path, patience=1),
+        "clients wait": Caller(default, path),
         f"they give up, queue of {_SHORT_QUEUE}": Caller(short_queue, path, patience=1),
     }.items():
         start, seconds = time.monotonic() + _RAMP_SECONDS, _RAMP_SECONDS + _SECONDS
