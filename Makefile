@@ -54,10 +54,10 @@ INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]' ray==$(NEWEST_RAY)
 	touch $@
 
-# Older Rays fail with the newest FastAPI and protobuf, so those and their kin are not pinned here.
+# Older Rays fail with the newest FastAPI, protobuf and grpcio, so those are held back here.
 .venv-ray-%/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	grep -v -E '^(fastapi|starlette|proto|grpcio|google)' constraints.txt > $(@D)/constraints.txt
 	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' \
-		ray==$* 'fastapi<0.130' 'protobuf<7'
+		ray==$* 'fastapi<0.130' 'protobuf<7' 'grpcio<1.77'
 	touch $@

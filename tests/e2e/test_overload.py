@@ -40,9 +40,12 @@ def test_the_deployments_own_queue_limit_answers_as_serves_proxy(deploy, cluster
     refusals = []
     with holding_the_slot(gateway, "short"), contextlib.ExitStack() as stack:
         for port in (gateway.port, cluster.proxy_port):
-            clients = [stack.enter_context(Connection(port)).get("/short") for _ in range(2)]
-            (refused,), _, _ = select.select([client.sock for client in clients], [], [], 60)
-            answer = next(client for client in clients if client.sock is refused).answer()
+            # One at a time, because Serve 2.55 admits all that arrive together.
+            for _ in range(5):
+                client = stack.enter_context(Connection(port)).get("/short")
+                if select.select([client.sock], [], [], 1)[0]:
+                    break
+            answer = client.answer()
             refusals.append((answer.status, answer.body, answer.header("retry-after") or "1"))
         code = outcome(gateway.grpc, "Unary", Note(), [("application", "short")])[1]
     assert refusals[0] == refusals[1]
