@@ -55,9 +55,9 @@ INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 	touch $@
 
 # Older Rays fail with the newest FastAPI, protobuf and grpcio, so those are held back here.
-.venv-ray-%/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
+.venv-ray-%/has-dev: pyproject.toml constraints.txt Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	grep -v -E '^(fastapi|starlette|proto|grpcio|google)' constraints.txt > $(@D)/constraints.txt
 	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' \
-		ray==$* 'fastapi<0.130' 'protobuf<7' 'grpcio<1.77'
+		ray==$* $(if $(filter 2.55.%,$*),'fastapi<0.130') 'protobuf<7' 'grpcio<1.77'
 	touch $@

@@ -2,13 +2,18 @@
 
 import itertools
 import math
-from random import getrandbits
+import os
+from collections.abc import Iterator
 
 from gateway.policy import forwarded
 from gateway.policy.keys import NAME_HEADER
 from gateway.request import GRPC, Request
 
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
+
+_UUID = "........-....-4...-a...-............ "
+_HEX_DIGITS = b"0123456789abcdef" * 16
+_IDS_AT_ONCE = 128
 
 
 def _spellings(name: str) -> list[bytes]:
@@ -20,15 +25,20 @@ def _spellings(name: str) -> list[bytes]:
     ]
 
 
-def new_request_id() -> str:
-    """A version 4 UUID, several times faster than the uuid module makes one."""
-    text = f"{getrandbits(128):032x}"
-    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"
+def _request_ids() -> Iterator[str]:
+    """Version 4 UUIDs, made by the batch, which is many times faster than the uuid module."""
+    while True:
+        text = bytearray(os.urandom(_IDS_AT_ONCE * len(_UUID)).translate(_HEX_DIGITS))
+        for place, character in enumerate(_UUID):
+            if character != ".":
+                text[place :: len(_UUID)] = character.encode() * _IDS_AT_ONCE
+        yield from text.decode().split()
 
 
 class HeaderReader:
     def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
         self._proxies = proxies
+        self._ids = _request_ids()
         self._always_check_peer = proxies.strip_others
         both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
         both |= dict.fromkeys(_spellings(NAME_HEADER.decode()), _RESERVED)
@@ -79,7 +89,7 @@ class HeaderReader:
         if is_forwarded:
             self._proxies.apply(request)
         if not request.id:
-            request.id = new_request_id()
+            request.id = next(self._ids)
             if not is_grpc:
                 request.headers.append((b"x-request-id", request.id.encode()))
 

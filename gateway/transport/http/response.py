@@ -82,11 +82,12 @@ class ResponseEncoder:
             line = _lines.get(header)
             if line is None:
                 name, value = header
-                if name.lower() in _FRAMING:
-                    self._note_framing(name.lower(), value)
+                if name == b"x-request-id" and not _BAD_VALUE.search(value):
+                    line = b"x-request-id: %s\r\n" % value
+                elif (lower := name.lower()) in _FRAMING:
+                    self._note_framing(lower, value)
                     continue
-                line = header_line(name, value)
-                if name != b"x-request-id" and len(line) < 256:
+                elif len(line := header_line(name, value)) < 256:
                     if len(_lines) >= _MAX_CACHED:
                         _lines.clear()
                     _lines[header] = line
@@ -94,9 +95,9 @@ class ResponseEncoder:
 
     def _note_framing(self, name: bytes, value: bytes) -> None:
         if name == b"content-length":
-            valid = value.strip().isdigit() and len(value) < 20
-            if not valid or self._remaining not in (None, int(value)):
+            length = int(value) if value.strip().isdigit() and len(value) < 20 else None
+            if length is None or self._remaining not in (None, length):
                 raise BadResponse("the Content-Length is not one number")
-            self._remaining = int(value)
+            self._remaining = length
         elif name == b"connection" and b"close" in value.lower():
             self.keep_alive = False
