@@ -1,5 +1,6 @@
 """The gRPC listener. Its methods come from the table, and change without a restart."""
 
+import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from gateway.transport.budget import Budget
 from gateway.transport.grpc.builtin import BuiltinServices, Directory
 from gateway.transport.grpc.call import GrpcCall, make_request
 
+# A grpcio server takes up one new call in each round trip to its polling thread. With the
+# connections spread over several, calls arrive in batches and share their writes to the link.
+_SERVERS = 8
+
 
 class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, handler: Handler, directory: Directory, budget: Budget) -> None:
         self._handler = handler
         self._directory = directory
         self._budget = budget
-        self._server: Any = None
+        self._servers: list[Any] = []
         self._certificates: Any = None
         self._wants_client_certificate = False
         self._handlers: dict[str, Any] = {}
@@ -44,6 +49,7 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
         limits = self._budget.limits
         options = {
             "grpc.so_reuseport": 1,
+            "grpc.enable_channelz": 0,
             "grpc.max_receive_message_length": limits.max_grpc_message,
             "grpc.max_send_message_length": limits.max_grpc_message,
             "grpc.max_metadata_size": limits.max_header_bytes,
@@ -53,22 +59,27 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.min_ping_interval_without_data_ms": 10_000,
         }
-        self._server = grpc.aio.server(handlers=[self], options=list(options.items()))
+        for _ in range(_SERVERS):
+            server = grpc.aio.server(handlers=[self], options=list(options.items()))
+            self._listen(server, address)
+            await server.start()
+            self._servers.append(server)
+
+    async def stop(self, timeout: float) -> None:
+        """Send GOAWAY, and give open calls `timeout` seconds."""
+        await asyncio.gather(*(server.stop(timeout) for server in self._servers))
+
+    def _listen(self, server: Any, address: str) -> None:
         try:
             if self._certificates is None:
-                self._server.add_insecure_port(address)
+                server.add_insecure_port(address)
             else:
                 credentials = grpc.dynamic_ssl_server_credentials(
                     self._certificates, lambda: self._certificates, self._wants_client_certificate
                 )
-                self._server.add_secure_port(address, credentials)
+                server.add_secure_port(address, credentials)
         except RuntimeError:
             raise UserError(f"Cannot listen on {address}; choose another --grpc-port.") from None
-        await self._server.start()
-
-    async def stop(self, timeout: float) -> None:
-        """Send GOAWAY, and give open calls `timeout` seconds."""
-        await self._server.stop(timeout)
 
     def service(self, handler_call_details: Any) -> Any:
         handler = self._handlers.get(handler_call_details.method)
