@@ -1,10 +1,12 @@
 """Deployments that the link cannot carry."""
 
+from fastapi import FastAPI
+from ray import serve
 from ray.serve.request_router import RequestRouter
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from tests.apps.probe import Probe
+from tests.apps.probe import Probe, deployment, probe
 
 
 class FirstByNameRouter(RequestRouter):
@@ -24,3 +26,22 @@ class WithMovedInternals(Probe):
 
 def middlewares():
     return [Middleware(TrustedHostMiddleware, allowed_hosts=["known", "127.0.0.1"])]
+
+
+def with_ingress_request_router():
+    """HAProxy asks the router about each POST, and it adds a header to show that."""
+    api = FastAPI()
+
+    @serve.ingress(api)
+    class Chooser:
+        def __init__(self, target):
+            self.target = target
+
+        @api.post("/internal/route")
+        async def route(self):
+            seen = await self.target.identity.remote()
+            replica = f"SERVE_REPLICA::{seen['app']}#Probe#{seen['replica']}"
+            return {"replica_id": replica, "request_headers": {"x-serve-router-asked": "yes"}}
+
+    target = probe()()
+    return target._with_ingress_request_router(deployment(Chooser).bind(target))
