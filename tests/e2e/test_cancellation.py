@@ -48,7 +48,7 @@ def test_no_child_call_outlives_500_impatient_clients(gateway, counts):
             for _ in range(20):
                 clients.enter_context(Connection(gateway.port)).get("/api/child?seconds=600")
             time.sleep(0.04)
-    after = settled(lambda: counts("api")["child"], quiet=2)
+    after = settled(lambda: counts("api")["child"], quiet=3)
     assert after["started"] > before.get("started", 0)
     assert after["running"] == 0
     assert after.get("finished") == before.get("finished")

@@ -17,6 +17,9 @@ logger = logging.getLogger("ray.serve")
 HTTP = common.RequestProtocol.HTTP
 GRPC = common.RequestProtocol.GRPC
 
+# A handle's router has a thread of its own, and may register a call after its caller's end.
+_CHILD_SWEEP_PAUSES = (0.25, 2.0)
+
 REQUIRED_NAMES = (
     "_can_accept_request",
     "_deployment_config.autoscaling_config",
@@ -29,7 +32,6 @@ REQUIRED_NAMES = (
     "_metrics_manager.inc_num_ongoing_requests",
     "_metrics_manager.record_request_metrics",
     "_metrics_manager.should_collect_ongoing_requests",
-    "_on_request_cancelled",
     "_record_errors_and_metrics",
     "_replica_id.to_full_id_str",
     "_semaphore._value",
@@ -69,6 +71,8 @@ class Host:
         # Calls already run on the user's loop, so skip the decorator that hops there.
         self.call_http = self.wrapper._call_http_entrypoint.__wrapped__
         self.call_method = self.wrapper.call_user_method.__wrapped__
+        self._unassigned_children = serve_context._get_requests_pending_assignment
+        self._running_children = serve_context._get_in_flight_requests
 
         self._has_sessions = any(
             field.name == "session_id" for field in dataclasses.fields(common.RequestMetadata)
@@ -133,8 +137,17 @@ class Host:
             )
             return
         if isinstance(error, asyncio.CancelledError):
-            self.replica._on_request_cancelled(metadata, error)
+            self._cancel_children(metadata.internal_request_id, _CHILD_SWEEP_PAUSES)
         self.replica._record_errors_and_metrics(error, status or None, ms, metadata)
+
+    def _cancel_children(self, request_id: str, pauses: Sequence[float]) -> None:
+        """Cancel a request's calls to other deployments, now and again after each pause."""
+        for task in list(self._unassigned_children(request_id).values()):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        for call in list(self._running_children(request_id).values()):
+            call.cancel()
+        if pauses:
+            self.system_loop.call_later(pauses[0], self._cancel_children, request_id, pauses[1:])
 
     def _wants_access_log(self) -> bool:
         config = self.replica._deployment_config
