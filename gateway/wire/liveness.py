@@ -10,8 +10,9 @@ import sys
 
 from .channel import Channel
 
-# From Linux's struct tcp_info: retransmits, unanswered probes, ms since the last ACK.
-_TCP_INFO = struct.Struct("2xBB52xI")
+# From Linux's struct tcp_info: retransmits, unanswered probes, the retransmission timeout in
+# microseconds, and ms since the last ACK.
+_TCP_INFO = struct.Struct("2xBB4xI44xI")
 
 
 def peer_is_silent(channel: Channel, seconds: float) -> bool:
@@ -20,5 +21,9 @@ def peer_is_silent(channel: Channel, seconds: float) -> bool:
         return False
     sock = channel.transport.get_extra_info("socket")
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmits, probes, silent_ms = _TCP_INFO.unpack(info)
+    retransmits, probes, timeout_us, silent_ms = _TCP_INFO.unpack(info)
+    # If only our packets are lost, old ACKs still arrive. But the timeout doubles with each
+    # attempt, so it is about as long as the attempts have lasted.
+    if retransmits > 1 and timeout_us > seconds * 1e6:
+        return True
     return bool((retransmits > 1 or probes > 1) and silent_ms > seconds * 1000)

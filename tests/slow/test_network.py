@@ -121,11 +121,15 @@ def test_a_firewall_needs_to_open_only_the_link_ports_and_the_bridges(
     assert load.failures == []
 
 
-def test_a_partitioned_node_leaves_the_rotation_and_returns(start_gateway, nodes, replica_in):
+# The cut is one-way, so answers that are under way go on arriving, with their old ACKs.
+@pytest.mark.parametrize("target", ["/probe", "/probe?sleep=0.2"])
+def test_a_partitioned_node_leaves_the_rotation_and_returns(
+    start_gateway, nodes, replica_in, target
+):
     gateway = start_gateway()
     west = replica_in["west"]
     clients = 2 * SLOTS
-    with Load(f"{gateway.url}/probe", clients=clients) as load:
+    with Load(gateway.url + target, clients=clients) as load:
         eventually(lambda: west in load.count("replica"))
         nodes["west"].firewall('iif "eth0" drop')
         cut_at = time.monotonic()
