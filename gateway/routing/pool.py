@@ -61,6 +61,9 @@ class Pool:
     def submit(self, waiter: Waiter) -> None:
         self._arrivals = waiter.arrival = self._arrivals + 1
         waiter.submitted_at = self._site.clock()
+        if self.queue.size:
+            # Refusing takes time too, so it is done now and not while a freed slot waits.
+            self._find_next()
         if not self.available:
             waiter.dismissed(Dismissal.UNAVAILABLE)
         elif not self.queue.size and (replica := self._pick(waiter)):
