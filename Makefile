@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDER_RAYS := 2.55.1 2.58.2
+# Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
 
 .PHONY: run test test-slow test-ray-versions test-oldest-ray lint protos constraints
@@ -47,11 +48,11 @@ $(BIN)/uv:
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 
 .venv/has-gateway: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --constraint constraints.txt --editable . ray==$(NEWEST_RAY)
+	$(INSTALL) --constraint constraints.txt --editable . 'ray<=$(NEWEST_RAY)'
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --constraint constraints.txt --editable '.[dev]' ray==$(NEWEST_RAY)
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]' 'ray<=$(NEWEST_RAY)'
 	touch $@
 
 # Older Rays fail with the newest FastAPI, protobuf and grpcio, so those are held back here.
