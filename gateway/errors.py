@@ -67,3 +67,6 @@ class Failure:
 
 HANDLER_FAILED = Failure(Reason.HANDLER_FAILED, "Internal Server Error")
 REPLICA_LOST = Failure(Reason.REPLICA_LOST, "Internal Server Error")
+TOO_MANY_QUEUED_BYTES = Failure(
+    Reason.OVERLOADED, "Request dropped because the waiting requests' bodies fill the gateway.", 1
+)

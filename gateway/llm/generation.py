@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from gateway.errors import Failure, Reason
+from gateway.errors import TOO_MANY_QUEUED_BYTES, Failure, Reason
 from gateway.llm import prompts
 from gateway.llm.catalog import Model
 from gateway.llm.meter import Meter
@@ -77,8 +77,7 @@ class Generation:
             message = f"The request's body is over the limit of {MAX_BODY} bytes."
             self.fail(Failure(Reason.BODY_TOO_LARGE, message))
         elif data and budget.queued_bytes > budget.limits.max_queued_bytes:
-            message = "Request dropped because the waiting requests' bodies fill the gateway."
-            self.fail(Failure(Reason.OVERLOADED, message, retry_after=1))
+            self.fail(TOO_MANY_QUEUED_BYTES)
         elif self._complete and self._started:
             self._route()
 

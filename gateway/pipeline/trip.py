@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from gateway.errors import HANDLER_FAILED, REPLICA_LOST, Failure, Reason
+from gateway.errors import HANDLER_FAILED, REPLICA_LOST, TOO_MANY_QUEUED_BYTES, Failure, Reason
 from gateway.request import Receiver, Request
 from gateway.routing.pool import Dismissal, Pool
 from gateway.routing.replica import Replica
@@ -256,8 +256,7 @@ class Trip:
         if self._held and budget.queued_bytes > budget.limits.max_queued_bytes:
             self._leave_queue()
             self._pool.withdraw(self)
-            message = "Request dropped because the waiting requests' bodies fill the gateway."
-            self._fail(Failure(Reason.OVERLOADED, message, _RETRY_AFTER))
+            self._fail(TOO_MANY_QUEUED_BYTES)
 
     def _leave_queue(self) -> None:
         self._queued = False

@@ -176,9 +176,8 @@ class Link:
                 self._streams.pop(stream_id).refused()
         elif kind == frames.VITALS:
             self.vitals = frame[2]
-            if len(frame) > 3:
-                # Long streams send no other news of the replica's load.
-                replica.others = max(0, frame[3] - replica.inflight)
+            # Long streams send no other news of the replica's load.
+            replica.others = max(0, frame[3] - replica.inflight)
 
     def _use_grant(self, load: int, more_room: bool) -> None:
         assert self.channel is not None
