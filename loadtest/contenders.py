@@ -15,12 +15,11 @@ from typing import Any
 import click
 import psutil
 
-from gateway.addresses import free_port
 from loadtest import usage
 from loadtest.apps import start_serve
 from loadtest.clients import Address, Load, MeasurementError, Sample, TooFewAnswers
 from loadtest.haproxy import HaproxyMode
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, free_port
 from tests.support.gateways import Bridge, Gateway, status_of
 from tests.support.process import ROOT, Process
 

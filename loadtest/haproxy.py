@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from gateway.addresses import free_port
+from tests.support.cluster import free_port
 
 
 def count_sessions(statistics: str) -> tuple[int, int]:

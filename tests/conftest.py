@@ -26,3 +26,17 @@ def pytest_runtest_setup(item):
         if not _is_installed(name):
             end = pytest.fail if item.config.getoption("--require-programs") else pytest.skip
             end(f"{name} is not installed")
+
+
+# Files for the scripted models of tests.apps.scripted.
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return tmp_path / "journal"
+
+
+@pytest.fixture
+def gate(tmp_path):
+    yield tmp_path / "gate"
+    (tmp_path / "gate").touch()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.addresses import free_port
+from tests.support.cluster import free_port
 from tests.support.gateways import status_of
 from tests.support.process import Process, eventually, settled
 from tests.support.raw import Connection

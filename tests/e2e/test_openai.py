@@ -79,17 +79,6 @@ def client(front):
 
 
 @pytest.fixture
-def journal(tmp_path):
-    return tmp_path / "journal"
-
-
-@pytest.fixture
-def gate(tmp_path):
-    yield tmp_path / "gate"
-    (tmp_path / "gate").touch()
-
-
-@pytest.fixture
 def post(front, http):
     def post(model="org/small", headers=None, **body):
         body = {"model": model, "messages": HELLO, **body}

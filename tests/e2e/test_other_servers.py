@@ -10,8 +10,8 @@ import sys
 import httpx
 import pytest
 
-from gateway.addresses import free_port
 from tests.e2e.test_websocket import conversation
+from tests.support.cluster import free_port
 from tests.support.gateways import TOKEN, status_of
 from tests.support.process import ROOT, Process, environment, eventually
 from tests.support.raw import Connection

@@ -39,14 +39,3 @@ def _deploy(builders):
     from ray import serve
 
     serve.run_many([serve.RunTarget(build(), name, f"/{name}") for name, build in builders.items()])
-
-
-@pytest.fixture
-def journal(tmp_path):
-    return tmp_path / "journal"
-
-
-@pytest.fixture
-def gate(tmp_path):
-    yield tmp_path / "gate"
-    (tmp_path / "gate").touch()

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from examples import catboost_grpc
-from gateway.addresses import free_port
-from tests.support.cluster import scratch_environment
+from tests.support.cluster import free_port, scratch_environment
 from tests.support.process import ROOT, Process
 
 pytestmark = pytest.mark.slow

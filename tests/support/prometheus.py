@@ -3,7 +3,7 @@
 import httpx
 import yaml
 
-from gateway.addresses import free_port
+from tests.support.cluster import free_port
 from tests.support.gateways import status_of
 from tests.support.process import ROOT, Process
 

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.addresses import free_port
 from gateway.cluster.agent.vitals import container_totals
 from gateway.errors import UserError
 from gateway.request import HTTP, Request
@@ -23,6 +22,7 @@ from gateway.telemetry.metric import Histogram, fold
 from gateway.telemetry.overview import Overview
 from gateway.telemetry.recent import Recent
 from gateway.telemetry.recorder import Recorder
+from tests.support.cluster import free_port
 from tests.support.process import ROOT, environment, eventually
 
 
