@@ -65,7 +65,8 @@ class Controller:
         return {}
 
     def list_deployments_internal(self) -> dict[Any, Any]:
-        info = Plain(version="1", replica_config=Plain(deployment_def_name="Model"))
+        config = Plain(deployment_def_name="Model", serialized_init_kwargs=b"")
+        info = Plain(version="1", replica_config=config)
         return dict.fromkeys(self._ids, (info, None))
 
     async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
