@@ -11,7 +11,7 @@ BINARY: Final = 0
 TEXT: Final = 1
 CLOSE: Final = 2  # a WebSocket's close code and reason
 STATUS: Final = 3  # msgpack: a gRPC call's code name, details and trailers
-COMPRESSION: Final = 4  # one byte: the gRPC algorithm for the messages that follow
+COMPRESSION: Final = 4  # one byte: the gRPC algorithm; it counts only before the first message
 
 _START = struct.Struct(">BI")
 

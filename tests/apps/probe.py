@@ -159,6 +159,9 @@ class Probe:
             return Note(data=JSONResponse({**seen, "model": serve.get_multiplexed_model_id()}).body)
         elif command == "compress":
             grpc_context.set_compression(grpc.Compression.Gzip)
+        elif command == "trailers":
+            forbidden = [("Upper Case", "a"), ("accent", "é"), ("text-bin", "a"), ("number", 1)]
+            grpc_context.set_trailing_metadata([*forbidden, ("fine", "a"), ("fine-bin", b"\xff")])
         elif command in ("status", "abort"):
             grpc_context.set_code(grpc.StatusCode[argument])
             grpc_context.set_details("as asked" if command == "status" else "")
@@ -188,6 +191,8 @@ class Probe:
         self.counts[f"{texts[:1]} complete"] += 1
         return Note(text=" ".join(texts), count=size)
 
-    async def Bidi(self, notes):
+    async def Bidi(self, notes, grpc_context):
         async for note in notes:
+            if note.text == "compress":
+                grpc_context.set_compression(grpc.Compression.Gzip)
             yield Note(text=note.text.upper(), data=note.data)

@@ -23,9 +23,32 @@ def connect(address, *options):
     return grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1), *options])
 
 
+@pytest.fixture(scope="module")
+def changed_grpcio(tmp_path_factory):
+    """Variables under which grpcio's core lacks a name that the gateway uses."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(
+        "from grpc._cython import cygrpc\ndel cygrpc.CompletionQueue\n"
+    )
+    return {"PYTHONPATH": f"{folder}:{ROOT}"}
+
+
+@pytest.fixture(scope="module", params=["core", "aio"])
+def env(request, changed_grpcio):
+    return changed_grpcio if request.param == "aio" else {}
+
+
+@pytest.fixture(scope="module")
+def each_listener(start_module_gateway, api, env):
+    """On each listener in turn."""
+    gateway = start_module_gateway(env=env)
+    yield gateway
+    assert "Traceback" not in gateway.log
+
+
 @pytest.fixture
-def channel(gateway):
-    with connect(gateway.grpc) as channel:
+def channel(each_listener):
+    with connect(each_listener.grpc) as channel:
         yield channel
 
 
@@ -64,8 +87,8 @@ def outcome(address, method, request, metadata):
         ("Bidi", [Note(text="a"), Note(text="b")], "OK"),
     ],
 )
-def test_calls_end_as_through_serves_proxy(cluster, gateway, method, request_, code):
-    ours = outcome(gateway.grpc, method, request_, PROBE)
+def test_calls_end_as_through_serves_proxy(cluster, each_listener, method, request_, code):
+    ours = outcome(each_listener.grpc, method, request_, PROBE)
     assert ours == outcome(cluster.proxy_grpc, method, request_, PROBE)
     assert ours[1] == code
 
@@ -82,16 +105,48 @@ def test_calls_end_as_through_serves_proxy(cluster, gateway, method, request_, c
     ],
 )
 def test_errors_end_as_through_serves_proxy(
-    cluster, gateway, method, request_, metadata, code, details
+    cluster, each_listener, method, request_, metadata, code, details
 ):
     ours, theirs = (
         outcome(address, method, request_, metadata)
-        for address in (gateway.grpc, cluster.proxy_grpc)
+        for address in (each_listener.grpc, cluster.proxy_grpc)
     )
     assert ours[:2] == theirs[:2]
     assert ours[1] == code
     assert details in ours[2]
     assert details in theirs[2]
+
+
+@pytest.mark.smoke
+def test_grpc_aio_is_used_only_when_grpcios_core_has_changed(each_listener, env):
+    assert ("gRPC runs on the slower grpc.aio" in each_listener.log) == bool(env)
+
+
+def test_compression_chosen_in_mid_stream_harms_no_call(stub, tag):
+    beside = stub.Unary.future(Note(text=f"sleep {tag}", count=600_000), metadata=PROBE)
+    notes = queue.Queue()
+    replies = stub.Bidi(iter(notes.get, None), metadata=PROBE, timeout=60)
+    for text in ("a", "compress", "b"):
+        notes.put(Note(text=text))
+        assert next(replies).text == text.upper()
+    notes.put(None)
+    assert list(replies) == []
+    assert beside.cancel()
+
+
+def test_forbidden_trailers_are_left_out(each_listener):
+    note = Note(text="trailers")
+    trailers = {"request_id": "same", "fine": "a", "fine-bin": b"\xff"}
+    assert outcome(each_listener.grpc, "Unary", note, PROBE) == ([note], "OK", "", trailers)
+    eventually(
+        lambda: "['Upper Case', 'accent', 'text-bin', 'number'] of probe" in each_listener.log
+    )
+
+
+def test_more_calls_at_once_than_the_listener_offers_to_take(stub):
+    notes = [Note(text=str(number)) for number in range(500)]
+    calls = [stub.Unary.future(note, metadata=PROBE, timeout=120) for note in notes]
+    assert [call.result() for call in calls] == notes
 
 
 def test_metadata_reaches_the_handler_and_an_id_comes_back(stub):
@@ -116,8 +171,8 @@ def test_large_messages_come_back_whole(stub, size):
     assert hash(stub.Unary(Note(data=data), metadata=PROBE).data) == hash(data)
 
 
-def test_a_message_over_the_limit_is_refused(start_gateway, counts, tag):
-    gateway = start_gateway(config={"limits": {"max_grpc_message": "1MiB"}})
+def test_a_message_over_the_limit_is_refused(start_gateway, env, counts, tag):
+    gateway = start_gateway(config={"limits": {"max_grpc_message": "1MiB"}}, env=env)
     large = Note(data=bytes(2 * MIB))
     assert outcome(gateway.grpc, "Unary", large, PROBE)[1] == "RESOURCE_EXHAUSTED"
     stream = [Note(text=tag), large]
@@ -153,8 +208,8 @@ def test_both_directions_flow_at_once(stub):
     assert list(replies) == []
 
 
-def test_a_stalled_reader_stops_the_generator_and_a_cancel_reaches_it(gateway, counts, tag):
-    with connect(gateway.grpc, ("grpc.http2.bdp_probe", 0)) as channel:
+def test_a_stalled_reader_stops_the_generator_and_a_cancel_reaches_it(each_listener, counts, tag):
+    with connect(each_listener.grpc, ("grpc.http2.bdp_probe", 0)) as channel:
         note = Note(text=tag, count=200, data=bytes(MIB))
         call = EchoStub(channel).ServerStream(note, metadata=PROBE)
         assert settled(lambda: counts()[f"{tag} sent"]) < 30
@@ -212,12 +267,15 @@ def test_standard_health_checks(channel):
     with pytest.raises(grpc.RpcError) as raised:
         health.Check(ask(service="nothing"))
     assert raised.value.code() == grpc.StatusCode.NOT_FOUND
+    with pytest.raises(grpc.RpcError) as raised:
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"\xff\xff")
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
 @pytest.mark.needs("grpcurl")
-def test_grpcurl_needs_no_proto_file(gateway):
+def test_grpcurl_needs_no_proto_file(each_listener):
     def grpcurl(*flags, last):
-        command = ["grpcurl", "-plaintext", *flags, gateway.grpc, last]
+        command = ["grpcurl", "-plaintext", *flags, each_listener.grpc, last]
         return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
     assert "gatewaytest.Echo" in grpcurl(last="list").split()

@@ -7,12 +7,14 @@ from typing import Any, Protocol
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.field_mask_pb2 import FieldMask
+from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import StringValue
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gateway.request import Request
 from gateway.transport.grpc.call import make_request
+from gateway.transport.grpc.methods import Context, Method
 
 _HEALTH = "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
@@ -38,71 +40,84 @@ class BuiltinServices:
         listed = [*self._services, _HEALTH, reflection.SERVICE_NAME]
         self._reflection = reflection.aio.ReflectionServicer(listed, pool)
 
-    def handlers(self, with_reflection: bool) -> dict[str, Any]:
-        unary, parse_check = (
-            grpc.unary_unary_rpc_method_handler,
-            health_pb2.HealthCheckRequest.FromString,
-        )
-        handlers = {
-            "/ray.serve.RayServeAPIService/Healthz": unary(self._healthz),
-            "/ray.serve.RayServeAPIService/ListApplications": unary(self._list_applications),
-            f"/{_HEALTH}/Check": unary(self._check, parse_check, _serialize),
-            f"/{_HEALTH}/Watch": grpc.unary_stream_rpc_method_handler(
-                self._watch, parse_check, _serialize
-            ),
+    def methods(self, with_reflection: bool) -> dict[str, Method]:
+        methods = {
+            "/ray.serve.RayServeAPIService/Healthz": Method(self._healthz, False),
+            "/ray.serve.RayServeAPIService/ListApplications": Method(self._list_apps, False),
+            f"/{_HEALTH}/Check": Method(self._check, False),
+            f"/{_HEALTH}/Watch": Method(self._watch, True),
         }
         # The two versions have the same messages.
         for version in ("v1", "v1alpha") if with_reflection else ():
-            handlers[f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"] = (
-                grpc.stream_stream_rpc_method_handler(
-                    self._reflect, reflection_pb2.ServerReflectionRequest.FromString, _serialize
-                )
-            )
-        return handlers
+            path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+            methods[path] = Method(self._reflect, True)
+        return methods
 
     # Serve's two responses have the wire form of these well-known types, so no Ray is needed.
 
-    async def _healthz(self, _request: bytes, context: Any) -> bytes:
+    async def _healthz(self, context: Context) -> bytes:
+        await context.read()
         return _serialize(StringValue(value=self._report_health(context)))
 
-    async def _list_applications(self, _request: bytes, context: Any) -> bytes:
+    async def _list_apps(self, context: Context) -> bytes:
+        await context.read()
         self._report_health(context)
         return _serialize(FieldMask(paths=self._visible_apps(context)))
 
-    async def _check(self, request: Any, context: Any) -> Any:
-        status = self._status(request.service, context)
-        if status == _Status.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "There is no such service.")
-        return _Status(status=status)
+    async def _check(self, context: Context) -> bytes:
+        async for request in _requests(context, health_pb2.HealthCheckRequest):
+            status = self._status(request.service, context)
+            if status == _Status.SERVICE_UNKNOWN:
+                _refuse(context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
+            return _serialize(_Status(status=status))
+        return b""
 
-    async def _watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
-        last = None
-        while True:
-            if (status := self._status(request.service, context)) != last:
-                last = status
-                yield _Status(status=status)
-            await asyncio.sleep(_WATCH_SECONDS)
+    async def _watch(self, context: Context) -> None:
+        async for request in _requests(context, health_pb2.HealthCheckRequest):
+            last = None
+            while True:
+                if (status := self._status(request.service, context)) != last:
+                    last = status
+                    await context.write(_serialize(_Status(status=status)))
+                await asyncio.sleep(_WATCH_SECONDS)
 
-    async def _reflect(self, requests: Any, context: Any) -> AsyncIterator[Any]:
+    async def _reflect(self, context: Context) -> None:
         if not self._visible_apps(context):
             message = "Reflection is for callers that may use an application."
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+            _refuse(context, grpc.StatusCode.UNAUTHENTICATED, message)
+            return
+        requests = _requests(context, reflection_pb2.ServerReflectionRequest)
         async for response in self._reflection.ServerReflectionInfo(requests, context):
-            yield response
+            await context.write(_serialize(response))
 
-    def _status(self, service: str, context: Any) -> Any:
+    def _status(self, service: str, context: Context) -> Any:
         if service and service not in self._services and service not in self._visible_apps(context):
             return _Status.SERVICE_UNKNOWN
         return _Status.SERVING if self._directory.health()[0] else _Status.NOT_SERVING
 
-    def _report_health(self, context: Any) -> str:
+    def _report_health(self, context: Context) -> str:
         healthy, message = self._directory.health()
         context.set_code(grpc.StatusCode.OK if healthy else grpc.StatusCode.UNAVAILABLE)
         context.set_details(message)
         return message
 
-    def _visible_apps(self, context: Any) -> list[str]:
+    def _visible_apps(self, context: Context) -> list[str]:
         return list(self._directory.visible_apps(make_request("", context, False)).values())
+
+
+async def _requests(context: Context, message_class: Any) -> AsyncIterator[Any]:
+    while (message := await context.read()) is not grpc.aio.EOF:
+        try:
+            request = message_class.FromString(message)
+        except DecodeError:
+            _refuse(context, grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse.")
+            return
+        yield request
+
+
+def _refuse(context: Context, code: grpc.StatusCode, details: str) -> None:
+    context.set_code(code)
+    context.set_details(details)
 
 
 def _serialize(message: Any) -> bytes:

@@ -1,7 +1,9 @@
 """Relays one gRPC call."""
 
 import asyncio
+import logging
 import math
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,13 +14,17 @@ from gateway import addresses
 from gateway.errors import Failure, Reason
 from gateway.request import GRPC, Address, Handler, Head, Request
 from gateway.transport.budget import Budget
+from gateway.transport.grpc.methods import Context, Metadata
 from gateway.transport.inbox import Inbox
 from gateway.wire import records
 
+logger = logging.getLogger(__name__)
+
+_TRAILER_NAME = re.compile(r"[0-9a-z_.-]+")
 _NO_MESSAGE = Failure(Reason.BAD_REQUEST, "The call carried no readable request message.")
 
 
-def make_request(path: str, context: Any, secure: bool) -> Request:
+def make_request(path: str, context: Context, secure: bool) -> Request:
     headers = [
         (name.encode(), value if isinstance(value, bytes) else value.encode(errors="replace"))
         for name, value in context.invocation_metadata()
@@ -40,25 +46,30 @@ def _address(peer: str) -> Address | None:
 
 
 class GrpcCall(Inbox):
-    def __init__(self, budget: Budget, request: Request, context: Any) -> None:
+    def __init__(self, budget: Budget, request: Request, context: Context) -> None:
         super().__init__(budget)
         self._request = request
         self._context = context
         self._decoder = records.RecordDecoder()
         self._status: tuple[str, str, Any] | None = None
+        self._has_message = False
 
     def reply(self, head: Head | None, data: bytes, more: bool) -> None:
         for kind, payload in self._decoder.feed(data):
             if kind == records.BINARY:
+                self._has_message = True
                 self.put(payload)
             elif kind == records.STATUS:
                 self._status = msgpack.unpackb(payload, use_list=False)
                 self._request.outcome = self._status[0]
-            elif kind == records.COMPRESSION:
+            elif kind == records.COMPRESSION and not self._has_message:
+                # The head names the algorithm, and leaves with the first message.
                 self._context.set_compression(grpc.Compression(payload[0]))
         super().reply(head, b"", more)
 
-    async def run(self, handler: Handler, client_streams: bool, server_streams: bool) -> bytes:
+    async def run(
+        self, handler: Handler, client_streams: bool, server_streams: bool
+    ) -> bytes | None:
         """Returns the response, if the method has just one."""
         context, reading, response = self._context, None, b""
         # Keys and limits are checked before any message is read.
@@ -86,7 +97,7 @@ class GrpcCall(Inbox):
                 self._request.outcome = "DEADLINE_EXCEEDED"
             self.close()
         self._set_status()
-        return response
+        return None if server_streams else response
 
     async def _read_all(self) -> None:
         call, context = self.call, self._context
@@ -108,8 +119,26 @@ class GrpcCall(Inbox):
             trailers = (("request_id", self._request.id),)
             if self.failure.retry_after is not None:
                 trailers += (("retry-after", str(math.ceil(self.failure.retry_after))),)
-        self._context.set_trailing_metadata(trailers)
+        self._context.set_trailing_metadata(self._sendable(trailers))
         if code != "OK":
             self._context.set_code(grpc.StatusCode[code])
         if details:
             self._context.set_details(details)
+
+    def _sendable(self, trailers: Metadata) -> Metadata:
+        """grpcio would refuse the whole status for one bad trailer, and leave the call open."""
+        good = [trailer for trailer in trailers if _is_legal(*trailer)]
+        if len(good) < len(trailers):
+            names = [name for name, value in trailers if not _is_legal(name, value)]
+            logger.warning("gRPC forbids the trailers %.200r of %s.", names, self._request.app)
+        return good
+
+
+def _is_legal(name: Any, value: Any) -> bool:
+    name = name.decode("latin-1") if isinstance(name, bytes) else name
+    if not isinstance(name, str) or not _TRAILER_NAME.fullmatch(name):
+        return False
+    if name.endswith("-bin"):
+        return isinstance(value, bytes)
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    return isinstance(text, str) and text.isascii() and text.isprintable()

@@ -1,7 +1,7 @@
 """The gRPC listener. Its methods come from the table, and change without a restart."""
 
-import asyncio
-from collections.abc import Mapping
+import logging
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,23 @@ from gateway.config.schema import Tls
 from gateway.errors import UserError
 from gateway.request import Handler
 from gateway.transport.budget import Budget
+from gateway.transport.grpc.aio import AioListener
 from gateway.transport.grpc.builtin import BuiltinServices, Directory
 from gateway.transport.grpc.call import GrpcCall, make_request
+from gateway.transport.grpc.methods import Context, FindMethod, Listener, Method, Options
 
-# A grpcio server takes up one new call in each round trip to its polling thread. With the
-# connections spread over several, calls arrive in batches and share their writes to the link.
-_SERVERS = 8
+logger = logging.getLogger(__name__)
 
 
-class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
+class GrpcServer:
     def __init__(self, handler: Handler, directory: Directory, budget: Budget) -> None:
         self._handler = handler
         self._directory = directory
         self._budget = budget
-        self._servers: list[Any] = []
+        self._listener: Listener
         self._certificates: Any = None
         self._wants_client_certificate = False
-        self._handlers: dict[str, Any] = {}
+        self._methods: dict[str, Method] = {}
         self._problem: str | None = None
         self.set_services({"error": "Route table is not populated yet."}, False)
 
@@ -35,7 +35,7 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
         methods = services.get("methods", {})
         builtin = BuiltinServices(self._directory, methods, services.get("files", ()))
         relays = {path: self._relay(path, shape) for path, shape in methods.items()}
-        self._handlers = relays | builtin.handlers(with_reflection)
+        self._methods = relays | builtin.methods(with_reflection)
         self._problem = services.get("error")
 
     def set_certificates(self, tls: Tls) -> None:
@@ -59,47 +59,55 @@ class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.min_ping_interval_without_data_ms": 10_000,
         }
-        for _ in range(_SERVERS):
-            server = grpc.aio.server(handlers=[self], options=list(options.items()))
-            self._listen(server, address)
-            await server.start()
-            self._servers.append(server)
+        self._listener = _make_listener(self._find, list(options.items()))
+        try:
+            self._listener.bind(address, self._credentials())
+        except RuntimeError:
+            raise UserError(f"Cannot listen on {address}; choose another --grpc-port.") from None
+        await self._listener.start()
 
     async def stop(self, timeout: float) -> None:
         """Send GOAWAY, and give open calls `timeout` seconds."""
-        await asyncio.gather(*(server.stop(timeout) for server in self._servers))
+        await self._listener.stop(timeout)
 
-    def _listen(self, server: Any, address: str) -> None:
-        try:
-            if self._certificates is None:
-                server.add_insecure_port(address)
-            else:
-                credentials = grpc.dynamic_ssl_server_credentials(
-                    self._certificates, lambda: self._certificates, self._wants_client_certificate
-                )
-                server.add_secure_port(address, credentials)
-        except RuntimeError:
-            raise UserError(f"Cannot listen on {address}; choose another --grpc-port.") from None
+    def _credentials(self) -> grpc.ServerCredentials | None:
+        if self._certificates is None:
+            return None
+        return grpc.dynamic_ssl_server_credentials(
+            self._certificates, lambda: self._certificates, self._wants_client_certificate
+        )
 
-    def service(self, handler_call_details: Any) -> Any:
-        handler = self._handlers.get(handler_call_details.method)
-        if handler is None and self._problem is not None:
-            return grpc.stream_unary_rpc_method_handler(self._unavailable)
-        return handler
+    def _find(self, path: str) -> Method | None:
+        method = self._methods.get(path)
+        if method is None and self._problem is not None:
+            return Method(self._unavailable, False)
+        return method
 
-    async def _unavailable(self, _requests: Any, context: Any) -> None:
-        await context.abort(grpc.StatusCode.UNAVAILABLE, self._problem or "")
+    async def _unavailable(self, context: Context) -> bytes:
+        context.set_code(grpc.StatusCode.UNAVAILABLE)
+        context.set_details(self._problem or "")
+        return b""
 
-    def _relay(self, path: str, shape: Mapping[str, Any]) -> Any:
+    def _relay(self, path: str, shape: Mapping[str, Any]) -> Method:
         client_streams, server_streams = shape["client_streams"], shape["server_streams"]
 
-        async def relay(_requests: Any, context: Any) -> bytes | None:
+        def relay(context: Context) -> Awaitable[bytes | None]:
             request = make_request(path, context, self._certificates is not None)
             call = GrpcCall(self._budget, request, context)
-            response = await call.run(self._handler, client_streams, server_streams)
-            return None if server_streams else response
+            return call.run(self._handler, client_streams, server_streams)
 
-        # Declared as reading a stream, or grpcio would take in the message before we can refuse.
-        if server_streams:
-            return grpc.stream_stream_rpc_method_handler(relay)
-        return grpc.stream_unary_rpc_method_handler(relay)
+        return Method(relay, server_streams)
+
+
+def _make_listener(find: FindMethod, options: Options) -> Listener:
+    try:
+        from gateway.transport.grpc.core.listener import CoreListener
+
+        return CoreListener(find, options)
+    except (ImportError, AttributeError, TypeError) as error:
+        logger.warning(
+            "gRPC runs on the slower grpc.aio, because the core of grpcio %s has changed: %s",
+            grpc.__version__,
+            error,
+        )
+        return AioListener(find, options)

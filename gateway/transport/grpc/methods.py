@@ -1,0 +1,63 @@
+"""What a gRPC method is to the listeners that run it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import grpc
+
+Metadata = Sequence[tuple[str, str | bytes]]
+
+
+class Context(Protocol):
+    """The part of `grpc.aio.ServicerContext` that methods may use. Messages are bytes."""
+
+    def read(self) -> Awaitable[Any]:
+        """The next message, or `grpc.aio.EOF`."""
+
+    def write(self, message: bytes) -> Awaitable[None]: ...
+
+    def invocation_metadata(self) -> Metadata: ...
+
+    def time_remaining(self) -> float | None: ...
+
+    def peer(self) -> str: ...
+
+    def peer_identities(self) -> Any: ...
+
+    def peer_identity_key(self) -> Any: ...
+
+    def auth_context(self) -> Any: ...
+
+    def set_compression(self, compression: grpc.Compression) -> None:
+        """Only before the first `write`."""
+
+    def set_code(self, code: grpc.StatusCode) -> None: ...
+
+    def set_details(self, details: str) -> None: ...
+
+    def set_trailing_metadata(self, trailers: Metadata) -> None: ...
+
+
+class Method(NamedTuple):
+    """`serve` reads its own requests, so that it can refuse a call before taking in a message.
+
+    It writes its responses if `server_streams`, and otherwise returns the one. Its task is
+    cancelled when the client leaves.
+    """
+
+    serve: Callable[[Context], Awaitable[bytes | None]]
+    server_streams: bool
+
+
+class Listener(Protocol):
+    def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
+        """Raises RuntimeError if the address is not to be had."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, timeout: float) -> None:
+        """Send GOAWAY, and give open calls `timeout` seconds."""
+
+
+FindMethod = Callable[[str], Method | None]
+Options = Sequence[tuple[str, int]]
