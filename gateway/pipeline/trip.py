@@ -34,29 +34,11 @@ class Trips:
         self.replaying = 0
 
     def may_replay(self) -> bool:
-        active = sum(self.recorder.ongoing.values())
-        return self.replaying < max(_MIN_REPLAYS, _REPLAY_SHARE * active)
+        return self.replaying < max(_MIN_REPLAYS, _REPLAY_SHARE * self.recorder.open_requests())
 
 
 class Trip:
     """An `Upstream` to its receiver, a `Waiter` to its pool and a `Stream` to its link."""
-
-    # Defaults stay on the class, because most trips never change most of them.
-    arrival = 0
-    submitted_at = 0.0
-    _replica: Replica | None = None  # set while a slot is held
-    _channel: Channel | None = None  # set while a stream is open
-    _stream_id = 0
-    _more = True
-    _end_sent = False
-    _held = 0  # bytes in `_unsent`
-    _charged = 0  # of those, bytes counted against the queues' budget
-    _credit = WINDOW
-    _owed = 0  # response bytes that the agent has no credit back for
-    _queued = False
-    _paused = False
-    _hung_up = False
-    _replayed = False
 
     def __init__(
         self, trips: Trips, pool: Pool, request: Request, receiver: Receiver, kind: str = ""
@@ -71,6 +53,21 @@ class Trip:
         self._unsent: deque[bytes] = deque()
         # Kept until the replica is known to have taken the request; at most one window.
         self._sent: list[bytes] | None = []
+        self.arrival = 0
+        self.submitted_at = 0.0
+        self._replica: Replica | None = None  # set while a slot is held
+        self._channel: Channel | None = None  # set while a stream is open
+        self._stream_id = 0
+        self._more = True
+        self._end_sent = False
+        self._held = 0  # bytes in `_unsent`
+        self._charged = 0  # of those, bytes counted against the queues' budget
+        self._credit = WINDOW
+        self._owed = 0  # response bytes that the agent has no credit back for
+        self._queued = False
+        self._paused = False
+        self._hung_up = False
+        self._replayed = False
 
     # From the receiver
 
@@ -158,13 +155,16 @@ class Trip:
         )
         data = self._next_piece() if self._unsent and len(self._unsent[0]) < BULK_PIECE else b""
         self._end_sent = not self._more and not self._unsent
-        channel.send((frames.OPEN, stream_id, granted, self._kind, head, data, not self._end_sent))
+        # A replica with no other work from us may be idle, so company is not worth waiting for.
+        alone = self._replica.inflight == 1
+        send = channel.add if alone else channel.send
+        send((frames.OPEN, stream_id, granted, self._kind, head, data, not self._end_sent))
         if not self._end_sent:
             self._send_body(channel)
         if self._hung_up:
             self.hang_up()
-        if self._replica.inflight == 1:
-            channel.flush()  # The replica may be idle, so company is not worth waiting for.
+        if alone:
+            channel.flush()
         return True
 
     def credited(self, size: int) -> None:

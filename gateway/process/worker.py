@@ -42,6 +42,7 @@ class Worker(Core):
             self.pipeline.handle,
             self.budget,
             self.recorder.refused,
+            self.recorder.open_requests,
         )
         self._grpc = GrpcServer(self.pipeline.handle, self.pipeline, self.budget)
         self._may_serve = asyncio.Event()

@@ -59,6 +59,9 @@ class Recorder:
         if self._log is not None:
             self._log.add(request, seconds, failure)
 
+    def open_requests(self) -> int:
+        return sum(self.ongoing.values())
+
     def refused(self, failure: Failure) -> None:
         """Bytes that never became a request."""
         self._counts["refusals", ("", failure.reason.name.lower())] += 1

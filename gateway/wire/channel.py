@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,16 +15,28 @@ logger = logging.getLogger(__name__)
 # Flow control keeps a working peer far below this.
 _MAX_UNSENT = 1024 * 1024 * 1024
 # With everything in one write, the two ends would work in turns and never at the same time.
-_FRAMES_PER_WRITE = 16
+_FRAMES_PER_WRITE = 32
+_READ_SIZE = 1024 * 1024
 
 
-class Channel(asyncio.Protocol):
+class _ReadBuffer(threading.local):
+    """A thread's channels share one, as each is done with it before the loop goes on."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(bytearray(_READ_SIZE))
+
+
+_read_buffer = _ReadBuffer()
+
+
+class Channel(asyncio.BufferedProtocol):
     """Holds incoming bytes unparsed until `start`, so that a handshake can come first."""
 
     def __init__(self, max_block: int) -> None:
         self.transport: asyncio.Transport
         self.closed = False
         self._loop = asyncio.get_running_loop()
+        self._buffer = _read_buffer.view
         self._decoder = BlockDecoder(max_block)
         self._pack = msgpack.Packer().pack
         self._outgoing: list[bytes] = []
@@ -51,15 +64,19 @@ class Channel(asyncio.Protocol):
             self._on_close = on_close
             self.transport.resume_reading()
         if self._early:
-            self.data_received(bytes(self._early))
+            self._received(memoryview(bytes(self._early)))
             self._early.clear()
         if was_closed:
             self._loop.call_soon(on_close)
 
     def send(self, frame: Any) -> None:
-        packed = self._pack(frame)
         if not self._outgoing:
             self._loop.call_soon(self.flush)
+        self.add(frame)
+
+    def add(self, frame: Any) -> None:
+        """Like `send`, for a caller that calls `flush` itself before the loop turns."""
+        packed = self._pack(frame)
         self._outgoing.append(packed)
         self._outgoing_size += len(packed)
         if self._outgoing_size >= PIECE or len(self._outgoing) >= _FRAMES_PER_WRITE:
@@ -96,7 +113,13 @@ class Channel(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received(self._buffer[:nbytes])
+
+    def _received(self, data: memoryview) -> None:
         on_frame = self._on_frame
         if on_frame is None:
             self._early += data

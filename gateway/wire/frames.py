@@ -28,6 +28,9 @@ GRANT: Final = 9  # 0, load, more slots are free
 STOPPING: Final = 10  # the last stream that may have started
 VITALS: Final = 11  # 0, {name: value}, load
 
+# In the head of an OPEN. A later release may add more.
+HEAD_FIELDS: Final = 15
+
 # Bytes that may be in flight on one stream, in each direction.
 WINDOW: Final = 1024 * 1024
 # Bodies travel in pieces, so that one large body cannot hold up the link's other streams.
@@ -70,20 +73,21 @@ class BlockDecoder:
         self._bulk_left = 0
         self._bulk_of = (0, False)
 
-    def feed(self, data: bytes) -> list[Any]:
+    def feed(self, data: memoryview) -> list[Any]:
+        """Keeps no reference to `data`."""
         if self._parts:
-            self._parts.append(data)
+            self._parts.append(bytes(data))
             self._missing -= len(data)
             if self._missing > 0:
                 return []
-            data = b"".join(self._parts)
+            data = memoryview(b"".join(self._parts))
             self._parts.clear()
 
         frames: list[Any] = []
         position, end = 0, len(data)
         while position < end:
             if self._bulk_left:
-                piece = data[position : position + self._bulk_left]
+                piece = bytes(data[position : position + self._bulk_left])
                 position += len(piece)
                 self._bulk_left -= len(piece)
                 stream, more = self._bulk_of
@@ -95,11 +99,11 @@ class BlockDecoder:
                 raise ProtocolError(f"a block of {size} bytes is over the limit")
             stop = position + (4 + size if size == length else _BULK_START.size)
             if stop > end:
-                self._parts.append(data[position:])
+                self._parts.append(bytes(data[position:]))
                 self._missing = stop - end
                 break
             if size == length:
-                frames += _unpack(memoryview(data)[position + 4 : stop])
+                frames += _unpack(data[position + 4 : stop])
             else:
                 self._bulk_left, self._bulk_of = size, _BULK_START.unpack_from(data, position)[1:]
             position = stop

@@ -4,12 +4,15 @@ import asyncio
 import re
 from types import SimpleNamespace
 
+import httptools
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.schema import Limits
 from gateway.transport.budget import Budget
 from gateway.transport.http.connection import HttpConnection
+from gateway.transport.http.outlet import Outlet, WriteBatch
 from gateway.transport.http.parser import RequestParser
 from tests.unit.splits import splits
 
@@ -19,6 +22,7 @@ class Wire(asyncio.Transport):
         self.written, self.closed, self.ended = b"", False, False
 
     def write(self, data):
+        assert not self.ended
         self.written += data
 
     def is_closing(self):
@@ -71,6 +75,7 @@ def serve(pieces):
         server = SimpleNamespace(
             handler=Echo,
             budget=Budget(Limits()),
+            writes=WriteBatch(lambda: 2),
             on_refusal=lambda failure: None,
             common_lines=b"",
             draining=False,
@@ -129,3 +134,38 @@ def test_a_long_pipeline_of_declined_upgrades_does_not_recurse():
     parser = RequestParser(Limits(), "http", ("client", 1), ("server", 2))
     parser.feed(b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n" * 1000)
     assert (len(parser.messages), parser.failure) == (1000, None)
+
+
+@given(st.sampled_from(["", "http://host"]), st.text("a/?#%:@=;", max_size=8))
+def test_a_target_splits_as_httptools_would_split_it(origin, rest):
+    target = f"{origin}/{rest}".encode()
+    parser = RequestParser(Limits(), "http", ("client", 1), ("server", 2))
+    parser.feed(b"GET %s HTTP/1.1\r\n\r\n" % target)
+    request, url = parser.messages[0].request, httptools.parse_url(target)
+    assert (request.raw_path, request.query) == (url.path, url.query or b"")
+
+
+def with_outlet(open_requests, steps):
+    """What has been written straight after `steps`, and after the loop's turn."""
+
+    async def run():
+        wire = Wire()
+        steps(Outlet(wire, -1, Budget(Limits()), WriteBatch(lambda: open_requests)))
+        at_once = wire.written
+        await asyncio.sleep(0)
+        return at_once, wire.written
+
+    return asyncio.run(run())
+
+
+def test_only_small_writes_in_company_wait_for_the_end_of_the_turn():
+    large = bytes(100_000)
+    assert with_outlet(1, lambda outlet: outlet.write(b"a")) == (b"a", b"a")
+    assert with_outlet(2, lambda outlet: outlet.write(b"a")) == (b"", b"a")
+    written = with_outlet(2, lambda outlet: [outlet.write(data) for data in (b"a", large, b"z")])
+    assert written == (b"a" + large, b"a" + large + b"z")
+
+
+@pytest.mark.parametrize("end", [Outlet.close, Outlet.write_eof])
+def test_what_waits_is_written_before_the_connection_ends(end):
+    assert with_outlet(2, lambda outlet: (outlet.write(b"a"), end(outlet))) == (b"a", b"a")

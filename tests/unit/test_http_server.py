@@ -15,7 +15,9 @@ from tests.unit.test_http_connection import Echo
 def test_a_plaintext_connection_does_not_outlive_the_start_of_tls(tmp_path):
     async def run():
         sock = addresses.listen("127.0.0.1", 0, "--port")
-        server = HttpServer(sock, UvloopEngine(), Echo, Budget(Limits()), lambda failure: None)
+        server = HttpServer(
+            sock, UvloopEngine(), Echo, Budget(Limits()), lambda failure: None, lambda: 2
+        )
         server.start()
         reader, writer = await asyncio.open_connection(*sock.getsockname())
         writer.write(b"GET /a HTTP/1.1\r\n\r\n")

@@ -37,7 +37,7 @@ class Routing(RuleBasedStateMachine):
         self.table.apply([("deployment", KEY, {})])
         self.pool = self.table.pool(*KEY)
         self.budget = Budget(Limits(max_queued_bytes=30))
-        recorder = SimpleNamespace(ongoing={}, count=lambda *_: None)
+        recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
         self.trips = Trips(SimpleNamespace(to=self.link_to), self.budget, recorder)
         self.clients = {}
         self.streams = []  # (replica, trip), for those that a replica has not yet ended
@@ -48,7 +48,7 @@ class Routing(RuleBasedStateMachine):
         def open_stream(trip, granted):
             assert replica.usable
             assert granted or replica.inflight <= replica.capacity
-            channel = SimpleNamespace(send=lambda frame: None, flush=lambda: None)
+            channel = SimpleNamespace(send=lambda _: None, add=lambda _: None, flush=lambda: None)
             if trip.opened(channel, 1, granted):
                 self.streams.append((replica, trip))
 

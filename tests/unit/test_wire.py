@@ -18,19 +18,26 @@ def block(frames):
     return encode_block(packed, sum(map(len, packed)))
 
 
+def decode(pieces):
+    """Each piece is overwritten once it has been fed, as a channel's buffer is."""
+    decoder, decoded = BlockDecoder(2**20), []
+    for piece in map(bytearray, pieces):
+        decoded += decoder.feed(memoryview(piece))
+        piece[:] = b"?" * len(piece)
+    return decoded
+
+
 @given(st.lists(st.lists(frames, max_size=4), max_size=4), st.data())
 def test_frames_survive_any_split(blocks, data):
-    decoder = BlockDecoder(2**20)
     pieces = data.draw(splits(b"".join(map(block, blocks))))
-    decoded = [frame for piece in pieces for frame in decoder.feed(piece)]
-    assert decoded == [frame for frames in blocks for frame in frames]
+    assert decode(pieces) == [frame for frames in blocks for frame in frames]
 
 
 @given(st.binary(min_size=1), st.booleans(), st.data())
 def test_a_bulk_block_reads_as_data_frames_under_any_split(body, more, data):
-    decoder, start = BlockDecoder(2**20), encode_bulk_start(2**40, len(body), more)
+    start = encode_bulk_start(2**40, len(body), more)
     pieces = data.draw(splits(block([("before",)]) + start + body + block([("after",)])))
-    first, *middle, last = [frame for piece in pieces for frame in decoder.feed(piece)]
+    first, *middle, last = decode(pieces)
     assert (first, last) == (("before",), ("after",))
     assert {frame[:2] for frame in middle} == {(DATA, 2**40)}
     assert b"".join(frame[2] for frame in middle) == body

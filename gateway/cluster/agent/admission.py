@@ -43,7 +43,9 @@ class Admission:
         return self._replica._shutting_down  # type: ignore[no-any-return]
 
     def try_acquire(self) -> bool:
-        if self._line or self._semaphore.locked() or self._kept_for_router(self.load + 1):
+        if self._line or self._semaphore.locked():
+            return False
+        if self._router_asks_until and self._kept_for_router(self.load + 1):
             return False
         self._semaphore._value += 1
         self._routers_turn = True

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...wire import frames
 from ...wire.handshake import Listener
+from .accounts import Accounts
 from .admission import Admission
 from .call import Call, Services
 from .host import Host, logger
@@ -44,6 +45,7 @@ class Agent:
             f"gateway-agent-{os.urandom(8).hex()}",
             host.replica._replica_id.to_full_id_str(),
         )
+        self._accounts = Accounts(host)
         self._vitals = Vitals(host)
         self._listener = Listener(
             sock,
@@ -65,7 +67,7 @@ class Agent:
     def started(self, call: Call) -> None:
         self._running.add(call)
         self._inbox.post((call.begin, ()))
-        self._host.metrics.inc_num_ongoing_requests(call.metadata)
+        self._accounts.started()
 
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._inbox.post((function, arguments))
@@ -92,18 +94,16 @@ class Agent:
                 end = (self.admission.load, call.error is not None)
             elif credit:
                 call.unacknowledged -= credit
-                channel.send((frames.CREDIT, call.stream, credit))
+                channel.add((frames.CREDIT, call.stream, credit))
             if head or data or finish or end:
-                channel.send((frames.REPLY, call.stream, head, data, finish, end))
+                channel.add((frames.REPLY, call.stream, head, data, finish, end))
         for channel in channels:
             channel.flush()
         # Logs and metrics come after the write, so that no client waits for them.
         now = time.monotonic()
         for call in ended_calls:
-            self._host.metrics.dec_num_ongoing_requests(call.metadata)
             self._busy_seconds += now - max(call.started_at, self._sampled_at)
-            error, call.error = call.error, None
-            self._host.record(call.metadata, error, call.status, (now - call.started_at) * 1000)
+            self._accounts.ended(call, (now - call.started_at) * 1000)
 
     def _on_stopping(self) -> None:
         for peer in self.peers:
@@ -117,6 +117,7 @@ class Agent:
             if self.peers or self._running:
                 self._used_at = time.monotonic()
             try:
+                self._accounts.settle()
                 self._report_load()
                 if ticks % _TICKS_PER_VITALS == 0:
                     self._send_vitals()

@@ -1,6 +1,7 @@
 """One request inside the replica: its task, and its bytes in both directions.
 
-Everything here runs on the user's loop, except the constructor and `take_output`.
+Everything here runs on the user's loop, except the constructor and `take_output`. Once the call has
+ended, it is the system loop's.
 """
 
 import asyncio
@@ -8,7 +9,8 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ...wire.frames import BULK_PIECE, PIECE, WINDOW
@@ -38,58 +40,61 @@ class Services:
         self.grpc_methods: Mapping[str, Mapping[str, Any]] = {}
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """A subclass serves one kind of call, through `read`, `respond` and `write`."""
 
     protocol: ClassVar[Any] = HTTP
 
-    # Defaults stay on the class, because most calls never change most of them.
-    status = ""  # for Serve's access log
+    services: Services
+    peer: Any
+    stream: int
+    head: Sequence[Any]
+    _input: list[bytes]
+    more_input: bool
+    unacknowledged: int  # request bytes that the worker has no credit back for; system loop only
+
+    started_at: float = field(default_factory=time.monotonic)
+    status: str = ""  # for Serve's access log
     facts: dict[str, Any] | None = None  # sent to the worker with the response's end
     error: BaseException | None = None
-    client_left = False
-    ended = False
-    unacknowledged = 0  # request bytes that the worker has no credit back for; system loop only
+    client_left: bool = False
+    ended: bool = False
+    _id: str = field(default_factory=_internal_ids.__next__)
+    _metadata: Any = None
     _task: asyncio.Task[None] | None = None
-    _running = False
-    _interrupted = False
+    _running: bool = False
+    _interrupted: bool = False
     _waiters: list[asyncio.Future[None]] | None = None
     _records: tuple[RecordDecoder, deque[tuple[int, bytes]]] | None = None
-    _credit = WINDOW
+    _output: list[bytes] = field(default_factory=list)
+    _credit: int = WINDOW
     _head: tuple[int, Sequence[Any]] | None = None
     _finished_at: float | None = None
-    _posted = False
-    _consumed = 0
-    _credited = 0
-    _head_taken = False
-    _finish_taken = False
-    _flushed_at = 0.0
+    _posted: bool = False
+    _consumed: int = 0
+    _credited: int = 0
+    _head_taken: bool = False
+    _finish_taken: bool = False
+    _flushed_at: float = 0.0
 
-    def __init__(
-        self,
-        services: Services,
-        peer: Any,
-        stream: int,
-        head: Sequence[Any],
-        data: bytes,
-        more: bool,
-    ) -> None:
-        self.services = services
-        self.peer = peer
-        self.stream = stream
-        self.head = head
-        self.started_at = time.monotonic()
-        self.more_input = more
-        self._input = [data] if data else []
-        self._output: list[bytes] = []
-        method, route, request_id, model_id, session_id, self.headers, client = head[:7]
-        self.metadata = services.host.describe(
-            self.protocol, request_id, next(_internal_ids), route, model_id, session_id, client
-        )
-        self.metadata._http_method = method
-
-    async def serve(self) -> None:
+    def serve(self) -> Awaitable[None]:
         raise NotImplementedError
+
+    @property
+    def metadata(self) -> Any:
+        """Serve's description of the request. Many calls never need one."""
+        if self._metadata is None:
+            self._metadata = self.services.host.describe(self.protocol, self._id, self.head)
+        return self._metadata
+
+    @property
+    def route(self) -> str:
+        return self.head[1]  # type: ignore[no-any-return]
+
+    @property
+    def headers(self) -> Sequence[tuple[bytes, bytes]]:
+        return self.head[5]  # type: ignore[no-any-return]
 
     @property
     def extra(self) -> Mapping[str, Any]:
@@ -220,8 +225,7 @@ class Call:
         try:
             if self._interrupted:
                 raise asyncio.CancelledError
-            self.prepare()
-            host.enter(self.metadata)
+            host.enter(self._id, self.head, self.prepare())
             if host.tracing:
                 with host.span(self.metadata, self.headers):
                     await self.serve()
@@ -238,8 +242,8 @@ class Call:
         if not self._posted:
             self._post()
 
-    def prepare(self) -> None:
-        """Complete `metadata` before it becomes the request's context."""
+    def prepare(self) -> Any:
+        """Complete `metadata`. Returns the request's gRPC context, if it has one."""
 
     async def _write_in_pieces(self, data: bytes) -> None:
         position = 0

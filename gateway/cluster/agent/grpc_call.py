@@ -22,6 +22,8 @@ from .host import GRPC
 _MAX_DETAILS = 4096
 _CUT_MARK = "... [truncated]"
 
+_pack = msgpack.Packer().pack  # for the user's loop alone
+
 
 @cache
 def _message_class(module: str, name: str) -> Any:
@@ -79,13 +81,15 @@ class GrpcCall(Call):
     _compression = None
     _input_cancelled: asyncio.Event | None = None
 
-    def prepare(self) -> None:
-        self.metadata._http_method = ""
-        self.metadata.call_method = self.head[0].rpartition("/")[2]
-        self.metadata.grpc_context = RayServegRPCContext(_Caller(self))
+    def prepare(self) -> Any:
+        metadata = self.metadata
+        metadata._http_method = ""
+        metadata.call_method = self.head[0].rpartition("/")[2]
+        metadata.grpc_context = RayServegRPCContext(_Caller(self))
+        return metadata.grpc_context
 
     async def serve(self) -> None:
-        self.respond(200, ())
+        self._head = (200, ())  # It says nothing, so it waits for the first output.
         try:
             # Only registered methods: Serve itself would call any attribute of the deployment.
             method = self.services.grpc_methods.get(self.head[0])
@@ -113,12 +117,15 @@ class GrpcCall(Call):
 
     async def _call(self, method: Mapping[str, Any]) -> None:
         host = self.services.host
-        requests = self._requests(_message_class(*method["request_class"]))
+        request_class = _message_class(*method["request_class"])
         if method["client_streams"]:
             self._input_cancelled = asyncio.Event()
+            requests = self._requests(request_class)
             argument = gRPCInputStream(requests, cancel_event=self._input_cancelled)
+        elif record := await self.read_record():
+            argument = request_class.FromString(record[1])
         else:
-            (argument,) = [request async for request in requests]
+            raise ValueError("The call ended before its request had arrived.")
         handler = host.wrapper.get_user_method_info(self.metadata.call_method)
         context = self.metadata.grpc_context
         keywords = {"grpc_context": context} if handler.takes_grpc_context_kwarg else {}
@@ -166,5 +173,5 @@ class GrpcCall(Call):
         context = self.metadata.grpc_context
         self.status = (context.code() or code).name
         details = _shorten(context.details() or details)
-        status = msgpack.packb((self.status, details, context.trailing_metadata()))
+        status = _pack((self.status, details, context.trailing_metadata()))
         await self.write(message + records.encode(records.STATUS, status), False)

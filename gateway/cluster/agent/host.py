@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +14,6 @@ logger = logging.getLogger("ray.serve")
 
 HTTP = common.RequestProtocol.HTTP
 GRPC = common.RequestProtocol.GRPC
-
-# A handle's router has a thread of its own, and may register a call after its caller's end.
-_CHILD_SWEEP_PAUSES = (0.25, 2.0)
 
 REQUIRED_NAMES = (
     "_can_accept_request",
@@ -69,32 +64,28 @@ class Host:
         self.app_name: str = replica._deployment_id.app_name
         self.tracing: bool = tracing_utils.is_tracing_enabled()
         # Calls already run on the user's loop, so skip the decorator that hops there.
-        self.call_http = self.wrapper._call_http_entrypoint.__wrapped__
-        self.call_method = self.wrapper.call_user_method.__wrapped__
-        self._unassigned_children = serve_context._get_requests_pending_assignment
-        self._running_children = serve_context._get_in_flight_requests
-
-        self._has_sessions = any(
-            field.name == "session_id" for field in dataclasses.fields(common.RequestMetadata)
+        self.call_http: Callable[..., Awaitable[None]] = (
+            self.wrapper._call_http_entrypoint.__wrapped__
         )
-        parameters = inspect.signature(self.metrics.record_request_metrics).parameters
-        self._no_error = {"is_error" if "is_error" in parameters else "was_error": False}
-        self._logging_of: Any = None
-        self._logs_access = True
-        # Fail now, and not on the first request, if these two classes have changed.
-        self._context_for(self.describe(HTTP, "", "", "", "", "", None))
+        self.call_method = self.wrapper.call_user_method.__wrapped__
+        # Made now, to fail now and not on the first request if these two classes have changed.
+        self.sample_metadata = self.describe(HTTP, "", ("", "", "", "", "", (), None))
+        self._context_fields = vars(
+            serve_context._RequestContext(
+                route="",
+                request_id="",
+                _internal_request_id="",
+                app_name=self.app_name,
+                multiplexed_model_id="",
+                grpc_context=None,
+                _client="",
+                cancel_on_parent_request_cancel=True,
+            )
+        )
 
-    def describe(
-        self,
-        protocol: Any,
-        request_id: str,
-        internal_id: str,
-        route: str,
-        model_id: str,
-        session_id: str,
-        client: Sequence[Any] | None,
-    ) -> Any:
+    def describe(self, protocol: Any, internal_id: str, head: Sequence[Any]) -> Any:
         """Serve's metadata for one request."""
+        method, route, request_id, model_id, session_id, _, client = head[:7]
         metadata = common.RequestMetadata(
             request_id,
             internal_id,
@@ -102,17 +93,29 @@ class Host:
             app_name=self.app_name,
             multiplexed_model_id=model_id,
             is_streaming=True,
+            _http_method=method,
             _request_protocol=protocol,
         )
         metadata.session_id = session_id
-        if client:
-            host = f"[{client[0]}]" if ":" in client[0] else client[0]
-            metadata._client = f"{host}:{client[1]}"
+        metadata._client = _client_text(client)
         return metadata
 
-    def enter(self, metadata: Any) -> None:
+    def enter(self, internal_id: str, head: Sequence[Any], grpc_context: Any) -> None:
         """Give the current task Serve's request context."""
-        serve_context._serve_request_context.set(self._context_for(metadata))
+        _, route, request_id, model_id, session_id, _, client = head[:7]
+        # The class is frozen, which makes its constructor several times slower than this.
+        context = object.__new__(serve_context._RequestContext)
+        vars(context).update(
+            self._context_fields,
+            route=route,
+            request_id=request_id,
+            _internal_request_id=internal_id,
+            multiplexed_model_id=model_id,
+            session_id=session_id,
+            grpc_context=grpc_context,
+            _client=_client_text(client),
+        )
+        serve_context._serve_request_context.set(context)
 
     @contextlib.contextmanager
     def span(self, metadata: Any, headers: Sequence[tuple[bytes, bytes]]) -> Iterator[None]:
@@ -128,44 +131,8 @@ class Host:
                 tracing_utils.set_span_exception(error, escaped=False)
                 raise
 
-    def record(self, metadata: Any, error: BaseException | None, status: str, ms: float) -> None:
-        """Serve's own access log line and metrics."""
-        if error is None and not self._wants_access_log():
-            # Serve would build the log record only to filter it out.
-            self.metrics.record_request_metrics(
-                route=metadata.route, latency_ms=ms, **self._no_error
-            )
-            return
-        if isinstance(error, asyncio.CancelledError):
-            self._cancel_children(metadata.internal_request_id, _CHILD_SWEEP_PAUSES)
-        self.replica._record_errors_and_metrics(error, status or None, ms, metadata)
 
-    def _cancel_children(self, request_id: str, pauses: Sequence[float]) -> None:
-        """Cancel a request's calls to other deployments, now and again after each pause."""
-        for task in list(self._unassigned_children(request_id).values()):
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        for call in list(self._running_children(request_id).values()):
-            call.cancel()
-        if pauses:
-            self.system_loop.call_later(pauses[0], self._cancel_children, request_id, pauses[1:])
-
-    def _wants_access_log(self) -> bool:
-        config = self.replica._deployment_config
-        if config is not self._logging_of:
-            self._logging_of = config
-            self._logs_access = dict(config.logging_config or {}).get("enable_access_log", True)
-        return self._logs_access
-
-    def _context_for(self, metadata: Any) -> Any:
-        session = {"session_id": metadata.session_id} if self._has_sessions else {}
-        return serve_context._RequestContext(
-            route=metadata.route,
-            request_id=metadata.request_id,
-            _internal_request_id=metadata.internal_request_id,
-            app_name=self.app_name,
-            multiplexed_model_id=metadata.multiplexed_model_id,
-            grpc_context=metadata.grpc_context,
-            _client=metadata._client,
-            cancel_on_parent_request_cancel=True,
-            **session,
-        )
+def _client_text(client: tuple[str, int] | None) -> str:
+    if not client:
+        return ""
+    return f"[{client[0]}]:{client[1]}" if ":" in client[0] else f"{client[0]}:{client[1]}"

@@ -1,6 +1,6 @@
 """HTTP and WebSocket requests, as the ASGI messages that Serve's entry point expects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any
 
 from starlette.websockets import WebSocketDisconnect
@@ -16,15 +16,15 @@ _INTERNAL_ERROR = 1011
 
 def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
     # Converted here, so that a wrong type fails its own request and never the link.
-    return [(b"%s" % name, b"%s" % value) for name, value in headers]
+    return [(b"" + name, b"" + value) for name, value in headers]
 
 
 class HttpCall(Call):
     _body_delivered = False
     _broken = False
 
-    async def serve(self) -> None:
-        await self._call_application(self._scope("http"))
+    def serve(self) -> Awaitable[None]:
+        return self._call_application(self._scope("http"))
 
     async def receive(self) -> Message:
         if not self._body_delivered:
@@ -57,10 +57,10 @@ class HttpCall(Call):
             self.respond(status, _headers(message.get("headers", ())))
             self.status = str(status)
 
-    async def _call_application(self, scope: dict[str, Any]) -> None:
+    def _call_application(self, scope: dict[str, Any]) -> Awaitable[None]:
         host = self.services.host
         method = host.wrapper.get_user_method_info("__call__")
-        await host.call_http(host.wrapper, method, scope, self.receive, self.send)
+        return host.call_http(host.wrapper, method, scope, self.receive, self.send)
 
     def _scope(self, kind: str) -> dict[str, Any]:
         head = self.head

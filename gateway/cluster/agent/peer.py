@@ -48,7 +48,7 @@ class Peer:
     def grant(self, more_room: bool) -> None:
         self._return_grant()
         self._grant = asyncio.get_running_loop().call_later(_GRANT_SECONDS, self._return_grant)
-        self.channel.send((frames.GRANT, 0, self._admission.load, more_room))
+        self.channel.add((frames.GRANT, 0, self._admission.load, more_room))
         self.channel.flush()
 
     def stop(self) -> None:
@@ -87,9 +87,11 @@ class Peer:
         if stream <= self._last_stream:
             raise frames.ProtocolError("a stream id was used again")
         self._last_stream = stream
+        if len(head) < frames.HEAD_FIELDS:
+            raise frames.ProtocolError("a request's head is cut short")
         # Made before the slot is taken, so that a garbled frame cannot leak the slot.
-        call = _KINDS[kind](self._owner.services, self, stream, head, data, more)
-        call.unacknowledged = len(data)
+        body = [data] if data else []
+        call = _KINDS[kind](self._owner.services, self, stream, head, body, more, len(data))
         if granted and self._grant is not None:
             self._grant.cancel()
             self._grant = None

@@ -110,7 +110,7 @@ class SocketifyEngine:
     def _on_data(self, handle: Any, data: Any, length: int) -> Any:
         transport = self._transports[handle]
         try:
-            transport.protocol.data_received(self.ffi.unpack(data, length))
+            transport.protocol.data_received(self.ffi.buffer(data, length)[:])
         except Exception as error:
             transport.crash(error)
         return handle

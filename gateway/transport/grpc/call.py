@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import re
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,6 +39,7 @@ def make_request(path: str, context: Context, secure: bool) -> Request:
     return Request(GRPC, path, b"", b"", headers, "2", "grpc", _address(peer), None, None, extra)
 
 
+@lru_cache(maxsize=1024)
 def _address(peer: str) -> Address | None:
     try:
         return addresses.split(unquote(peer.partition(":")[2]))

@@ -8,7 +8,7 @@ from typing import Protocol, cast
 from gateway.errors import Failure, Reason
 from gateway.request import WEBSOCKET, Address, Call, Handler, Head
 from gateway.transport.budget import Budget
-from gateway.transport.http.outlet import Outlet
+from gateway.transport.http.outlet import Outlet, WriteBatch
 from gateway.transport.http.parser import Message, RequestParser
 from gateway.transport.http.response import ResponseEncoder
 from gateway.transport.http.websocket import WebSocket
@@ -27,6 +27,7 @@ class Shared(Protocol):
 
     handler: Handler
     budget: Budget
+    writes: WriteBatch
     on_refusal: Callable[[Failure], None]
     common_lines: bytes
     keep_alive: float
@@ -62,8 +63,9 @@ class HttpConnection(asyncio.Protocol):
     # From the engine
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        server = self._server
         self._outlet = Outlet(
-            cast(asyncio.Transport, transport), self._descriptor, self._server.budget
+            cast(asyncio.Transport, transport), self._descriptor, server.budget, server.writes
         )
         self._connected = True
 
@@ -273,16 +275,14 @@ class HttpConnection(asyncio.Protocol):
         self._close(linger=True)
 
     def _close(self, linger: bool) -> None:
-        transport = self._outlet.transport
         if self._linger_until is not None:
             return
-        if not linger or transport.is_closing():
+        if not linger or self._outlet.transport.is_closing():
             self._outlet.close()
             return
         self._linger_until = time.monotonic() + _LINGER_SECONDS
         self._update_reading()
-        if transport.can_write_eof():
-            transport.write_eof()
+        self._outlet.write_eof()
 
     def _start_websocket(self, message: Message) -> None:
         message.keep_alive = False

@@ -7,31 +7,82 @@ import socket
 import struct
 import sys
 import termios
+from collections.abc import Callable
 
 from gateway.transport.budget import Budget
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_SMALL_WRITE = 16 * 1024
+
+
+class WriteBatch:
+    """Holds a turn's small writes until its end.
+
+    Python runs markedly faster on a batch of responses with no system calls in between.
+    """
+
+    def __init__(self, open_requests: Callable[[], int]) -> None:
+        self._open_requests = open_requests
+        self._loop = asyncio.get_running_loop()
+        self._outlets: list[Outlet] = []
+
+    def join(self, outlet: "Outlet") -> None:
+        if not self._outlets:
+            if self._open_requests() <= 1:
+                outlet.flush()
+                return
+            self._loop.call_soon(self._end)
+        self._outlets.append(outlet)
+
+    def _end(self) -> None:
+        outlets, self._outlets = self._outlets, []
+        for outlet in outlets:
+            outlet.flush()
 
 
 class Outlet:
-    __slots__ = ("_budget", "_descriptor", "_written", "backlog", "closing", "paused", "transport")
+    __slots__ = (
+        "_batch",
+        "_budget",
+        "_descriptor",
+        "_held",
+        "_written",
+        "backlog",
+        "closing",
+        "paused",
+        "transport",
+    )
 
-    def __init__(self, transport: asyncio.Transport, descriptor: int, budget: Budget) -> None:
+    def __init__(
+        self, transport: asyncio.Transport, descriptor: int, budget: Budget, batch: WriteBatch
+    ) -> None:
         self.transport = transport
         self.paused = False
         self.closing = False
         self.backlog = 0  # bytes charged to the budget
         self._descriptor = descriptor
         self._budget = budget
+        self._batch = batch
+        self._held = b""  # until the batch ends
         self._written = 0
 
     def write(self, data: bytes) -> None:
-        if not data or self.closing or self.transport.is_closing():
+        if not data or self.closing:
             return
-        self._written += len(data)
-        self.transport.write(data)
-        if self.paused:
-            self._charge(self.transport.get_write_buffer_size())
+        is_first = not self._held
+        self._held += data
+        if self.paused or len(self._held) > _SMALL_WRITE:
+            self.flush()
+        elif is_first:
+            self._batch.join(self)
+
+    def flush(self) -> None:
+        data, self._held = self._held, b""
+        if data and not self.transport.is_closing():
+            self._written += len(data)
+            self.transport.write(data)
+            if self.paused:
+                self._charge(self.transport.get_write_buffer_size())
 
     def has_room(self) -> bool:
         return not self.paused or self._budget.welcomes_more(self.backlog)
@@ -54,12 +105,19 @@ class Outlet:
                 )[0]
         return self._written - unsent
 
+    def write_eof(self) -> None:
+        self.flush()
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
+
     def close(self) -> None:
+        self.flush()
         self.closing = True
         self.transport.close()
 
     def reset(self) -> None:
         """End at once, in a way that no client can take for the end of a response."""
+        self.flush()
         if not self.transport.is_closing():
             sock = socket.socket(fileno=self._descriptor)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)

@@ -114,18 +114,17 @@ class RequestParser:
         ):
             self._refuse(self._too_large())
         version = parser.get_http_version()
-        try:
-            url = httptools.parse_url(self._target)
-        except httptools.HttpParserInvalidURLError:
-            self._refuse(MALFORMED)
-        path = url.path or b"/"
+        if self._target[:1] == b"/" and b"#" not in self._target:
+            path, _, query = self._target.partition(b"?")
+        else:
+            path, query = self._split_unusual_target()
         if not path.isascii() or version not in ("1.1", "1.0"):
             self._refuse(MALFORMED)
         request = Request(
             HTTP,
             parser.get_method().decode(),
             path,
-            url.query or b"",
+            query,
             self._headers,
             version,
             self._scheme,
@@ -154,6 +153,13 @@ class RequestParser:
         self._message.complete = True
         self._message = None
         self._unaccounted = self._body_left = 0
+
+    def _split_unusual_target(self) -> tuple[bytes, bytes]:
+        try:
+            url = httptools.parse_url(self._target)
+        except httptools.HttpParserInvalidURLError:
+            self._refuse(MALFORMED)
+        return url.path or b"/", url.query or b""
 
     def _take_body(self, data: bytes) -> bytes:
         """Go round httptools, which would only copy these bytes. Returns what follows the body."""

@@ -16,6 +16,7 @@ from gateway.transport.budget import Budget
 from gateway.transport.engines import Engine
 from gateway.transport.engines.uvloop import UvloopEngine
 from gateway.transport.http.connection import HttpConnection
+from gateway.transport.http.outlet import WriteBatch
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +43,11 @@ class HttpServer:
         handler: Handler,
         budget: Budget,
         on_refusal: Callable[[Failure], None],
+        open_requests: Callable[[], int],
     ) -> None:
         self.handler = handler
         self.budget = budget
+        self.writes = WriteBatch(open_requests)
         self.on_refusal = on_refusal
         self.tls: ssl.SSLContext | None = None
         self.keep_alive = 90.0

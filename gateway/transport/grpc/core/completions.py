@@ -31,20 +31,22 @@ class Completions:
         schedule = self._loop.call_soon_threadsafe
         with contextlib.suppress(RuntimeError):  # The loop has closed, and the process is ending.
             while True:
-                schedule(self._take, self._queue.poll(), context=self._context)
+                schedule(self._deliver, self._queue.poll(), context=self._context)
                 self._loop_is_done.acquire()
 
-    def _take(self, event: Any = None) -> None:
-        poll = self._queue.poll
-        if event is None and (event := poll(_NO_WAIT)).tag is None:
-            self._loop_is_done.release()
-            return
+    def _deliver(self, event: Any, others: int = 0) -> None:
         try:
             event.tag(event)
-            for _ in range(_EVENTS_PER_TURN):
-                if (event := poll(_NO_WAIT)).tag is None:
+            for _ in range(others):
+                if (event := self._queue.poll(_NO_WAIT)).tag is None:
                     break
                 event.tag(event)
         finally:
             # After the tasks that these events woke, whose operations often end at once.
-            self._loop.call_soon(self._take, context=self._context)
+            self._loop.call_soon(self._look_again, context=self._context)
+
+    def _look_again(self) -> None:
+        if (event := self._queue.poll(_NO_WAIT)).tag is None:
+            self._loop_is_done.release()
+        else:
+            self._deliver(event, _EVENTS_PER_TURN)
