@@ -82,7 +82,8 @@ class Pipeline:
         ingress = self._describe(request, rules)
         if self._recorder.tracer is not None:
             exchange.span = self._recorder.tracer.start(request)
-        if request.protocol != GRPC and self._answers_cors(exchange, rules, ingress):
+        origins = rules.cors or (ingress and ingress.cors)
+        if origins and request.protocol != GRPC and _answers_cors(exchange, origins):
             return exchange
 
         key = self._keyring.identify(request) if self._keyring else None
@@ -182,26 +183,6 @@ class Pipeline:
                 request.route = self._root_path + app.prefix + template
         ingress = self._ingresses[app.name]
         return ingress if ingress is not None and ingress.claims(request) else None
-
-    def _answers_cors(self, exchange: Exchange, rules: Rules, ingress: Ingress | None) -> bool:
-        policy = rules.cors or (ingress and ingress.cors)
-        if not policy:
-            return False
-        request = exchange.request
-        origin = request.header(b"origin")
-        exchange.cors_headers = policy.response_headers(origin)
-        if origin is None:
-            return False
-        if cors.is_preflight(request):
-            if (allowed := policy.preflight_headers(request, origin)) is not None:
-                exchange.cors_headers += allowed
-                exchange.reply((204, ()), b"", False)
-                return True
-        elif request.protocol != WEBSOCKET or policy.allows(origin):
-            return False
-        # Browsers leave it to the server to check a WebSocket's origin.
-        exchange.fail(Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed."))
-        return True
 
     def _redirect(self, request: Request, target: Rules) -> Ingress | None:
         """Give the request the path that it would have under the target's own prefix."""
@@ -309,6 +290,24 @@ class Refusal:
     def hang_up(self) -> None: ...
 
     def cancel(self) -> None: ...
+
+
+def _answers_cors(exchange: Exchange, policy: cors.Cors) -> bool:
+    request = exchange.request
+    origin = request.header(b"origin")
+    exchange.cors_headers = policy.response_headers(origin)
+    if origin is None:
+        return False
+    if cors.is_preflight(request):
+        if (allowed := policy.preflight_headers(request, origin)) is not None:
+            exchange.cors_headers += allowed
+            exchange.reply((204, ()), b"", False)
+            return True
+    elif request.protocol != WEBSOCKET or policy.allows(origin):
+        return False
+    # Browsers leave it to the server to check a WebSocket's origin.
+    exchange.fail(Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed."))
+    return True
 
 
 def _authorise(rules: Rules, key: Key | None) -> Failure | None:

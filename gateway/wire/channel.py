@@ -18,15 +18,14 @@ _MAX_UNSENT = 1024 * 1024 * 1024
 _FRAMES_PER_WRITE = 32
 _READ_SIZE = 1024 * 1024
 
+_this_thread = threading.local()
 
-class _ReadBuffer(threading.local):
+
+def _read_buffer() -> memoryview:
     """A thread's channels share one, as each is done with it before the loop goes on."""
-
-    def __init__(self) -> None:
-        self.view = memoryview(bytearray(_READ_SIZE))
-
-
-_read_buffer = _ReadBuffer()
+    if not hasattr(_this_thread, "buffer"):
+        _this_thread.buffer = memoryview(bytearray(_READ_SIZE))
+    return cast(memoryview, _this_thread.buffer)
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -36,7 +35,7 @@ class Channel(asyncio.BufferedProtocol):
         self.transport: asyncio.Transport
         self.closed = False
         self._loop = asyncio.get_running_loop()
-        self._buffer = _read_buffer.view
+        self._buffer = _read_buffer()
         self._decoder = BlockDecoder(max_block)
         self._pack = msgpack.Packer().pack
         self._outgoing: list[bytes] = []

@@ -19,6 +19,7 @@ _DECLARATIONS = """
     int uv_backend_fd(void *loop);
     void *us_create_loop(void *uv_loop, void (*wakeup)(void *), void (*pre)(void *),
                          void (*post)(void *), unsigned int ext_size);
+    void us_loop_ext(void *loop);
     void *us_create_socket_context(int ssl, void *loop, int ext_size, us_options options);
     void us_socket_context_on_data(int ssl, void *context, void *(*)(void *, char *, int));
     void us_socket_context_on_writable(int ssl, void *context, void *(*)(void *));
@@ -66,14 +67,15 @@ class SocketifyEngine:
         self._transports: dict[Any, _Transport] = {}
         self._turn_due = False
         # Held here, because C keeps only their addresses.
-        self._callbacks = idle, on_data, on_writable, on_end, on_close = (
-            ffi.callback("void(void *)", lambda _: None),
+        self._callbacks = on_data, on_writable, on_end, on_close = (
             ffi.callback("void *(void *, char *, int)", self._on_data),
             ffi.callback("void *(void *)", self._on_writable),
             ffi.callback("void *(void *)", self._on_end),
             ffi.callback("void *(void *, int, void *)", self._on_close),
         )
         self._uv_loop = lib.uv_loop_new()
+        # uSockets insists on hooks around each turn. This getter does nothing, and needs no Python.
+        idle = lib.us_loop_ext
         self.us_loop = lib.us_create_loop(self._uv_loop, idle, idle, idle, 0)
         self._context = lib.us_create_socket_context(0, self.us_loop, 0, ffi.new("us_options *")[0])
         lib.us_socket_context_on_data(0, self._context, on_data)

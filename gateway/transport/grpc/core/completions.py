@@ -5,10 +5,12 @@ while the loop takes the following ones itself, and a busy worker crosses no thr
 """
 
 import asyncio
-import contextlib
 import contextvars
+import logging
 import threading
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 _NO_WAIT = 0.0  # a deadline, in seconds since 1970
 _EVENTS_PER_TURN = 256
@@ -28,25 +30,35 @@ class Completions:
         threading.Thread(target=self._wait, name="grpc-events", daemon=True).start()
 
     def _wait(self) -> None:
-        schedule = self._loop.call_soon_threadsafe
-        with contextlib.suppress(RuntimeError):  # The loop has closed, and the process is ending.
-            while True:
-                schedule(self._deliver, self._queue.poll(), context=self._context)
+        while not self._loop.is_closed():
+            try:
+                self._hand_over(self._queue.poll())
+            except Exception:
+                if not self._loop.is_closed():
+                    logger.exception("Lost an event of a gRPC call.")
+            else:
                 self._loop_is_done.acquire()
 
-    def _deliver(self, event: Any, others: int = 0) -> None:
+    def _hand_over(self, event: Any) -> None:
+        self._loop.call_soon_threadsafe(self._turn, event, context=self._context)
+
+    def _turn(self, event: Any = None) -> None:
+        delivered = True
         try:
-            event.tag(event)
-            for _ in range(others):
-                if (event := self._queue.poll(_NO_WAIT)).tag is None:
-                    break
+            if event is None:
+                delivered = self._deliver_ready()
+            else:
                 event.tag(event)
         finally:
-            # After the tasks that these events woke, whose operations often end at once.
-            self._loop.call_soon(self._look_again, context=self._context)
+            if delivered:
+                # After the tasks that these events woke, whose operations often end at once.
+                self._loop.call_soon(self._turn, context=self._context)
+            else:
+                self._loop_is_done.release()
 
-    def _look_again(self) -> None:
-        if (event := self._queue.poll(_NO_WAIT)).tag is None:
-            self._loop_is_done.release()
-        else:
-            self._deliver(event, _EVENTS_PER_TURN)
+    def _deliver_ready(self) -> bool:
+        for count in range(_EVENTS_PER_TURN):
+            if (event := self._queue.poll(_NO_WAIT)).tag is None:
+                return count > 0
+            event.tag(event)
+        return True

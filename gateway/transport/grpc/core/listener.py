@@ -11,8 +11,9 @@ from gateway.transport.grpc.core.completions import Completions
 from gateway.transport.grpc.core.context import CoreContext
 from gateway.transport.grpc.methods import FindMethod, Options
 
-# grpcio holds further calls until one of these offers is renewed.
+# grpcio holds further calls until offers are renewed, which is cheapest by the batch.
 _CALLS_OFFERED = 64
+_OFFERS_AT_ONCE = 16
 _CANCEL_SECONDS = 2.0
 
 _REQUIRED_NAMES = attrgetter(
@@ -54,6 +55,7 @@ class CoreListener:
         self._server = cygrpc.Server(tuple(options), False)
         self._server.register_completion_queue(self._queue)
         self._completions = Completions(self._queue)
+        self._offers = 0
         self._stopping = False
 
     def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
@@ -64,8 +66,7 @@ class CoreListener:
     async def start(self) -> None:
         self._server.start()
         self._completions.start()
-        for _ in range(_CALLS_OFFERED):
-            self._offer()
+        self._renew_offers()
 
     async def stop(self, timeout: float) -> None:
         self._stopping = True
@@ -75,12 +76,15 @@ class CoreListener:
         self._server.cancel_all_calls()
         await asyncio.wait([stopped], timeout=_CANCEL_SECONDS)
 
-    def _offer(self) -> None:
-        if not self._stopping:
+    def _renew_offers(self) -> None:
+        while self._offers < _CALLS_OFFERED and not self._stopping:
             self._server.request_call(self._queue, self._queue, self._on_call)
+            self._offers += 1
 
     def _on_call(self, event: Any) -> None:
-        self._offer()
+        self._offers -= 1
+        if self._offers <= _CALLS_OFFERED - _OFFERS_AT_ONCE:
+            self._renew_offers()
         if event.success:
             method = self._find(event.call_details.method.decode(errors="replace"))
             CoreContext(event, self._loop).start(method)
