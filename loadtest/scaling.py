@@ -20,7 +20,7 @@ _SLOTS, _CLIENTS_EACH = 5, 8
 _GATEWAYS = ("one", "four")
 _LABELS = {"one": "Gateway, 1 worker", "four": "Gateway, 4 workers", "uvicorn": "Bare uvicorn"}
 
-_ROWS = {
+_BLOCKING = {
     f"block-{count}": Row(
         f"Blocks for 20 ms, {count} replica{'s' * (count > 1)}",
         Http(f"block-{count}", "/block", _CLIENTS_EACH * count, b"ok"),
@@ -28,11 +28,13 @@ _ROWS = {
     )
     for count in _COUNTS
 }
-_ROWS["compute"] = Row(
-    "Computes for 20 ms, 2 replicas",
-    Http("fastapi", "/compute", 2 * _CLIENTS_EACH, b"ok"),
-    ("one", "uvicorn"),
-)
+_COMPUTING = {
+    "compute": Row(
+        "Computes for 20 ms, 2 replicas",
+        Http("fastapi", "/compute", 2 * _CLIENTS_EACH, b"ok"),
+        ("one", "uvicorn"),
+    )
+}
 _TARGETS = [
     Target(
         f"1 replica ({_LABELS[key]})",
@@ -59,17 +61,20 @@ def main(rounds: int, seconds: int) -> None:
     builders: dict[str, Callable[[], Any]] = {
         f"block-{count}": partial(apps.plain, num_replicas=count, **options) for count in _COUNTS
     }
-    builders["fastapi"] = partial(apps.fastapi, num_replicas=2, **options)
-    click.echo(f"Starting {sum(_COUNTS) + 2} replicas", err=True)
+    click.echo(f"Starting {sum(_COUNTS)} replicas", err=True)
     with ExitStack() as stack:
         arena = Arena(stack, builders, stock_proxy=False)
-        contenders = {
-            "one": arena.gateway(),
-            "four": arena.gateway("--workers", 4),
-            "uvicorn": arena.uvicorn(["fastapi"]),
-        }
-        samples, problems = take_turns(_ROWS, contenders, rounds, seconds)
-    titles = {name: row.title for name, row in _ROWS.items()}
+        contenders = {"one": arena.gateway(), "four": arena.gateway("--workers", 4)}
+        samples, problems = take_turns(_BLOCKING, contenders, rounds, seconds)
+    # On a cluster of their own: these fill both cores, so the idle replicas above would count.
+    click.echo("Starting 2 replicas", err=True)
+    with ExitStack() as stack:
+        builders = {"fastapi": partial(apps.fastapi, num_replicas=2, **options)}
+        arena = Arena(stack, builders, stock_proxy=False)
+        contenders = {"one": arena.gateway(), "uvicorn": arena.uvicorn(["fastapi"])}
+        more_samples, more_problems = take_turns(_COMPUTING, contenders, rounds, seconds)
+    samples, problems = samples | more_samples, problems + more_problems
+    titles = {name: row.title for name, row in (_BLOCKING | _COMPUTING).items()}
     method = f"Medians of {rounds} rounds of {seconds} s."
     report.publish("scaling", samples, judge_all(_TARGETS, samples), titles, _LABELS, method)
     report.require_right_answers(samples, problems)
