@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gateway.request import Request
 from gateway.transport.grpc.call import make_request
-from gateway.transport.grpc.methods import Context, Method
+from gateway.transport.grpc.methods import Context, Method, set_status
 
 _HEALTH = "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
@@ -65,26 +65,29 @@ class BuiltinServices:
         return _serialize(FieldMask(paths=self._visible_apps(context)))
 
     async def _check(self, context: Context) -> bytes:
-        async for request in _requests(context, health_pb2.HealthCheckRequest):
-            status = self._status(request.service, context)
-            if status == _Status.SERVICE_UNKNOWN:
-                _refuse(context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
-            return _serialize(_Status(status=status))
-        return b""
+        request = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
+        if request is None:
+            return b""
+        status = self._status(request.service, context)
+        if status == _Status.SERVICE_UNKNOWN:
+            set_status(context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
+        return _serialize(_Status(status=status))
 
     async def _watch(self, context: Context) -> None:
-        async for request in _requests(context, health_pb2.HealthCheckRequest):
-            last = None
-            while True:
-                if (status := self._status(request.service, context)) != last:
-                    last = status
-                    await context.write(_serialize(_Status(status=status)))
-                await asyncio.sleep(_WATCH_SECONDS)
+        request = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
+        if request is None:
+            return
+        last = None
+        while True:
+            if (status := self._status(request.service, context)) != last:
+                last = status
+                await context.write(_serialize(_Status(status=status)))
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def _reflect(self, context: Context) -> None:
         if not self._visible_apps(context):
             message = "Reflection is for callers that may use an application."
-            _refuse(context, grpc.StatusCode.UNAUTHENTICATED, message)
+            set_status(context, grpc.StatusCode.UNAUTHENTICATED, message)
             return
         requests = _requests(context, reflection_pb2.ServerReflectionRequest)
         async for response in self._reflection.ServerReflectionInfo(requests, context):
@@ -97,8 +100,7 @@ class BuiltinServices:
 
     def _report_health(self, context: Context) -> str:
         healthy, message = self._directory.health()
-        context.set_code(grpc.StatusCode.OK if healthy else grpc.StatusCode.UNAVAILABLE)
-        context.set_details(message)
+        set_status(context, grpc.StatusCode.OK if healthy else grpc.StatusCode.UNAVAILABLE, message)
         return message
 
     def _visible_apps(self, context: Context) -> list[str]:
@@ -110,14 +112,9 @@ async def _requests(context: Context, message_class: Any) -> AsyncIterator[Any]:
         try:
             request = message_class.FromString(message)
         except DecodeError:
-            _refuse(context, grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse.")
+            set_status(context, grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse.")
             return
         yield request
-
-
-def _refuse(context: Context, code: grpc.StatusCode, details: str) -> None:
-    context.set_code(code)
-    context.set_details(details)
 
 
 def _serialize(message: Any) -> bytes:

@@ -38,6 +38,11 @@ class Context(Protocol):
     def set_trailing_metadata(self, trailers: Metadata) -> None: ...
 
 
+def set_status(context: Context, code: grpc.StatusCode, details: str) -> None:
+    context.set_code(code)
+    context.set_details(details)
+
+
 class Method(NamedTuple):
     """`serve` reads its own requests, so that it can refuse a call before taking in a message.
 

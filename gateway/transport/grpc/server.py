@@ -14,7 +14,14 @@ from gateway.transport.budget import Budget
 from gateway.transport.grpc.aio import AioListener
 from gateway.transport.grpc.builtin import BuiltinServices, Directory
 from gateway.transport.grpc.call import GrpcCall, make_request
-from gateway.transport.grpc.methods import Context, FindMethod, Listener, Method, Options
+from gateway.transport.grpc.methods import (
+    Context,
+    FindMethod,
+    Listener,
+    Method,
+    Options,
+    set_status,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +91,7 @@ class GrpcServer:
         return method
 
     async def _unavailable(self, context: Context) -> bytes:
-        context.set_code(grpc.StatusCode.UNAVAILABLE)
-        context.set_details(self._problem or "")
+        set_status(context, grpc.StatusCode.UNAVAILABLE, self._problem or "")
         return b""
 
     def _relay(self, path: str, shape: Mapping[str, Any]) -> Method:
