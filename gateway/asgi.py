@@ -9,14 +9,13 @@ import logging
 import os
 import signal
 
-from gateway import addresses
+from gateway.base import addresses, logs
+from gateway.base.errors import UserError
+from gateway.base.rates import Buckets
 from gateway.cli import settings_from_environment
-from gateway.errors import UserError
-from gateway.policy.rates import Buckets
-from gateway.process.coordinator import Coordinator
-from gateway.process.core import Core
-from gateway.telemetry import logs
-from gateway.transport.asgi import AsgiCall, Receive, Scope, Send
+from gateway.supervisor.control_plane import ControlPlane
+from gateway.transport.downstream.asgi import AsgiCall, Receive, Scope, Send
+from gateway.worker.data_plane import DataPlane
 
 __all__ = ["app"]
 
@@ -27,8 +26,10 @@ class _Gateway:
     def __init__(self) -> None:
         self._settings = settings_from_environment()
         logs.configure(f"gateway {os.getpid()}")
-        self._coordinator = coordinator = Coordinator(self._settings)
-        self.core = Core(self._settings, Buckets(), lambda sent: coordinator.on_message(0, sent))
+        self._coordinator = coordinator = ControlPlane(self._settings)
+        self.core = DataPlane(
+            self._settings, Buckets(), lambda sent: coordinator.on_message(0, sent)
+        )
         coordinator.attach(0, self.core.on_message)
         coordinator.on_message(0, {"type": "started"})
         self._running = asyncio.create_task(self._run())

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
-from gateway import __version__, addresses
+from gateway import __version__
+from gateway.admin import status_command
+from gateway.base import addresses, logs
+from gateway.base.errors import UserError
 from gateway.config.load import load
 from gateway.config.schema import Config
+from gateway.config.settings import ClusterSettings, Settings, default_workers
 from gateway.config.units import seconds
-from gateway.errors import UserError
-from gateway.process import supervisor
-from gateway.settings import ClusterSettings, Settings, default_workers
-from gateway.telemetry import logs, status_command
+from gateway.supervisor import main as supervisor
 
 _PORT = click.IntRange(0, 65535)
 

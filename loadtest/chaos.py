@@ -59,7 +59,7 @@ class System:
         if kind == "worker":
             return list(self.gateway.workers())
         if kind == "bridge":
-            return [p for b in self._bridges for p in b.descendants("gateway.cluster.driver")]
+            return [p for b in self._bridges for p in b.descendants("gateway.bridge.main")]
         return list(self._cluster.head.descendants("ray::ServeController"))
 
     def missing(self) -> list[str]:

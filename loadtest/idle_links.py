@@ -4,12 +4,12 @@ import asyncio
 import statistics
 import time
 
-from gateway import addresses
+from gateway.base import addresses
+from gateway.proxy.table import Table
+from gateway.routing.context import RoutingContext
 from gateway.routing.replica import Replica
-from gateway.routing.site import Site
-from gateway.routing.table import Table
-from gateway.transport.link import Links
-from gateway.wire import frames
+from gateway.transport.upstream.link import Links
+from gateway.wire import blocks, frames
 from gateway.wire.channel import Channel
 from gateway.wire.handshake import Listener, link_key
 
@@ -19,8 +19,8 @@ async def measure(count: int, rounds: int) -> dict[str, float]:
     agents: list[Channel] = []
     sock = addresses.listen("127.0.0.1", 0, "--port")
     keys = [link_key("secret", "replica")]
-    listener = Listener(sock, lambda: keys, agents.append, frames.MAX_LINK_BLOCK, None)
-    links, pool = Links(), Table(Site(time.monotonic, float)).pool("app", "Model")
+    listener = Listener(sock, lambda: keys, agents.append, blocks.MAX_LINK_BLOCK, None)
+    links, pool = Links(), Table(RoutingContext(time.monotonic, float)).pool("app", "Model")
     links.secrets = ["secret"]
     record = {"host": "127.0.0.1", "port": sock.getsockname()[1], "capacity": 5}
     try:

@@ -20,12 +20,12 @@ from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.long_poll import LongPollNamespace as Topic
 from ray.serve.config import HTTPOptions, gRPCOptions
 
-from gateway import addresses
-from gateway.cluster.bridge import Bridge
-from gateway.policy.rates import Buckets
-from gateway.process.coordinator import Coordinator
-from gateway.process.core import Core
-from gateway.settings import ClusterSettings, Settings, tokens_from_environment
+from gateway.base import addresses
+from gateway.base.rates import Buckets
+from gateway.bridge.server import Bridge
+from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
+from gateway.supervisor.control_plane import ControlPlane
+from gateway.worker.data_plane import DataPlane
 
 
 async def _install_agent(*_: Any) -> dict[str, int]:
@@ -113,8 +113,10 @@ class Simulation:
         self.controller = Controller(apps, replicas_each)
         self.socket = addresses.listen("127.0.0.1", 0, "--port")
         settings = Settings(bridges=(self.socket.getsockname(),))
-        self.coordinator = Coordinator(settings)
-        self.core = Core(settings, Buckets(), lambda sent: self.coordinator.on_message(0, sent))
+        self.coordinator = ControlPlane(settings)
+        self.core = DataPlane(
+            settings, Buckets(), lambda sent: self.coordinator.on_message(0, sent)
+        )
         self.table_arrived = asyncio.Event()
         self.message_bytes = 0
         self.thread = threading.Thread(target=lambda: asyncio.run(self._run_bridge()), daemon=True)

@@ -12,9 +12,9 @@ import click
 import msgpack
 import uvloop
 
-from gateway.request import HTTP, Request
-from gateway.routing.pool import Dismissal
-from gateway.routing.records import difference
+from gateway.base.request import HTTP, Request
+from gateway.control.untyped import difference
+from gateway.routing.pool import RejectReason
 from gateway.routing.replica import Replica
 from loadtest import idle_links, report, usage
 from loadtest.clients import MeasurementError
@@ -36,7 +36,7 @@ class _Waiter:
     def assigned(self, replica: Replica, granted: bool) -> None:
         self.replica = replica
 
-    def dismissed(self, why: Dismissal) -> None:
+    def dismissed(self, why: RejectReason) -> None:
         raise MeasurementError(f"A request was dismissed: {why.name}.")
 
 

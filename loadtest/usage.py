@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import psutil
 
-_FRONTS = ("gateway.process.worker", "ProxyActor", "haproxy")
+_FRONTS = ("gateway.worker.main", "ProxyActor", "haproxy")
 
 
 def tree(pid: int) -> list[psutil.Process]:

@@ -16,9 +16,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from yaml.reader import Reader
 
-from gateway.certificates import server_context
+from gateway.base.certificates import server_context
+from gateway.base.errors import UserError
 from gateway.config.schema import Config, Key, Tls
-from gateway.errors import UserError
 
 Location = tuple[str | int, ...]
 

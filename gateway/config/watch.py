@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gateway.base.errors import UserError
 from gateway.config.load import load
 from gateway.config.schema import Config
-from gateway.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Config
-from gateway.errors import Failure, Reason
-from gateway.routing.records import Records, of_kind
+from gateway.control.untyped import Records, of_kind
 
 _LONGEST_NAME = 1024
 

@@ -1,14 +1,14 @@
 """One application's OpenAI routes."""
 
+from gateway.base.request import HTTP, Downstream, Request, Upstream
 from gateway.config import schema
+from gateway.filters.cors import Cors, is_preflight
+from gateway.filters.keys import Key
 from gateway.llm import listing
-from gateway.llm.generation import Forward, Generation, Operation
+from gateway.llm.inference import Forward, InferenceRequest, Operation
 from gateway.llm.servers import Servers
-from gateway.pipeline.trip import Trip, Trips
-from gateway.policy.cors import Cors, is_preflight
-from gateway.policy.keys import Key
-from gateway.request import HTTP, Receiver, Request, Upstream
-from gateway.routing.table import App, Table
+from gateway.proxy.table import App, Table
+from gateway.transport.upstream.request import UpstreamRequest, Upstreams
 
 _MODELS = "/v1/models"
 _OPERATIONS = {
@@ -48,17 +48,19 @@ class Ingress:
         return request.method == method or is_preflight(request)
 
     def open(
-        self, request: Request, receiver: Receiver, key: Key | None, proxy: Forward | None = None
+        self, request: Request, receiver: Downstream, key: Key | None, proxy: Forward | None = None
     ) -> Upstream:
         """With `proxy`, the request must take that way, and is only measured and limited here.
 
         Does not call the receiver before the upstream is fed or started.
         """
         servers, path = self._servers, request.path[len(self._app.prefix) :]
-        forward = proxy or (lambda to: Trip(servers.trips, self._app.pool, request, to))
+        forward = proxy or (lambda to: UpstreamRequest(servers.trips, self._app.pool, request, to))
         if request.method == "POST":
             operation = _OPERATIONS[path]
-            return Generation(servers, operation, request, receiver, key, forward, bool(proxy))
+            return InferenceRequest(
+                servers, operation, request, receiver, key, forward, bool(proxy)
+            )
         if proxy or request.method != "GET":
             return forward(receiver)
         if path == _MODELS:
@@ -66,7 +68,7 @@ class Ingress:
         return listing.show_model(servers, path[len(_MODELS) + 1 :], receiver, forward)
 
 
-def ingress_for(app: App, config: schema.Config, table: Table, trips: Trips) -> Ingress | None:
+def ingress_for(app: App, config: schema.Config, table: Table, trips: Upstreams) -> Ingress | None:
     servers = Servers(app, config, table, trips)
     catalog = servers.catalog
     return Ingress(app, servers) if catalog.models or catalog.discovered or catalog.defers else None

@@ -8,11 +8,11 @@ from typing import Any
 
 import orjson
 
-from gateway.errors import Failure, Reason
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import Downstream, Request, ResponseHead, Upstream
 from gateway.llm.catalog import Model, plain_card, unknown_model
-from gateway.llm.generation import Forward, ask_for_plain_text
+from gateway.llm.inference import Forward, ask_for_plain_text
 from gateway.llm.servers import Servers
-from gateway.request import Head, Receiver, Request, Upstream
 
 Card = Mapping[str, Any]
 
@@ -21,7 +21,7 @@ _MAX_LISTING = 16 * 1024 * 1024
 
 
 def list_models(
-    servers: Servers, request: Request, receiver: Receiver, forward: Forward
+    servers: Servers, request: Request, receiver: Downstream, forward: Forward
 ) -> Upstream:
     catalog = servers.catalog
     models = catalog.models.values()
@@ -37,7 +37,7 @@ def list_models(
     return merger.upstream
 
 
-def show_model(servers: Servers, name: str, receiver: Receiver, forward: Forward) -> Upstream:
+def show_model(servers: Servers, name: str, receiver: Downstream, forward: Forward) -> Upstream:
     catalog = servers.catalog
     # As in Ray, `--` may stand for a slash.
     for spelling in (name, name.replace("--", "/")):
@@ -64,7 +64,7 @@ def _cards(servers: Servers, model: Model) -> list[Card]:
 class Answer:
     """An `Upstream` that knows its answer already."""
 
-    def __init__(self, receiver: Receiver, answer: Card | Failure) -> None:
+    def __init__(self, receiver: Downstream, answer: Card | Failure) -> None:
         self._receiver = receiver
         self._answer = answer
 
@@ -84,17 +84,17 @@ class Answer:
 
 
 class Merger:
-    """A `Receiver` that adds the configured models to the ingress's listing."""
+    """A `Downstream` that adds the configured models to the ingress's listing."""
 
     upstream: Upstream
 
-    def __init__(self, receiver: Receiver, cards: list[Card]) -> None:
+    def __init__(self, receiver: Downstream, cards: list[Card]) -> None:
         self._receiver = receiver
         self._cards = cards
-        self._head: Head | None = None
+        self._head: ResponseHead | None = None
         self._body = bytearray()
 
-    def reply(self, head: Head | None, data: bytes, more: bool) -> None:
+    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
         self._head = self._head or head
         self._body += data
         if len(self._body) > _MAX_LISTING:
@@ -113,11 +113,11 @@ class Merger:
     def fail(self, failure: Failure) -> None:
         self._receiver.fail(failure)
 
-    def has_room(self) -> bool:
+    def is_writable(self) -> bool:
         return True
 
-    def pause_body(self) -> None:
-        self._receiver.pause_body()
+    def pause_reading(self) -> None:
+        self._receiver.pause_reading()
 
-    def resume_body(self) -> None:
-        self._receiver.resume_body()
+    def resume_reading(self) -> None:
+        self._receiver.resume_reading()

@@ -1,15 +1,15 @@
 """The deployments behind one application's models, as the table has them now."""
 
+from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Config
-from gateway.errors import Failure, Reason
 from gateway.llm.catalog import Catalog, Model
-from gateway.pipeline.trip import Trips
+from gateway.proxy.table import App, Table
 from gateway.routing.pool import Pool
-from gateway.routing.table import App, Table
+from gateway.transport.upstream.request import Upstreams
 
 
 class Servers:
-    def __init__(self, app: App, config: Config, table: Table, trips: Trips) -> None:
+    def __init__(self, app: App, config: Config, table: Table, trips: Upstreams) -> None:
         self.catalog = Catalog(app.name, app.record, config)
         self.trips = trips
         self._app = app.name

@@ -9,8 +9,8 @@ from gateway.routing.balancers.multiplex import Multiplexer
 from gateway.routing.balancers.prefix import pick_by_prefix
 from gateway.routing.balancers.ring import Ring
 from gateway.routing.balancers.round_robin import RoundRobin
+from gateway.routing.context import RoutingContext
 from gateway.routing.replica import Replica
-from gateway.routing.site import Site
 
 
 class Hints(Protocol):
@@ -23,7 +23,11 @@ class Picker:
     """Made anew when a deployment's replicas change."""
 
     def __init__(
-        self, replicas: Sequence[Replica], balance: str, site: Site, multiplexer: Multiplexer
+        self,
+        replicas: Sequence[Replica],
+        balance: str,
+        site: RoutingContext,
+        multiplexer: Multiplexer,
     ) -> None:
         self._replicas = replicas
         self._balance = balance

@@ -9,18 +9,18 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from gateway.routing.balancers.multiplex import Multiplexer
-from gateway.routing.patience import Patience
+from gateway.routing.context import RoutingContext
 from gateway.routing.picker import Hints, Picker
 from gateway.routing.queue import WaitQueue
+from gateway.routing.queue_timeout import AdaptiveQueueTimeout
 from gateway.routing.replica import Replica
-from gateway.routing.site import Site
 
 _FIRST_EJECTION = 0.5
 _LONGEST_EJECTION = 8.0
 _LAST_REPLICA_PAUSE = 0.1
 
 
-class Dismissal(Enum):
+class RejectReason(Enum):
     QUEUE_FULL = auto()
     WAITED_TOO_LONG = auto()
     UNAVAILABLE = auto()
@@ -36,18 +36,20 @@ class Waiter(Protocol):
 
     def assigned(self, replica: Replica, granted: bool) -> None: ...
 
-    def dismissed(self, why: Dismissal) -> None: ...
+    def dismissed(self, why: RejectReason) -> None: ...
 
 
 class Pool:
-    def __init__(self, app: str, name: str, site: Site, waiting_pools: set["Pool"]) -> None:
+    def __init__(
+        self, app: str, name: str, site: RoutingContext, waiting_pools: set["Pool"]
+    ) -> None:
         self.app = app
         self.name = name
         self.record: Mapping[str, Any] = {}
         self.available = True
         self.replicas: dict[str, Replica] = {}
         self.queue = WaitQueue[Waiter]()
-        self.patience = Patience(site.clock)
+        self.patience = AdaptiveQueueTimeout(site.clock)
         self._site = site
         self._waiting_pools = waiting_pools
         self._chosen_balance: str | None = None
@@ -65,7 +67,7 @@ class Pool:
             # Refusing takes time too, so it is done now and not while a freed slot waits.
             self._find_next()
         if not self.available:
-            waiter.dismissed(Dismissal.UNAVAILABLE)
+            waiter.dismissed(RejectReason.UNAVAILABLE)
         elif not self.queue.size and (replica := self._pick(waiter)):
             replica.inflight += 1
             waiter.assigned(replica, False)
@@ -73,9 +75,9 @@ class Pool:
             self._enqueue(waiter)
         elif displaced := self.queue.displace_for(waiter):
             self._enqueue(waiter)
-            displaced.dismissed(Dismissal.QUEUE_FULL)
+            displaced.dismissed(RejectReason.QUEUE_FULL)
         else:
-            waiter.dismissed(Dismissal.QUEUE_FULL)
+            waiter.dismissed(RejectReason.QUEUE_FULL)
 
     def resubmit(self, waiter: Waiter) -> None:
         """Take back a waiter that a replica did not serve. It was admitted once, and stays so."""
@@ -83,7 +85,7 @@ class Pool:
             self._enqueue(waiter)
             self._dispatch()
         else:
-            waiter.dismissed(Dismissal.UNAVAILABLE)
+            waiter.dismissed(RejectReason.UNAVAILABLE)
 
     def withdraw(self, waiter: Waiter) -> None:
         self.queue.remove(waiter)
@@ -102,7 +104,7 @@ class Pool:
         if self._last_cold < cutoff:
             for waiter in [w for w in self.queue if w.submitted_at < cutoff]:
                 if self.queue.remove(waiter):
-                    waiter.dismissed(Dismissal.WAITED_TOO_LONG)
+                    waiter.dismissed(RejectReason.WAITED_TOO_LONG)
 
     @property
     def max_queued(self) -> int:
@@ -151,7 +153,7 @@ class Pool:
         self.available = record is not None and record.get("available", True)
         self._picker = None
         while not self.available and self.queue.size:
-            self.queue.pop().dismissed(Dismissal.UNAVAILABLE)
+            self.queue.pop().dismissed(RejectReason.UNAVAILABLE)
 
     def set_balance(self, balance: str | None) -> None:
         self._chosen_balance = balance
@@ -196,7 +198,7 @@ class Pool:
         """Dismiss those who would leave before their answer. Returns whether any waiter is left."""
         while self.queue.size and self.patience.is_spent((first := self.queue.peek()).submitted_at):
             self.queue.remove(first)
-            first.dismissed(Dismissal.WAITED_TOO_LONG)
+            first.dismissed(RejectReason.WAITED_TOO_LONG)
         return bool(self.queue.size)
 
     def _changed(self, replica: Replica) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import orjson
 
-from gateway import addresses
-from gateway.errors import Failure
-from gateway.request import GRPC, WEBSOCKET, Request
-from gateway.telemetry.logs import printable
+from gateway.base import addresses
+from gateway.base.errors import Failure
+from gateway.base.logs import printable
+from gateway.base.request import GRPC, WEBSOCKET, Request
 
 _MAX_WAITING_LINES = 32_768
 _LINES_PER_BATCH = 256

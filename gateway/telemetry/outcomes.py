@@ -1,6 +1,6 @@
 """How metrics, logs and spans name a request's method and its end, as Serve's proxy does."""
 
-from gateway.request import GRPC, WEBSOCKET
+from gateway.base.request import GRPC, WEBSOCKET
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _CLEAN_CLOSES = ("101", "1000", "1001")

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from gateway.errors import Failure
-from gateway.request import GRPC, HTTP, WEBSOCKET, Header, Request
-from gateway.settings import Settings
+from gateway.base.errors import Failure
+from gateway.base.request import GRPC, HTTP, WEBSOCKET, Header, Request
+from gateway.config.settings import Settings
 from gateway.telemetry.access_log import AccessLog
-from gateway.telemetry.catalog import METRICS
+from gateway.telemetry.loop_monitor import LoopMonitor
 from gateway.telemetry.metric import Labels, fold
+from gateway.telemetry.metrics import METRICS
 from gateway.telemetry.outcomes import is_error, method_label
-from gateway.telemetry.pulse import Pulse
 
 # Enough of an application's latest requests to tell how many clients it has.
 _INTERVALS_PER_REPORT = 32
@@ -35,7 +35,7 @@ class Recorder:
             from gateway.telemetry.tracing import SpanExporter
 
             self.tracer = SpanExporter()
-        self.pulse = Pulse(lambda lag: self.observe("loop_lag", (), lag))
+        self.pulse = LoopMonitor(lambda lag: self.observe("loop_lag", (), lag))
         self._log = None if settings.access_log == "off" else AccessLog(settings.access_log)
         self._counts: defaultdict[tuple[str, Labels], float] = defaultdict(int)
         self._values: defaultdict[tuple[str, Labels], list[float]] = defaultdict(list)

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 
-from gateway.errors import UserError
-from gateway.request import GRPC, Request
-from gateway.telemetry.logs import printable
+from gateway.base.errors import UserError
+from gateway.base.logs import printable
+from gateway.base.request import GRPC, Request
 from gateway.telemetry.outcomes import method_label
 
 try:

@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import msgpack
 
-from .frames import BULK_PIECE, DATA, PIECE, BlockDecoder, encode_block, encode_bulk_start
+from .blocks import BlockDecoder, encode_block, encode_bulk_start
+from .frames import BULK_PIECE, PIECE, Data, encode
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class Channel(asyncio.BufferedProtocol):
 
     def send_data(self, stream: int, data: bytes, more: bool) -> None:
         if len(data) < BULK_PIECE:
-            self.send((DATA, stream, data, more))
+            self.send(encode(Data(stream, data, more)))
             return
         self.flush()
         if not self.closed and not self.transport.is_closing():

@@ -1,35 +1,11 @@
-"""The link's frames, and the blocks that carry them.
+"""The link's frames. docs/architecture.md shows how they follow each other.
 
-A block is a 4-byte length and a msgpack array of frames. A link frame is an array that starts
-with its type and a stream id. Readers skip unknown types and ignore extra fields, which lets
-neighbouring releases work together.
-
-A large piece of a request's body has a bulk block to itself, so that neither end copies it: a
-length with its top bit set, the stream id, whether more follows, and the bytes. It reads as DATA.
+On the wire a frame is a msgpack array: its type's number, then its fields. Readers skip unknown
+types and ignore extra fields, which lets neighbouring releases work together.
 """
 
-import struct
-from typing import Any, Final
-
-import msgpack
-
-# Worker to agent.
-OPEN: Final = 1  # stream, uses a grant, call kind, head, data, more
-DATA: Final = 2  # stream, data, more
-CANCEL: Final = 3  # stream, interrupt the handler (or only tell it that the client left)
-WANT: Final = 4  # 0
-RETURN: Final = 5  # 0
-# Both ways.
-CREDIT: Final = 6  # stream, bytes
-# Agent to worker.
-REPLY: Final = 7  # stream, (status, headers)?, data, (seconds, facts)?, (load, error)?
-REFUSED: Final = 8  # stream, load; also puts the worker in line for a grant
-GRANT: Final = 9  # 0, load, more slots are free
-STOPPING: Final = 10  # the last stream that may have started
-VITALS: Final = 11  # 0, {name: value}, load
-
-# In the head of an OPEN. A later release may add more.
-HEAD_FIELDS: Final = 15
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 # Bytes that may be in flight on one stream, in each direction.
 WINDOW: Final = 1024 * 1024
@@ -37,84 +13,152 @@ WINDOW: Final = 1024 * 1024
 PIECE: Final = 512 * 1024
 # From this size, copying a piece costs more than the write that a bulk block needs.
 BULK_PIECE: Final = 32 * 1024
-# Room for a full window, a request head and the frames that share their block.
-MAX_LINK_BLOCK: Final = 4 * 1024 * 1024
-# A table snapshot is one message.
-MAX_CONTROL_BLOCK: Final = 64 * 1024 * 1024
 
-_LENGTH = struct.Struct(">I")
-_BLOCK_START = struct.Struct(">IBI")
-_MSGPACK_ARRAY32 = 0xDD
-_BULK_START = struct.Struct(">IQ?")
-_BULK_BIT = 1 << 31
+Header = tuple[bytes, bytes]
+Address = tuple[str, int]
 
 
 class ProtocolError(Exception):
     """The peer sent something that no release sends."""
 
 
-def encode_block(packed_frames: list[bytes], size: int) -> bytes:
-    """Join frames that are already packed; `size` is their total length."""
-    start = _BLOCK_START.pack(size + 5, _MSGPACK_ARRAY32, len(packed_frames))
-    return b"".join([start, *packed_frames])
+class RequestHead(NamedTuple):
+    method: str  # for gRPC, the call's path
+    route: str
+    request_id: str
+    model_id: str
+    session_id: str
+    headers: Sequence[Header]
+    client: Address | None
+    server: Address | None
+    version: str
+    scheme: str
+    root_path: str  # from here on, as in an ASGI scope
+    path: str
+    raw_path: bytes
+    query: bytes
+    extra: Mapping[str, Any] | None  # what only this kind of call needs
 
 
-def encode_bulk_start(stream: int, size: int, more: bool) -> bytes:
-    return _BULK_START.pack(_BULK_BIT | size, stream, more)
+# Worker to agent
 
 
-class BlockDecoder:
-    """Turns bytes, however they are split, back into frames."""
-
-    def __init__(self, max_block: int) -> None:
-        self._max_block = max_block
-        self._parts: list[bytes] = []
-        self._missing = 0
-        self._bulk_left = 0
-        self._bulk_of = (0, False)
-
-    def feed(self, data: memoryview) -> list[Any]:
-        """Keeps no reference to `data`."""
-        if self._parts:
-            self._parts.append(bytes(data))
-            self._missing -= len(data)
-            if self._missing > 0:
-                return []
-            data = memoryview(b"".join(self._parts))
-            self._parts.clear()
-
-        frames: list[Any] = []
-        position, end = 0, len(data)
-        while position < end:
-            if self._bulk_left:
-                piece = bytes(data[position : position + self._bulk_left])
-                position += len(piece)
-                self._bulk_left -= len(piece)
-                stream, more = self._bulk_of
-                frames.append((DATA, stream, piece, more or self._bulk_left > 0))
-                continue
-            length = _LENGTH.unpack_from(data, position)[0] if end - position >= 4 else 0
-            size = length & ~_BULK_BIT
-            if size > self._max_block:
-                raise ProtocolError(f"a block of {size} bytes is over the limit")
-            stop = position + (4 + size if size == length else _BULK_START.size)
-            if stop > end:
-                self._parts.append(bytes(data[position:]))
-                self._missing = stop - end
-                break
-            if size == length:
-                frames += _unpack(data[position + 4 : stop])
-            else:
-                self._bulk_left, self._bulk_of = size, _BULK_START.unpack_from(data, position)[1:]
-            position = stop
-        return frames
+class Open(NamedTuple):
+    stream: int
+    granted: bool  # it uses the slot that a `Grant` holds
+    kind: str  # of call: http, websocket, grpc or llm
+    head: RequestHead
+    data: bytes
+    more: bool
 
 
-def _unpack(block: memoryview) -> tuple[Any, ...]:
-    try:
-        frames = msgpack.unpackb(block, use_list=False)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"a block is garbled: {error!r}") from None
-    if not isinstance(frames, tuple):
-        raise ProtocolError("a block is not a list of frames")
-    return frames
+class Data(NamedTuple):
+    stream: int
+    data: bytes
+    more: bool
+
+
+class Cancel(NamedTuple):
+    stream: int
+    interrupt: bool  # cancel the handler, or only tell it that the client left
+
+
+class Want(NamedTuple):
+    """Puts the worker in line for a `Grant`."""
+
+    stream: int = 0
+
+
+class Return(NamedTuple):
+    """Gives back a `Grant` that found no request."""
+
+    stream: int = 0
+
+
+# Both ways
+
+
+class Credit(NamedTuple):
+    stream: int
+    size: int
+
+
+# Agent to worker. `load` is the number of the replica's slots that are taken, by any caller.
+
+
+class Reply(NamedTuple):
+    stream: int
+    head: tuple[int, Sequence[Header]] | None  # the status and the headers, once
+    data: bytes
+    finish: tuple[float, dict[str, Any] | None] | None  # the response is whole: seconds, log fields
+    end: tuple[int, bool] | None  # the slot is free: the load, and whether the handler raised
+
+
+class Refused(NamedTuple):
+    """No user code ran. Also puts the worker in line for a `Grant`."""
+
+    stream: int
+    load: int
+
+
+class Grant(NamedTuple):
+    stream: int  # always 0
+    load: int
+    more_room: bool  # other slots are free too
+
+
+class Stopping(NamedTuple):
+    last_stream: int  # the last that may have started
+
+
+class Stats(NamedTuple):
+    stream: int  # always 0
+    stats: dict[str, float]
+    load: int
+
+
+Frame = Open | Data | Cancel | Want | Return | Credit | Reply | Refused | Grant | Stopping | Stats
+
+NUMBERS: Final[dict[type[Frame], int]] = {
+    Open: 1,
+    Data: 2,
+    Cancel: 3,
+    Want: 4,
+    Return: 5,
+    Credit: 6,
+    Reply: 7,
+    Refused: 8,
+    Grant: 9,
+    Stopping: 10,
+    Stats: 11,
+}
+_CLASSES: Final = {number: (cls, len(cls._fields)) for cls, number in NUMBERS.items()}
+_HEAD_FIELDS: Final = len(RequestHead._fields)
+
+# `build(Reply, (...))` is `Reply(...)` at half the cost, for the frames that every request needs.
+build: Final = tuple.__new__
+
+
+def encode(frame: Frame) -> tuple[Any, ...]:
+    return (NUMBERS[type(frame)], *frame)
+
+
+def decode(array: Any) -> Frame | None:
+    """None for a type that this release does not know. An `Open`'s head needs `decode_head`."""
+    known = _CLASSES.get(array[0])
+    if known is None:
+        return None
+    cls, size = known
+    if len(array) <= size:
+        raise ProtocolError(f"a {cls.__name__} frame is cut short")
+    return build(cls, array[1 : size + 1])
+
+
+def decode_head(array: Sequence[Any]) -> RequestHead:
+    if len(array) < _HEAD_FIELDS:
+        raise ProtocolError("a request's head is cut short")
+    return build(RequestHead, array[:_HEAD_FIELDS])
+
+
+OPEN, DATA, CANCEL, WANT, RETURN, CREDIT, REPLY, REFUSED, GRANT, STOPPING, VITALS = range(1, 12)
+HEAD_FIELDS = 15

@@ -15,7 +15,7 @@ def test_traffic_outlasts_a_dead_bridge(cluster):
         sidecar.wait_until_ready()
         with Load(f"{sidecar.url}/probe") as load:
             load.wait_for_more()
-            sidecar.descendants("gateway.cluster.driver")[0].kill()
+            sidecar.descendants("gateway.bridge.main")[0].kill()
             load.wait_for_more()
             assert status_of(f"{sidecar.admin_url}/ready") == 200
             eventually(lambda: "Now following the bridge" in sidecar.log)

@@ -74,7 +74,7 @@ def test_the_charts_pod_serves_through_the_examples_bridge_and_drains(cluster, h
             replica = http.get(pod.url("/probe")).json()["pid"]
 
             first, last = map(int, bridge.env["GATEWAY_LINK_PORTS"].split("-"))
-            (worker,) = pod.descendants("gateway.process.worker")
+            (worker,) = pod.descendants("gateway.worker.main")
             dialled = {each.raddr.port for each in worker.net_connections() if each.raddr}
             offered = psutil.Process(replica).net_connections()
             (link,) = dialled & {each.laddr.port for each in offered if not each.raddr}

@@ -14,7 +14,8 @@ from tests.support.process import ROOT
 
 pytestmark = pytest.mark.smoke
 
-TREES = [ast.parse(path.read_text()) for path in sorted((ROOT / "gateway/cluster").rglob("*.py"))]
+SOURCES = [p for d in ("agent", "bridge") for p in (ROOT / "gateway" / d).rglob("*.py")]
+TREES = [ast.parse(path.read_text()) for path in SOURCES]
 # These import only beside vLLM, and `make test-llm` runs them.
 NEEDS_VLLM = ("ray.llm", "ray.serve.llm")
 
@@ -66,7 +67,7 @@ def test_imported_names_exist():
 
 
 def test_the_replica_has_what_the_agent_uses(cluster):
-    from gateway.cluster.agent.host import REQUIRED_NAMES
+    from gateway.agent.host import REQUIRED_NAMES
 
     names = {
         *REQUIRED_NAMES,

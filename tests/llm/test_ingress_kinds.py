@@ -15,7 +15,7 @@ def ray_ingress():
 def is_customised(cls, **arguments):
     from ray import cloudpickle
 
-    from gateway.cluster.llm_apps import describe
+    from gateway.bridge.llm_apps import describe
 
     keywords = {"Ingress": cloudpickle.dumps({"llm_deployments": {}, **arguments})}
     return describe("app", "Ingress", cloudpickle.dumps(cls), keywords)["customised"]

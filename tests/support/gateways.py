@@ -131,4 +131,4 @@ class Gateway(Process):
         eventually(lambda: set(names) <= set(_probe.get(f"{self.url}/-/routes").json().values()))
 
     def workers(self):
-        return self.descendants("gateway.process.worker")
+        return self.descendants("gateway.worker.main")

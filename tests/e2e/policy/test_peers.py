@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from gateway.wire import frames
+from gateway.wire import blocks, frames
 from gateway.wire.handshake import HandshakeError
 from tests.support.callers import call
 from tests.support.gateways import TOKEN, Gateway
@@ -17,7 +17,7 @@ from tests.support.process import eventually
 
 def block(*messages):
     packed = [msgpack.packb(message) for message in messages]
-    return frames.encode_block(packed, sum(map(len, packed)))
+    return blocks.encode_block(packed, sum(map(len, packed)))
 
 
 def opening(stream):

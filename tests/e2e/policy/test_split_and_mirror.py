@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.pipeline.mirror import MAX_COPIES
+from gateway.filters.mirror import MAX_COPIES
 from tests.e2e.policy.keys import bearer, key
 from tests.support.callers import Caller, call
 from tests.support.process import eventually

@@ -118,9 +118,9 @@ def test_installing_twice_is_harmless(cluster, gateway):
 
 def test_two_versions_share_a_replica_and_the_unused_agent_leaves(cluster, gateway, tmp_path):
     shutil.copytree(Path(product.__file__).parent, tmp_path / "gateway")
-    with (tmp_path / "gateway/cluster/agent/agent.py").open("a") as agent:
+    with (tmp_path / "gateway/agent/agent.py").open("a") as agent:
         agent.write("# An earlier release.\n")
-    with (tmp_path / "gateway/cluster/installer.py").open("a") as installer:
+    with (tmp_path / "gateway/bridge/installer.py").open("a") as installer:
         installer.write("_LEASE_SECONDS, _RENEW_SECONDS = 5.0, 1.0\n")
     earlier = {"env": {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
     ours = agent_ports(cluster)

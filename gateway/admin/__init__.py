@@ -1,0 +1,1 @@
+"""The admin port: probes, metrics, the status and its diagnoses."""

@@ -1,0 +1,160 @@
+"""The text at /metrics."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import core, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from gateway.admin.overview import Overview
+from gateway.admin.status import LINK_STATES
+from gateway.admin.totals import Totals
+from gateway.base.request import GRPC, HTTP, WEBSOCKET
+from gateway.telemetry.metric import Labels
+from gateway.telemetry.metrics import METRICS
+
+Plain = Mapping[str, Any]
+Rows = Iterable[tuple[Sequence[str], float]]
+
+_DEPLOYMENT = ("application", "deployment")
+_HANDLE = "gateway"
+
+
+class Snapshot(Collector):
+    """Copies the figures on the loop, so that a thread can do the slow part, `render`."""
+
+    def __init__(self, overview: Overview, status: Plain, totals: Totals, own_ip: str) -> None:
+        self._gauges = [
+            *_serves_gauges(overview, status, own_ip),
+            *_process_gauges(overview, status),
+            *_application_gauges(status),
+        ]
+        self._series: dict[str, list[tuple[Labels, Any]]] = {
+            key: [(labels, (v.counts, v.sum)) for labels, v in series.items()]
+            if METRICS[key].buckets
+            else list(series.items())
+            for key, series in totals.series.items()
+        }
+        router = (_HANDLE, overview.gateway_id)
+        self._series["routed"] = [((*labels, *router), n) for labels, n in self._series["routed"]]
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[core.Metric]:
+        yield from self._gauges
+        for key, rows in self._series.items():
+            name, text, labels, buckets = METRICS[key]
+            if not buckets:
+                yield _counter(name, text, labels, rows if rows or labels else [((), 0)])
+                continue
+            family = core.HistogramMetricFamily(name, text, labels=labels)
+            bounds = [*map(floatToGoString, buckets), "+Inf"]
+            for values, (counts, total) in rows:
+                family.add_metric(values, list(zip(bounds, accumulate(counts), strict=True)), total)
+            yield family
+
+
+def _serves_gauges(overview: Overview, status: Plain, own_ip: str) -> Iterator[core.Metric]:
+    """A gateway is no node and no actor, so its own id stands in for theirs."""
+    ongoing = Counter[str]()
+    for worker in overview.workers:
+        ongoing.update(worker["ongoing"])
+    for name, count in (("http", ongoing[HTTP] + ongoing[WEBSOCKET]), ("grpc", ongoing[GRPC])):
+        yield _gauge(
+            f"ray_serve_num_ongoing_{name}_requests",
+            "Requests that are open now.",
+            ("node_id", "node_ip_address"),
+            [((overview.gateway_id, own_ip), count)],
+        )
+    routers = {(*key, _HANDLE, overview.gateway_id): d for key, d in _deployments(status).items()}
+    yield _gauge(
+        "ray_serve_deployment_queued_queries",
+        "Requests that wait in this gateway for a replica.",
+        (*_DEPLOYMENT, "handle", "actor_id"),
+        [(key, deployment["queued"]) for key, deployment in routers.items()],
+    )
+    yield _gauge(
+        "ray_serve_num_ongoing_requests_at_replicas",
+        "This gateway's requests that are in replicas.",
+        (*_DEPLOYMENT, "handle", "actor_id"),
+        [(key, sum(r["ongoing"] for r in d["replicas"])) for key, d in routers.items()],
+    )
+
+
+def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
+    workers = overview.workers
+    plain = {
+        "gateway_ready": ("1 while /ready answers 200.", overview.ready),
+        "gateway_bridge_connected": ("1 while a bridge is connected.", bool(overview.bridge)),
+        "gateway_table_age_seconds": (
+            "Since Serve's controller was last heard.",
+            overview.contact_age,
+        ),
+        "gateway_warnings": ("How many warnings the status shows.", len(overview.warnings)),
+        "gateway_connections": ("Open HTTP connections.", sum(w["connections"] for w in workers)),
+        "gateway_workers": ("Workers that are serving.", len(workers)),
+        "gateway_worker_busy_ratio": (
+            "The busiest worker's share of time at work.",
+            max((worker["busy"] for worker in workers), default=None),
+        ),
+        "gateway_worker_memory_bytes": (
+            "The largest worker's resident memory.",
+            max(filter(None, (worker["memory_bytes"] for worker in workers)), default=None),
+        ),
+    }
+    for name, (text, value) in plain.items():
+        yield _gauge(name, text, (), [] if value is None else [((), value)])
+    yield _gauge("gateway_info", "Always 1.", ("version",), [((status["version"],), 1)])
+    yield _counter(
+        "gateway_worker_restarts_total", "Workers replaced.", (), [((), overview.worker_restarts)]
+    )
+
+
+def _application_gauges(status: Plain) -> Iterator[core.Metric]:
+    apps = status["applications"]
+    yield _gauge(
+        "gateway_replicas",
+        "Replicas, by the state of the link to them.",
+        (*_DEPLOYMENT, "link"),
+        [
+            ((*key, state), sum(replica["link"] == state for replica in deployment["replicas"]))
+            for key, deployment in _deployments(status).items()
+            for state in LINK_STATES
+        ],
+    )
+    yield _gauge(
+        "gateway_fallback",
+        "1 for each application that goes through Serve's proxy.",
+        ("application", "reason"),
+        [((app["name"], app["fallback_reason"]), 1) for app in apps if app["via"] == "fallback"],
+    )
+    yield _gauge(
+        "gateway_diagnosis",
+        "1 for each cause of slowness that the status names.",
+        ("application", "kind"),
+        {(found["application"], found["kind"]): 1 for found in status["diagnoses"]}.items(),
+    )
+
+
+def _deployments(status: Plain) -> dict[tuple[str, str], Plain]:
+    return {
+        (app["name"], d["name"]): d for app in status["applications"] for d in app["deployments"]
+    }
+
+
+def _gauge(name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:
+    family = core.GaugeMetricFamily(name, text, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
+def _counter(name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:
+    family = core.CounterMetricFamily(name, text, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family

@@ -1,0 +1,151 @@
+"""HTTP and WebSocket requests, as the ASGI messages that Serve's entry point expects."""
+
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any
+
+from starlette.websockets import WebSocketDisconnect
+
+from ..wire import messages
+from .call import Call, ClientLeft
+
+Message = Mapping[str, Any]
+
+_ABNORMAL_CLOSE = 1006
+_INTERNAL_ERROR = 1011
+
+
+def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    # Converted here, so that a wrong type fails its own request and never the link.
+    return [(b"" + name, b"" + value) for name, value in headers]
+
+
+class HttpCall(Call):
+    _body_delivered = False
+    _broken = False
+
+    def serve(self) -> Awaitable[None]:
+        return self._call_application(self._scope("http"))
+
+    async def receive(self) -> Message:
+        if not self._body_delivered:
+            data = await self.read()
+            if data is not None:
+                spent = self._body_delivered = self.input_is_spent
+                return {"type": "http.request", "body": data, "more_body": not spent}
+        while not (self.client_left or self.finished):
+            await self.changed()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if self._broken:
+            return
+        if kind == "http.response.body" and self.status and self._finished_at is None:
+            body = message.get("body", b"")
+            await self.write(
+                body if type(body) is bytes else b"%s" % body, message.get("more_body", False)
+            )
+        elif kind != "http.response.start":
+            raise RuntimeError(f"Unexpected ASGI message {kind!r}.")
+        elif self.status:
+            # Serve answers an exception with a 500, even in the middle of another response.
+            self._broken = True
+        else:
+            status = int(message["status"])
+            if not 200 <= status <= 599:
+                raise RuntimeError(f"Invalid HTTP status {status}.")
+            self.respond(status, _headers(message.get("headers", ())))
+            self.status = str(status)
+
+    def _call_application(self, scope: dict[str, Any]) -> Awaitable[None]:
+        host = self.services.host
+        method = host.wrapper.get_user_method_info("__call__")
+        return host.call_http(host.wrapper, method, scope, self.receive, self.send)
+
+    def _scope(self, kind: str) -> dict[str, Any]:
+        head = self.head
+        return {
+            "type": kind,
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "method": head[0],
+            "headers": list(head[5]),
+            "client": head[6],
+            "server": head[7],
+            "http_version": head[8],
+            "scheme": head[9],
+            "root_path": head[10],
+            "path": head[11],
+            "raw_path": head[12],
+            "query_string": head[13],
+            "state": {},
+        }
+
+
+class WebSocketCall(HttpCall):
+    _connected = False
+    _accepted = False
+
+    async def serve(self) -> None:
+        scope = self._scope("websocket")
+        del scope["method"]
+        self.metadata._http_method = "WS"
+        offered = b",".join(v for name, v in self.headers if name == b"sec-websocket-protocol")
+        scope["subprotocols"] = [p.strip() for p in offered.decode("latin-1").split(",") if p]
+        scope["extensions"] = {"websocket.http.response": {}}
+        try:
+            await self._call_application(scope)
+        except (ClientLeft, WebSocketDisconnect):
+            if not (self.client_left or self.finished or not self.more_input):
+                raise
+        except Exception:
+            await self._close_if_open(_INTERNAL_ERROR)
+            raise
+        await self._close_if_open(1000)
+
+    async def receive(self) -> Message:
+        if not self._connected:
+            self._connected = True
+            return {"type": "websocket.connect"}
+        kind, payload = await self.read_record() or (messages.CLOSE, b"")
+        if kind == messages.TEXT:
+            return {"type": "websocket.receive", "text": payload.decode()}
+        if kind == messages.BINARY:
+            return {"type": "websocket.receive", "bytes": payload}
+        code, reason = messages.decode_close(payload)
+        return {"type": "websocket.disconnect", "code": code or _ABNORMAL_CLOSE, "reason": reason}
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if not self._accepted:
+            await self._answer_handshake(message)
+        elif kind == "websocket.close":
+            await self._close_if_open(message.get("code") or 1000, message.get("reason") or "")
+        elif kind != "websocket.send":
+            # Serve's 500 for an exception. `serve` closes with the matching code.
+            return
+        elif self.client_left or self.finished:
+            raise ClientLeft
+        elif message.get("bytes") is not None:
+            await self.write(messages.encode(messages.BINARY, bytes(message["bytes"])), True)
+        else:
+            await self.write(messages.encode(messages.TEXT, message["text"].encode()), True)
+
+    async def _answer_handshake(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "websocket.accept":
+            headers = _headers(message.get("headers") or ())
+            if subprotocol := message.get("subprotocol"):
+                headers.append((b"sec-websocket-protocol", subprotocol.encode()))
+            self._accepted, self.status = True, "101"
+            self.respond(101, headers)
+        elif kind == "websocket.close":
+            await super().send({"type": "http.response.start", "status": 403})
+            await self.write(b"", False)
+        elif kind.startswith("websocket.http.") or message.get("status", 0) >= 500 or self.status:
+            await super().send({**message, "type": kind.removeprefix("websocket.")})
+        else:
+            raise RuntimeError(f"Unexpected ASGI message {kind!r} on a WebSocket.")
+
+    async def _close_if_open(self, code: int, reason: str = "") -> None:
+        if self._accepted and not self.finished:
+            await self.write(messages.encode_close(code, reason), False)

@@ -1,0 +1,51 @@
+"""Network addresses as text, and listening sockets."""
+
+import errno
+import ipaddress
+import socket
+
+from gateway.base.errors import UserError
+
+_BACKLOG = 4096
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(host: str, port: int, option: str) -> socket.socket:
+    """`option` is the flag that chooses this port, for the error message."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        sock = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        address = join(host, port)
+        if error.errno == errno.EADDRINUSE:
+            problem = f"{address} is in use; stop what listens there"
+        else:
+            cause = str(error.strerror).partition(" (while")[0]
+            problem = f"Cannot listen on {address} ({cause}); check the host"
+        raise UserError(f"{problem}, or choose another port with {option}.") from None
+    sock.setblocking(False)
+    return sock
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with listen(host, 0, "--port") as sock:
+        return int(sock.getsockname()[1])

@@ -1,0 +1,1 @@
+"""The only Ray driver. It follows Serve's controller, installs agents and publishes the table."""

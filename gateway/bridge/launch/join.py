@@ -1,0 +1,175 @@
+"""Joins a Ray cluster, or starts a local one, with errors that say what to do."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import re
+import socket
+import time
+from typing import Any
+
+import ray
+from ray._private import ray_constants, services
+
+from gateway.base import addresses
+from gateway.base.errors import UserError
+from gateway.bridge.launch import ray_logs
+from gateway.config.settings import ClusterSettings
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS_FRAME = b"\x04"
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
+
+
+def find_cluster(address: str) -> str | None:
+    """The address of a cluster that answers now."""
+    try:
+        found: str = services.canonicalize_bootstrap_address(address) or address
+        with socket.create_connection(addresses.split(found), timeout=2) as sock:
+            # Ray would try for minutes to join a dashboard's or a proxy's port.
+            return found if uses_tls() or _speaks_http2(sock) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _speaks_http2(sock: socket.socket) -> bool:
+    sock.sendall(_HTTP2_GREETING)
+    try:
+        return sock.recv(9)[3:4] == _SETTINGS_FRAME
+    except TimeoutError:
+        return True  # A busy GCS, most likely; a web server would have complained.
+
+
+def join(settings: ClusterSettings) -> None:
+    wanted = settings.address
+    if wanted == "auto":
+        wanted = os.environ.get("RAY_ADDRESS") or wanted
+    _check_address(wanted)
+    deadline = time.monotonic() + (settings.cluster_timeout or math.inf)
+    place = "on this machine" if wanted == "auto" else f"at {wanted}"
+    announced = False
+    while True:
+        problem = (
+            f"No Ray cluster answers {place}; start one, correct --address, or pass "
+            "--cluster-timeout 0 to keep waiting."
+        )
+        if address := find_cluster(wanted):
+            try:
+                with ray_logs.held_back():
+                    _init(address=address, log_to_driver=settings.deploy is not None)
+                return
+            except ConnectionError as error:
+                # Also what a cluster looks like while it starts.
+                logger.info("Could not join: %s", str(error.__cause__ or error).partition("\n")[0])
+                problem = (
+                    f"Cannot join a Ray cluster at {address}; give --address the head's GCS port "
+                    "(6379 by default), and run this on one of the cluster's nodes."
+                )
+        if time.monotonic() > deadline:
+            raise UserError(problem)
+        if not announced:
+            logger.info("Waiting for a Ray cluster %s.", place)
+            announced = True
+        time.sleep(0.5)
+
+
+def wants_local(address: str) -> bool:
+    """A cluster that was named and does not answer is an error, and no wish for a local one."""
+    if address == "auto" and not os.environ.get("RAY_ADDRESS"):
+        return find_cluster(address) is None
+    return address == "local"
+
+
+def start_local() -> None:
+    logger.info("Starting a Ray cluster on this machine.")
+    # This keeps every process on loopback. Ray has read it here already, and its children will.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # A small machine that is starting everything at once needs longer than Serve expects.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
+    _init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+
+
+def _check_address(address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            f"A bridge cannot join through {address}; run it on a Ray node, and give --address "
+            "the head's HOST:PORT."
+        )
+    if address != "auto":
+        try:
+            addresses.split(address)
+        except ValueError as error:
+            raise UserError(f"{error}; give --address the head's, or auto.") from None
+
+
+def describe_node() -> dict[str, Any]:
+    node = _own_node()
+    labels = node["Labels"]
+    return {
+        "cluster": ray._private.worker.global_worker.node.session_name,
+        "ray": ray.__version__,
+        "node": node["NodeID"],
+        "zone": labels.get("ray.io/availability-zone") or labels.get("ray.io/availability_zone"),
+    }
+
+
+def raylet_address() -> tuple[str, int]:
+    node = _own_node()
+    return node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+async def wait_for_raylet_to_end(address: tuple[str, int]) -> None:
+    """Ray leaves a driver running for good if a new cluster answers at its old one's address."""
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(*address)
+            with contextlib.closing(writer):
+                # The raylet hangs up when it ends, and also when it tires of our silence.
+                while await reader.read(4096):
+                    pass
+        except ConnectionRefusedError:
+            return
+        except OSError as error:
+            logger.debug("The connection to the raylet broke: %s", error)
+        await asyncio.sleep(0.2)
+
+
+def _own_node() -> Any:
+    node_id = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == node_id)
+
+
+def uses_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+
+
+def _init(**options: Any) -> None:
+    try:
+        ray.init(namespace="serve", logging_level=logging.ERROR, **options)
+    except Exception as error:
+        if explanation := _explain(error):
+            raise UserError(explanation) from None
+        raise
+    if options.get("log_to_driver", True):
+        ray_logs.silence()
+
+
+def _explain(error: Exception) -> str | None:
+    text = str(error)
+    if "Version mismatch" in text:
+        found = re.findall(r"Ray: (\S+)\s+Python: (\S+)", text)
+        theirs, ours = (f"Ray {ray_} on Python {python}" for ray_, python in found[:2])
+        return (
+            f"The cluster runs {theirs} and this process {ours}; install the cluster's versions "
+            "here, or run `gateway bridge` on the cluster and use --bridge."
+        )
+    if "Authentication" in type(error).__name__ or re.search(r"(?i)auth\w* ?token", text):
+        return (
+            "The Ray cluster wants another token; set RAY_AUTH_MODE=token, and put the cluster's "
+            "token in RAY_AUTH_TOKEN or ~/.ray/auth_token."
+        )
+    return None

@@ -1,0 +1,132 @@
+"""Functions that run inside Serve's actors, through `__ray_call__`.
+
+The gateway is not installed there. So these are pickled by value, import what they need
+themselves, and return plain data.
+"""
+
+# Pickling leaves out names that only a class body uses, as annotations would.
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def install_agent(
+    actor: Any, package: str, sources: Mapping[str, str], orders: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Import the agent from `sources`, by module name, and start it. A renewal needs none."""
+    import importlib.abc
+    import importlib.util
+    import sys
+
+    class Shipped(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
+        serves = package
+
+        def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+            return importlib.util.spec_from_loader(fullname, self) if fullname in sources else None
+
+        def is_package(self, fullname: str) -> bool:
+            return any(name.startswith(fullname + ".") for name in sources)
+
+        def get_source(self, fullname: str) -> str:
+            return sources[fullname]
+
+        def get_code(self, fullname: str) -> Any:
+            return compile(sources[fullname], fullname.replace(".", "/") + ".py", "exec")
+
+    try:
+        if not any(getattr(finder, "serves", None) == package for finder in sys.meta_path):
+            sys.meta_path.append(Shipped())
+        installer = importlib.import_module(f"{package}.agent.install")
+        return {"port": installer.install(actor, orders)}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def describe_cluster(controller: Any) -> dict[str, Any]:
+    """What the controller does not push: its options, its proxies and the zones."""
+    import os
+
+    from ray.serve._private import constants
+
+    http, grpc = controller.get_http_config(), controller.get_grpc_config()
+    default_timeout = constants.RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S or None
+    proxies = [controller.get_proxy_details(node) for node in list(controller.get_proxies())]
+    nodes = controller.cluster_node_info_cache
+    zones = {
+        id: nodes.get_node_labels(id).get("ray.io/availability-zone")
+        for id in nodes.get_alive_node_ids()
+    }
+    return {
+        "zones": {id: zone for id, zone in zones.items() if zone},
+        "root_path": http.root_path,
+        "http_timeout": http.request_timeout_s or default_timeout,
+        "grpc_timeout": grpc.request_timeout_s or default_timeout,
+        "keep_alive": constants.RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S or http.keep_alive_timeout_s,
+        "session_header": getattr(constants, "SERVE_SESSION_ID", "x-session-id"),
+        "forwarded_allow_ips": os.environ.get("FORWARDED_ALLOW_IPS"),
+        "tls_files": (http.ssl_certfile, http.ssl_keyfile) if http.ssl_certfile else None,
+        "has_middleware": bool(
+            constants.RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH or getattr(http, "middlewares", ())
+        ),
+        "reflection": getattr(grpc, "enable_reflection", True),
+        "grpc_servicers": tuple(grpc.grpc_servicer_functions),
+        "proxy": {
+            "nodes": sorted({p.node_ip for p in proxies if p and p.status == "HEALTHY"}),
+            "host": http.host,
+            "http_port": http.port,
+            "grpc_port": grpc.port,
+        },
+    }
+
+
+def describe_deployments(controller: Any) -> dict[tuple[str, str], Any]:
+    """The make of each deployment."""
+    return {
+        (id.app_name, id.name): {
+            "class": info.replica_config.deployment_def_name,
+            "version": info.version,
+            "routes_ingress": getattr(info, "ingress_request_router", False)
+            or getattr(info, "router_application", False),
+        }
+        for id, (info, _) in controller.list_deployments_internal().items()
+    }
+
+
+def describe_services(_controller: Any, servicer_functions: Sequence[str]) -> dict[str, Any]:
+    """Each gRPC method's shape and request class, and the descriptors for reflection."""
+    import importlib
+    from unittest.mock import Mock
+
+    from google.protobuf import descriptor_pool
+
+    server = Mock()
+    for path in servicer_functions:
+        module, _, name = path.replace(":", ".").rpartition(".")
+        getattr(importlib.import_module(module), name)(Mock(), server)
+
+    methods: dict[str, Any] = {}
+    for call in server.add_generic_rpc_handlers.call_args_list:
+        for generic in call.args[0]:
+            for path, handler in generic._method_handlers.items():
+                request_class = handler.request_deserializer.__self__
+                # A nested message's class knows its place only through its descriptor.
+                descriptor = request_class.DESCRIPTOR
+                name = descriptor.full_name.removeprefix(descriptor.file.package + ".")
+                methods[path] = {
+                    "client_streams": handler.request_streaming,
+                    "server_streams": handler.response_streaming,
+                    "request_class": (request_class.__module__, name),
+                }
+
+    files: dict[str, bytes] = {}
+
+    def add_after_its_imports(file: Any) -> None:
+        if file.name not in files:
+            for dependency in file.dependencies:
+                add_after_its_imports(dependency)
+            files[file.name] = file.serialized_pb
+
+    for service in sorted({path.split("/")[1] for path in methods}):
+        add_after_its_imports(descriptor_pool.Default().FindServiceByName(service).file)
+    return {"methods": methods, "files": tuple(files.values())}

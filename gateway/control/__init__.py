@@ -1,0 +1,1 @@
+"""What supervisors, workers and bridges tell each other: messages and the table's records."""

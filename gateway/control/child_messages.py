@@ -1,0 +1,116 @@
+"""What a supervisor and its children tell each other. Both are always of the same release."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.config.settings import ClusterSettings, Settings
+from gateway.control.codec import Message
+from gateway.control.records import DeploymentKey
+from gateway.control.snapshot import Change
+
+Labels = tuple[str, ...]
+
+
+class WorkerBootstrap(Struct):
+    settings: Settings
+    listener: int  # the HTTP socket's descriptor
+    buckets: int  # the descriptor of the rate limits' shared memory
+    grpc_address: str
+    tls: bool
+
+
+class BridgeBootstrap(Struct):
+    settings: ClusterSettings
+    tokens: Sequence[str]
+    listener: int
+    taken_ports: Sequence[int]  # the gateway's own, which Serve's proxy must avoid
+
+
+# To a worker
+
+
+class TableUpdate(Message, tag="table"):
+    changes: Sequence[Change]  # the reader calls `parse_changes`
+    ready: bool
+    secrets: Sequence[str]  # what link keys derive from
+    encrypt: bool
+    own_bridge: bool  # the bridge is this gateway's child, so it shares our node
+    bridge_is_local: bool  # it is reached over loopback
+
+
+class ConfigUpdate(Message, tag="config"):
+    config: dict[str, Any]
+    buckets: dict[str, int]  # each key's place in shared memory
+
+
+class Shares(Message, tag="shares"):
+    shares: dict[str, float]
+
+
+class StartServing(Message, tag="serve"):
+    pass
+
+
+class Drain(Message, tag="drain"):
+    pass
+
+
+class Stop(Message, tag="stop"):
+    pass
+
+
+class Describe(Message, tag="describe"):
+    """Asks for a `WorkerState`."""
+
+
+ToWorker = TableUpdate | ConfigUpdate | Shares | StartServing | Drain | Stop | Describe
+
+
+# From a child
+
+
+class Started(Message, tag="started"):
+    engine: str = ""  # a worker's: which one, and why
+    own_cluster: bool = False  # a bridge's: it started Ray itself
+
+
+class GaveUp(Message, tag="gave up"):
+    message: str  # for the operator
+
+
+class Measurements(Struct):
+    """What a worker recorded since its last report. Names are keys of `telemetry.METRICS`."""
+
+    counts: Sequence[tuple[str, Labels, float]] = ()
+    histograms: Sequence[tuple[str, Labels, Sequence[int], float]] = ()  # bucket counts, and a sum
+    errors: dict[str, int] = {}  # by application
+    # By application, its latest requests: when each ended, and how long it took.
+    intervals: dict[str, Sequence[tuple[float, float]]] = {}
+
+
+class Report(Message, tag="report"):
+    urgent: bool  # a request waits for a deployment that has no replica
+    queued: Sequence[tuple[DeploymentKey, int]]
+    demand: dict[str, float]
+    measured: Measurements
+
+
+class LinkState(Struct):
+    state: str
+    ongoing: int
+    stats: dict[str, float]  # the replica's own
+
+
+class WorkerState(Message, tag="state"):
+    pid: int
+    busy: float
+    memory_bytes: int | None
+    ongoing: dict[str, int]  # by protocol
+    connections: int
+    queued: Sequence[tuple[DeploymentKey, int]]
+    links: dict[str, LinkState]  # by replica id
+
+
+FromChild = Started | GaveUp | Report | WorkerState

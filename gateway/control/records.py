@@ -1,0 +1,108 @@
+"""The table's records, as a bridge publishes them.
+
+Field names are the wire format. A reader ignores fields that it does not know, so a new field needs
+a default. Defaults are left out on the wire; fields that older readers require have none.
+"""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+DeploymentKey = tuple[str, str]  # the application's name and the deployment's
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class ServeProxy(Record, frozen=True, omit_defaults=False):
+    """Where Serve's own proxies listen."""
+
+    nodes: tuple[str, ...] = ()
+    host: str = "127.0.0.1"
+    http_port: int = 0
+    grpc_port: int = 0
+
+
+class GrpcMethod(Record, frozen=True):
+    client_streams: bool
+    server_streams: bool
+    request_class: tuple[str, str]  # its module and its name there
+
+
+class GrpcServices(Record, frozen=True):
+    methods: dict[str, GrpcMethod] = {}  # by path
+    files: tuple[bytes, ...] = ()  # descriptors, each after those that it imports
+    error: str | None = None  # why the servicers could not be loaded
+
+
+class ClusterOptions(Record, frozen=True, omit_defaults=False):
+    cluster: str = ""  # Ray's session name
+    ray: str = ""  # its version
+    node: str | None = None  # the bridge's
+    zone: str | None = None  # the bridge's
+    encrypt: bool = False
+    root_path: str = ""
+    http_timeout: float | None = None
+    grpc_timeout: float | None = None
+    keep_alive: float = 90
+    session_header: str = "x-session-id"
+    forwarded_allow_ips: str | None = None
+    tls_files: tuple[str, str] | None = None  # Serve's certificate and key
+    has_middleware: bool = False
+    reflection: bool = True
+    proxy: ServeProxy = ServeProxy()
+    grpc: GrpcServices = GrpcServices()
+
+
+class Backpressure(NamedTuple):
+    """How a deployment wants a full queue answered."""
+
+    status: int | None = None
+    retry_after: float | None = None
+
+
+class DeploymentRecord(Record, frozen=True, rename={"scales_to_zero": "may_sleep"}):
+    available: bool = True
+    scales_to_zero: bool = False
+    max_queued: int = -1  # negative if the deployment sets none
+    refusal: Backpressure = Backpressure()
+    balance: str = "least-load"
+    fallback: str | None = None  # why the link cannot serve it
+
+
+class ReplicaRecord(Record, frozen=True):
+    deployment: DeploymentKey
+    host: str  # of its agent
+    port: int
+    capacity: int
+    node: str | None = None
+    zone: str | None = None
+    models: tuple[str, ...] = ()  # multiplexed
+
+
+class DiscoveredModel(Record, frozen=True):
+    id: str
+    server: str  # the deployment
+    has_adapters: bool
+    card: dict[str, Any] | None = None  # its entry in /v1/models
+
+
+class LlmApp(Record, frozen=True):
+    """What the bridge found in a `ray.serve.llm` application."""
+
+    models: tuple[DiscoveredModel, ...]
+    customised: bool  # its ingress is not Ray's own
+
+
+class RoutePattern(NamedTuple):
+    methods: tuple[str, ...] | None
+    path: str
+
+
+class AppRecord(Record, frozen=True):
+    route: str
+    ingress: str  # the deployment
+    patterns: tuple[RoutePattern, ...] = ()
+    fallback: str | None = None  # why the link cannot serve it
+    llm: LlmApp | None = None

@@ -1,0 +1,54 @@
+"""Cross-origin rules for one application."""
+
+from collections.abc import Sequence
+
+from gateway.base.request import Header, Request
+from gateway.config import schema
+
+
+class Cors:
+    def __init__(self, config: schema.Cors) -> None:
+        self._config = config
+        self._origins = {origin.lower().encode() for origin in config.origins}
+        self._methods = {method.upper().encode() for method in config.methods}
+        self._headers = {name.lower().encode() for name in config.headers}
+
+    def allows(self, origin: bytes) -> bool:
+        return b"*" in self._origins or origin.lower() in self._origins
+
+    def response_headers(self, origin: bytes | None) -> list[Header]:
+        headers = [(b"vary", b"origin")]
+        if origin is not None and self.allows(origin):
+            headers.append((b"access-control-allow-origin", origin))
+            if self._config.credentials:
+                headers.append((b"access-control-allow-credentials", b"true"))
+            if exposed := ", ".join(self._config.expose_headers):
+                headers.append((b"access-control-expose-headers", exposed.encode()))
+        return headers
+
+    def preflight_headers(self, request: Request, origin: bytes) -> list[Header] | None:
+        """What to add to `response_headers` for a preflight; None if it is refused."""
+        method = request.header(b"access-control-request-method") or b""
+        asked = request.header(b"access-control-request-headers") or b""
+        names = {name.strip() for name in asked.lower().split(b",")} - {b""}
+        if not (
+            self.allows(origin)
+            and (b"*" in self._methods or method in self._methods)
+            and (b"*" in self._headers or names <= self._headers)
+        ):
+            return None
+        headers = [
+            (b"access-control-allow-methods", method),
+            (b"access-control-max-age", b"%d" % self._config.max_age),
+            (b"vary", b"access-control-request-method, access-control-request-headers"),
+        ]
+        return [*headers, (b"access-control-allow-headers", asked)] if names else headers
+
+
+def is_preflight(request: Request) -> bool:
+    return request.method == "OPTIONS" and bool(request.header(b"access-control-request-method"))
+
+
+def without_cors(headers: Sequence[Header]) -> list[Header]:
+    """Browsers reject a response on which two parties have set these."""
+    return [header for header in headers if not header[0].lower().startswith(b"access-control-")]

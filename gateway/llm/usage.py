@@ -1,0 +1,107 @@
+"""One answer's timings and token counts, for metrics, the access log and the key's limit."""
+
+import re
+from time import monotonic
+
+import orjson
+
+from gateway.base.request import Request, ResponseHead
+from gateway.telemetry import llm_metrics
+from gateway.telemetry.recorder import Recorder
+from gateway.wire import chunks
+
+_USAGE = re.compile(rb'"(prompt|completion)_tokens": ?(\d{1,9})\D')
+_COUNT_NAMES = {b"prompt": "input_tokens", b"completion": "output_tokens"}
+_USAGE_OVERLAP = 32
+_LONGEST_EVENT = 1024 * 1024
+_STEPS = (chunks.PREFILL_STARTED, chunks.PREFILL_ENDED, chunks.DECODE_STARTED)
+
+
+class UsageTracker:
+    def __init__(self) -> None:
+        self.status = 0
+        self.streams = False
+        self.steps: dict[bytes, float] = {}  # when prefill and decode started and ended
+        self._arrived_at = monotonic()
+        self._first_token_at: float | None = None
+        self._events = 0  # from the first token on
+        self._partial = b""
+        self._tail = b""
+        self._counts: dict[str, int] = {}
+
+    def read_head(self, head: ResponseHead) -> ResponseHead:
+        """Returns the head without the fields that the agent meant for us."""
+        self.status, headers = head
+        kept = []
+        for name, value in headers:
+            if name in _STEPS:
+                self.steps[name] = monotonic() - float(value)
+                continue
+            if name.lower() == b"content-type":
+                self.streams = value.startswith(b"text/event-stream")
+            kept.append((name, value))
+        return self.status, kept
+
+    def read_events(self, data: bytes) -> None:
+        """Events are parsed up to the first token, and after it only counted."""
+        if self._first_token_at is not None:
+            self._events += data.count(b"\n\n")
+            return
+        *events, partial = (self._partial + data).replace(b"\r", b"").split(b"\n\n")
+        self._partial = partial[:_LONGEST_EVENT]
+        for index, event in enumerate(events):
+            if _has_token(event):
+                self._first_token_at, self._events = monotonic(), len(events) - index
+                return
+
+    def read_usage(self, data: bytes) -> None:
+        """For an answer from an ingress, which comes with no counts from the agent."""
+        data = self._tail + data
+        self._tail = data[-_USAGE_OVERLAP:]
+        if b'_tokens"' in data:
+            self._counts.update((_COUNT_NAMES[name], int(n)) for name, n in _USAGE.findall(data))
+
+    def close(
+        self, request: Request, recorder: Recorder, labels: tuple[str, ...] | None, error: str
+    ) -> tuple[int | None, int]:
+        """Record everything, and return the input and output tokens. No labels, no metrics."""
+        now, first = monotonic(), self._first_token_at
+        facts = request.facts = {**self._counts, **(request.facts or {})}
+        error = error or str(
+            facts.get("stream_error") or (self.status >= 400 and self.status) or ""
+        )
+        if first is not None and "output_tokens" not in facts:
+            # A whole stream's last event is `[DONE]`.
+            facts["output_tokens"] = max(1, self._events - (not error))
+        tokens = facts.get("input_tokens"), facts.get("output_tokens", 0)
+
+        def note(
+            metric: llm_metrics.Metric, start: float | None, end: float | None, n: int = 1
+        ) -> None:
+            if start is not None and end is not None:
+                seconds = (end - start) / n
+                facts[metric.log_field] = round(seconds * 1000, 2)
+                if labels:
+                    recorder.observe(metric.name, labels, seconds)
+
+        prefill_started, prefill_ended, decode_started = map(self.steps.get, _STEPS)
+        note(llm_metrics.TIME_TO_FIRST_TOKEN, self._arrived_at, first)
+        note(llm_metrics.PREFILL_DURATION, prefill_started, prefill_ended)
+        note(llm_metrics.PREFILL_START_TO_FIRST_TOKEN, prefill_started, first)
+        note(llm_metrics.DECODE_START_TO_FIRST_TOKEN, decode_started, first)
+        if tokens[1] > 1 and not error:
+            note(llm_metrics.TIME_PER_OUTPUT_TOKEN, first, now, tokens[1] - 1)
+        if labels:
+            duration = now - self._arrived_at
+            recorder.observe(llm_metrics.REQUEST_DURATION.name, (*labels, error), duration)
+            for kind in ("input", "output"):
+                if (count := facts.get(f"{kind}_tokens")) is not None:
+                    recorder.observe(llm_metrics.TOKEN_USAGE.name, (*labels, kind), count)
+        return tokens
+
+
+def _has_token(event: bytes) -> bool:
+    try:
+        return chunks.has_output(orjson.loads(event.partition(b"data:")[2]))
+    except orjson.JSONDecodeError:  # a comment, or `[DONE]`
+        return False

@@ -1,1 +1,0 @@
-"""One request, top to bottom: match, authorise, admit, pick, dispatch, relay, record."""

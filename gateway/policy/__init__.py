@@ -1,1 +1,0 @@
-"""Optional rules at the front door. None costs anything until it is configured."""

@@ -1,1 +1,0 @@
-"""The processes: a supervisor, its workers, and the bridge that it may run."""

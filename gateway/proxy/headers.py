@@ -1,0 +1,102 @@
+"""The headers and metadata that steer a request."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+
+from gateway.base.request import GRPC, Request
+from gateway.filters.keys import NAME_HEADER
+from gateway.proxy import forwarded
+
+_ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
+
+_UUID = "........-....-4...-a...-............ "
+_HEX_DIGITS = b"0123456789abcdef" * 16
+_IDS_AT_ONCE = 128
+
+
+def _spellings(name: str) -> list[bytes]:
+    """Proxies swap dashes and underscores, and Serve accepts either."""
+    first, *words = name.lower().replace("_", "-").split("-")
+    return [
+        (first + "".join(mark + word for mark, word in zip(marks, words, strict=True))).encode()
+        for marks in itertools.product("-_", repeat=len(words))
+    ]
+
+
+def _request_ids() -> Iterator[str]:
+    """Version 4 UUIDs, made by the batch, which is many times faster than the uuid module."""
+    while True:
+        text = bytearray(os.urandom(_IDS_AT_ONCE * len(_UUID)).translate(_HEX_DIGITS))
+        for place, character in enumerate(_UUID):
+            if character != ".":
+                text[place :: len(_UUID)] = character.encode() * _IDS_AT_ONCE
+        yield from text.decode().split()
+
+
+class HeaderReader:
+    def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
+        self._proxies = proxies
+        self._ids = _request_ids()
+        self._always_check_peer = proxies.strip_others
+        both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
+        both |= dict.fromkeys(_spellings(NAME_HEADER.decode()), _RESERVED)
+        self._http = {
+            b"x-request-id": _ID,
+            b"x-request-timeout-seconds": _TIMEOUT,
+            b"x-request-disconnect-disabled": _OUTLIVE,
+            **dict.fromkeys(_spellings("serve_multiplexed_model_id"), _MODEL),
+            **dict.fromkeys(_spellings(session_header), _SESSION),
+            **both,
+        }
+        self._grpc = {
+            b"request_id": _ID,
+            b"multiplexed_model_id": _MODEL,
+            b"session_id": _SESSION,
+            b"application": _APPLICATION,
+            **dict.fromkeys(_spellings(session_header), _SESSION),
+            **both,
+        }
+
+    def read(self, request: Request) -> None:
+        """Fill in the request's fields. A timeout of infinity means that the client wants none."""
+        is_grpc = request.protocol == GRPC
+        roles = self._grpc if is_grpc else self._http
+        is_forwarded, is_forged = self._always_check_peer, False
+        for name, value in request.headers:
+            if name not in roles:
+                continue
+            role, text = roles[name], value.decode(errors="replace")
+            if role == _ID:
+                request.id = text
+            elif role == _MODEL:
+                request.model_id = text
+            elif role == _SESSION:
+                request.session_id = text
+            elif role == _APPLICATION:
+                request.path = text
+            elif role == _TIMEOUT:
+                request.timeout = _timeout(text)
+            elif role == _OUTLIVE:
+                request.outlives_client = text == "?1"
+            elif role == _FORWARDED:
+                is_forwarded = True
+            else:
+                is_forged = True
+        if is_forged:
+            request.headers[:] = [h for h in request.headers if roles.get(h[0]) != _RESERVED]
+        if is_forwarded:
+            self._proxies.apply(request)
+        if not request.id:
+            request.id = next(self._ids)
+            if not is_grpc:
+                request.headers.append((b"x-request-id", request.id.encode()))
+
+
+def _timeout(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if seconds > 0 else math.inf

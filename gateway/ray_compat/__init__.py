@@ -1,0 +1,1 @@
+"""Every private name of Ray and every difference between its versions, as operations."""

@@ -1,0 +1,139 @@
+"""A child process that is replaced when it dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from gateway.base.errors import UserError
+from gateway.control.parent import Parent
+from gateway.wire.blocks import MAX_CONTROL_BLOCK
+from gateway.wire.channel import Channel
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_STABLE_SECONDS = 30.0
+
+
+class Child:
+    """A subclass says what to run. Failing before the first "started" message is fatal."""
+
+    module: ClassVar[str]
+
+    def __init__(self, name: str, descriptors: Sequence[int], hidden_variables: Sequence[str]):
+        self.name = name
+        self.restarts = 0
+        self.started = asyncio.Event()
+        self.channel: Channel | None = None
+        self._descriptors = descriptors
+        self._environment = {k: v for k, v in os.environ.items() if k not in hidden_variables}
+        self._process: asyncio.subprocess.Process | None = None
+        self._complaint: str | None = None
+        self._retiring = False
+
+    def bootstrap(self) -> Any:
+        raise NotImplementedError
+
+    def on_spawn(self, channel: Channel) -> None:
+        pass
+
+    def on_message(self, message: Mapping[str, Any]) -> None:
+        pass
+
+    def on_exit(self) -> None:
+        pass
+
+    async def keep_running(self) -> None:
+        pause = _FIRST_PAUSE
+        while not self._retiring:
+            spawned_at = time.monotonic()
+            code = await self._run_once()
+            if self._retiring:
+                return
+            ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            problem = self._complaint or f"The {self.name} {ending}."
+            if not self.started.is_set():
+                raise UserError(problem)
+            if time.monotonic() - spawned_at > _STABLE_SECONDS:
+                pause = _FIRST_PAUSE
+            logger.error("%s Starting another in %g s.", problem, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self.restarts += 1
+
+    async def retire(self, timeout: float, terminate: bool = False) -> None:
+        """Let it exit for good, and kill it after `timeout` seconds."""
+        self._retiring = True
+        if (process := self._process) is None:
+            return
+        try:
+            if terminate and process.returncode is None:
+                process.terminate()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(process.wait(), timeout)
+        finally:
+            self.kill()
+        await process.wait()
+
+    async def _run_once(self) -> int:
+        ours, theirs = socket.socketpair()
+        self._complaint = None
+        with theirs:
+            descriptors = [theirs.fileno(), *self._descriptors]
+            parent = Parent(os.getpid(), theirs.fileno(), descriptors, self.bootstrap())
+            # A session of its own, so that Ctrl-C reaches only the supervisor.
+            process = self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-c", self._program()),
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=descriptors,
+                env=self._environment,
+                start_new_session=True,
+            )
+        if self._retiring:
+            self.kill()
+        assert process.stdin is not None
+        process.stdin.write(msgspec.msgpack.encode(parent))
+        process.stdin.close()
+        _, channel = await asyncio.get_running_loop().create_unix_connection(
+            lambda: Channel(MAX_CONTROL_BLOCK), sock=ours
+        )
+        closed = asyncio.Event()
+        channel.start(self._on_frame, closed.set)
+        self.channel = channel
+        self.on_spawn(channel)
+        code = await process.wait()
+        self.kill()
+        self._process = None
+        # Its last words may still be unread.
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(closed.wait(), 1)
+        channel.abort()
+        self.channel = None
+        self.on_exit()
+        return code
+
+    def _program(self) -> str:
+        # With `-m`, a gateway.py or random.py in the working directory would hide the real one.
+        return f"import sys; sys.path[0] = {sys.path[0]!r}; from {self.module} import main; main()"
+
+    def _on_frame(self, message: Mapping[str, Any]) -> None:
+        if message["type"] == "gave up":
+            self._complaint = message["message"]
+            return
+        self.on_message(message)
+        if message["type"] == "started":
+            self.started.set()
+
+    def kill(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)

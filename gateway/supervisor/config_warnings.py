@@ -1,0 +1,35 @@
+"""What an operator should know about this configuration on this cluster."""
+
+import difflib
+from collections.abc import Mapping
+
+from gateway.base import addresses
+from gateway.config.schema import Config
+from gateway.control.untyped import Records, of_kind
+from gateway.llm.catalog import problems
+
+
+def warnings(config: Config, records: Records, fallbacks: Mapping[str, str]) -> list[str]:
+    options = records.get(("options", ""))
+    if options is None:
+        return []
+    apps = of_kind(records, "app")
+    found = [
+        f"{name} goes through Serve's proxy, because {why}." for name, why in fallbacks.items()
+    ]
+    for name in sorted(config.named_apps() - apps.keys()):
+        nearest = difflib.get_close_matches(name, apps, n=1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else "."
+        found.append(
+            f"The configuration names {name}, but the cluster has no such application{hint}"
+        )
+    proxy = options["proxy"]
+    if config.keys and proxy["nodes"]:
+        address = addresses.join(proxy["host"], proxy["http_port"])
+        found.append(
+            f"Serve's own proxy still listens on {address} "
+            "and checks no key; firewall it, or set proxy_location: Disabled."
+        )
+    if error := options["grpc"].get("error"):
+        found.append(f"gRPC is unavailable, because {error}.")
+    return found + problems(config, records)

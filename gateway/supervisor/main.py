@@ -1,0 +1,196 @@
+"""`gateway run` and `gateway bridge`: own the ports, keep the children running, stop in order."""
+
+import asyncio
+import dataclasses
+import logging
+import signal
+import socket
+import tempfile
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import click
+
+from gateway.base import addresses
+from gateway.base.errors import UserError
+from gateway.base.rates import BUCKETS_SIZE
+from gateway.config.settings import (
+    TOKEN_VARIABLES,
+    ClusterSettings,
+    Settings,
+    tokens_from_environment,
+)
+from gateway.control import untyped as records
+from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
+from gateway.supervisor.child import Child
+from gateway.supervisor.control_plane import ControlPlane
+from gateway.wire.channel import Channel
+
+logger = logging.getLogger(__name__)
+
+# Beyond the drain timeout, for a worker to close what is left and exit.
+_EXIT_SECONDS = 5.0
+
+
+class WorkerChild(Child):
+    module = "gateway.worker.main"
+
+    def __init__(self, number: int, coordinator: ControlPlane, orders: dict[str, Any]) -> None:
+        super().__init__(
+            f"worker {number}", [orders["listener"], orders["buckets"]], TOKEN_VARIABLES
+        )
+        self._environment.setdefault("GRPC_VERBOSITY", "ERROR")
+        # Otherwise glibc returns each large body's pages to the kernel, and faults them in again.
+        self._environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
+        self._environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(16 * 2**20))
+        self._number = number
+        self._coordinator = coordinator
+        self._orders = orders
+
+    def bootstrap(self) -> dict[str, Any]:
+        return self._orders
+
+    def on_spawn(self, channel: Channel) -> None:
+        self._coordinator.attach(self._number, channel.send)
+
+    def on_message(self, message: Mapping[str, Any]) -> None:
+        if message["type"] == "started" and self._number == 0 and not self.restarts:
+            logger.info("The HTTP engine is %s.", message["engine"])
+        self._coordinator.on_message(self._number, message)
+
+    def on_exit(self) -> None:
+        self._coordinator.detach(self._number)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.first: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.second: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: int) -> None:
+        if not self.first.done():
+            self.first.set_result(number)
+        elif not self.second.done():
+            self.second.set_result(number)
+
+
+async def _first_of(*jobs: Awaitable[Any]) -> None:
+    """Wait until one of them ends, and raise what it raised. The others run on."""
+    done, _ = await asyncio.wait(
+        [asyncio.ensure_future(job) for job in jobs], return_when=asyncio.FIRST_COMPLETED
+    )
+    for job in done:
+        job.result()
+
+
+async def run_gateway(settings: Settings) -> None:
+    signals = Signals()
+    http = addresses.listen(settings.host, settings.port, "--port")
+    admin = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
+    # Workers bind this one themselves and share it, which would hide that it is in use.
+    with addresses.listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
+        grpc_port = probe.getsockname()[1]
+    settings = dataclasses.replace(
+        settings, port=_port(http), grpc_port=grpc_port, admin_port=_port(admin)
+    )
+    coordinator = ControlPlane(settings, (settings.port, grpc_port, settings.admin_port))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, coordinator.config.reload)
+
+    with tempfile.TemporaryFile() as buckets:
+        buckets.truncate(BUCKETS_SIZE)
+        orders = {
+            "settings": {k: v for k, v in vars(settings).items() if k != "cluster"},
+            "listener": http.fileno(),
+            "buckets": buckets.fileno(),
+            "grpc_address": addresses.join(settings.host, grpc_port),
+            "tls": bool(coordinator.config.config.tls),
+        }
+        workers = [WorkerChild(number, coordinator, orders) for number in range(settings.workers)]
+        coordinator.worker_restarts = lambda: sum(worker.restarts for worker in workers)
+        await coordinator.admin.start(admin)
+        coordinating = asyncio.create_task(coordinator.run())
+        working = [asyncio.create_task(worker.keep_running()) for worker in workers]
+        announcing = asyncio.create_task(_announce(settings, coordinator, workers))
+        try:
+            await _first_of(signals.first, coordinating, *working)
+            draining = asyncio.create_task(_drain(settings, coordinator, workers, http, signals))
+            await _first_of(draining, signals.second)
+            draining.cancel()
+        finally:
+            await asyncio.gather(*(worker.retire(0) for worker in workers))
+            for task in (announcing, coordinating, *working):
+                task.cancel()
+            signals.second.add_done_callback(lambda _: coordinator.kill_bridge())
+            await asyncio.gather(coordinating, *working, return_exceptions=True)
+            await coordinator.admin.stop()
+
+
+async def _drain(
+    settings: Settings,
+    coordinator: ControlPlane,
+    workers: list[WorkerChild],
+    http: socket.socket,
+    signals: Signals,
+) -> None:
+    was_ready = coordinator.servable.is_set()
+    coordinator.drain()
+    if signals.first.result() == signal.SIGTERM and was_ready:
+        logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
+        await asyncio.sleep(settings.drain_delay)
+    logger.info("Stopping; open requests have %g s.", settings.drain_timeout)
+    http.close()
+    coordinator.broadcast({"type": "stop"})
+    await asyncio.gather(*(w.retire(settings.drain_timeout + _EXIT_SECONDS) for w in workers))
+
+
+async def _announce(
+    settings: Settings, coordinator: ControlPlane, workers: list[WorkerChild]
+) -> None:
+    for worker in workers:
+        await worker.started.wait()
+    await coordinator.servable.wait()
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    scheme = "https" if coordinator.config.config.tls else "http"
+    url = f"{scheme}://{addresses.join(host, settings.port)}"
+    apps = records.of_kind(coordinator.bridge.records, "app").values()
+    route = min((app["route"] for app in apps), default="/-/routes")
+    click.echo(
+        f"HTTP    {url}\n"
+        f"gRPC    {addresses.join(host, settings.grpc_port)}\n"
+        f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
+        f"Try     curl {url}{route}",
+        err=True,
+    )
+
+
+async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
+    tokens = tokens_from_environment()
+    if not tokens and not addresses.is_loopback(host):
+        raise UserError(
+            f"A bridge on {host} needs a secret; set GATEWAY_TOKEN here and on gateways."
+        )
+    signals = Signals()
+    with addresses.listen(host, port, "--port") as sock:
+        bridge = BridgeChild(sock, settings, tokens)
+        running = asyncio.create_task(bridge.keep_running())
+        announcing = asyncio.create_task(
+            _announce_bridge(bridge, addresses.join(host, _port(sock)))
+        )
+        try:
+            await _first_of(signals.first, running)
+        finally:
+            signals.second.add_done_callback(lambda _: bridge.kill())
+            await bridge.retire(STOP_SECONDS, terminate=True)
+            running.cancel()
+            announcing.cancel()
+
+
+async def _announce_bridge(bridge: BridgeChild, address: str) -> None:
+    await bridge.started.wait()
+    logger.info("Listening for gateways on %s.", address)
+
+
+def _port(sock: socket.socket) -> int:
+    return int(sock.getsockname()[1])

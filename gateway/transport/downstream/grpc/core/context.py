@@ -1,0 +1,149 @@
+"""One call on grpcio's core, with the interface of `methods.Context`."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc._cython import cygrpc
+
+from gateway.transport.downstream.grpc.methods import Metadata, Method
+
+logger = logging.getLogger(__name__)
+
+_NO_FLAGS = 0
+_OK = grpc.StatusCode.OK
+_ENCODINGS = {grpc.Compression.Deflate: "deflate", grpc.Compression.Gzip: "gzip"}
+
+
+class CoreContext:
+    __slots__ = (
+        "_call",
+        "_code",
+        "_deadline",
+        "_details",
+        "_head",
+        "_loop",
+        "_metadata",
+        "_task",
+        "_trailers",
+    )
+
+    def __init__(self, event: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._call = event.call
+        self._deadline: float = event.call_details.deadline
+        self._metadata: Metadata = event.invocation_metadata
+        self._loop = loop
+        self._task: asyncio.Task[None] | None = None
+        self._head: Metadata | None = ()  # None once it is sent
+        self._code = _OK
+        self._details = ""
+        self._trailers: Metadata = ()
+
+    def start(self, method: Method | None) -> None:
+        self._task = self._loop.create_task(self._run(method))
+
+    def read(self) -> asyncio.Future[Any]:
+        message = self._loop.create_future()
+        self._begin((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), partial(_on_read, message))
+        return message
+
+    def write(self, message: bytes) -> asyncio.Future[None]:
+        written = self._loop.create_future()
+        self._send([cygrpc.SendMessageOperation(message, _NO_FLAGS)], partial(_on_write, written))
+        return written
+
+    def invocation_metadata(self) -> Metadata:
+        return self._metadata
+
+    def time_remaining(self) -> float:
+        return max(self._deadline - time.time(), 0)
+
+    def peer(self) -> str:
+        return self._call.peer().decode()  # type: ignore[no-any-return]
+
+    def peer_identities(self) -> Any:
+        return cygrpc.peer_identities(self._call)
+
+    def peer_identity_key(self) -> Any:
+        key = cygrpc.peer_identity_key(self._call)
+        return key.decode() if key else None
+
+    def auth_context(self) -> Any:
+        return {name.decode(): values for name, values in cygrpc.auth_context(self._call).items()}
+
+    def set_compression(self, compression: grpc.Compression) -> None:
+        encoding = _ENCODINGS.get(compression)
+        self._head = (("grpc-internal-encoding-request", encoding),) if encoding else ()
+
+    def set_code(self, code: grpc.StatusCode) -> None:
+        self._code = code
+
+    def set_details(self, details: str) -> None:
+        self._details = details
+
+    def set_trailing_metadata(self, trailers: Metadata) -> None:
+        self._trailers = trailers
+
+    async def _run(self, method: Method | None) -> None:
+        try:
+            # grpcio holds this tag until the call is over, and the tag holds the task.
+            self._begin((cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS),), self._on_close)
+            if method is None:
+                self._code, self._details = grpc.StatusCode.UNIMPLEMENTED, "Method not found!"
+                self._finish(None)
+            else:
+                self._finish(await method.serve(self))
+        except asyncio.CancelledError:
+            self._call.cancel()
+        except Exception as error:
+            logger.exception("A gRPC call failed inside the gateway.")
+            details = f"The gateway failed with {type(error).__name__}."
+            self._call.cancel(grpc.StatusCode.INTERNAL.value[0], details)
+        finally:
+            # A server cannot finish stopping while a call is referred to.
+            self._call = self._task = None
+
+    def _finish(self, response: bytes | None) -> None:
+        code = self._code
+        operations = [
+            cygrpc.SendStatusFromServerOperation(
+                self._trailers, code.value[0], self._details.encode(), _NO_FLAGS
+            )
+        ]
+        if response is not None and code is _OK:
+            operations.append(cygrpc.SendMessageOperation(response, _NO_FLAGS))
+        self._send(operations, _ignore)
+
+    def _send(self, operations: list[Any], tag: Any) -> None:
+        if self._head is not None:
+            operations.append(cygrpc.SendInitialMetadataOperation(self._head, _NO_FLAGS))
+            self._head = None
+        self._begin(operations, tag)
+
+    def _begin(self, operations: Any, tag: Any) -> None:
+        if error := self._call.start_server_batch(operations, tag):
+            raise RuntimeError(f"grpcio refused an operation with error {error}")
+
+    def _on_close(self, event: Any) -> None:
+        if self._task is not None and event.batch_operations[0].cancelled():
+            self._task.cancel()
+
+
+def _on_read(future: asyncio.Future[Any], event: Any) -> None:
+    if not future.done():
+        message = event.batch_operations[0].message()
+        future.set_result(grpc.aio.EOF if message is None else message)
+
+
+def _on_write(future: asyncio.Future[None], event: Any) -> None:
+    if not event.success:
+        future.cancel()
+    elif not future.done():
+        future.set_result(None)
+
+
+def _ignore(_event: Any) -> None:
+    pass

@@ -1,0 +1,204 @@
+"""Turns a connection's bytes into requests, within the limits on a request's head. No I/O."""
+
+from collections import deque
+from typing import NoReturn
+
+import httptools
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import HTTP, WEBSOCKET, Address, Header, Request
+from gateway.config.schema import Limits
+
+MALFORMED = Failure(Reason.BAD_REQUEST, "Invalid HTTP request received.")
+_FIELD_OVERHEAD = len(b": \r\n")
+
+
+class Message:
+    """A request, and what has arrived of its body since the body was last taken."""
+
+    __slots__ = ("body", "complete", "expects_continue", "keep_alive", "request")
+
+    def __init__(self, request: Request, keep_alive: bool, expects_continue: bool) -> None:
+        self.request = request
+        self.keep_alive = keep_alive
+        self.expects_continue = expects_continue
+        self.body: list[bytes] = []
+        self.complete = False
+
+
+class _Refused(Exception):
+    pass
+
+
+class RequestParser:
+    def __init__(self, limits: Limits, scheme: str, client: Address, server: Address) -> None:
+        self.messages: deque[Message] = deque()
+        self.failure: Failure | None = None  # where the bytes stopped making sense
+        self.in_head = False
+        self.upgrade_data: bytes | None = None  # what followed a WebSocket's handshake
+        self._limits = limits
+        self._scheme, self._client, self._server = scheme, client, server
+        self._parser = httptools.HttpRequestParser(self)
+        self._message: Message | None = None
+        self._target = b""
+        self._headers: list[Header] = []
+        self._head_size = 0
+        self._length: int | None = None
+        self._expects_continue = False
+        self._unaccounted = 0
+        self._body_left = 0  # of a declared length
+
+    def feed(self, data: bytes) -> None:
+        if self.failure is not None:
+            return
+        if self.upgrade_data is not None:
+            self.upgrade_data += data
+            return
+        if self._body_left:
+            data = self._take_body(data)
+        while data:
+            self._unaccounted += len(data)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._after_upgrade_head(data[upgrade.args[0] :])
+                continue
+            except httptools.HttpParserCallbackError:
+                if self.failure is None:
+                    raise
+            except httptools.HttpParserError:
+                self.failure = MALFORMED
+            else:
+                # httptools holds an unfinished field or trailer without telling us.
+                if self._unaccounted > self._limits.max_header_bytes:
+                    self.failure = self._too_large()
+            return
+
+    def close(self) -> None:
+        """Breaks the cycle with httptools, so that memory is freed without the collector."""
+        self.failure = self.failure or MALFORMED
+        del self._parser
+
+    # Called by httptools
+
+    def on_message_begin(self) -> None:
+        self.in_head = True
+        self._target = b""
+        self._headers = []
+        self._head_size = 0
+        self._length = None
+        self._expects_continue = False
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.in_head:
+            return  # A trailer. ASGI has no place for it.
+        name = name.lower()
+        self._headers.append((name, value))
+        self._head_size += len(name) + len(value) + _FIELD_OVERHEAD
+        if name == b"content-length":
+            self._length = int(value)
+        elif name == b"expect":
+            self._expects_continue = value.lower() == b"100-continue"
+        elif name == b"transfer-encoding" and value.strip().lower() != b"chunked":
+            # Another server on the path might frame this body differently.
+            self._refuse(MALFORMED)
+
+    def on_headers_complete(self) -> None:
+        limits, parser = self._limits, self._parser
+        if (
+            self._head_size + len(self._target) > limits.max_header_bytes
+            or len(self._headers) > limits.max_header_fields
+        ):
+            self._refuse(self._too_large())
+        version = parser.get_http_version()
+        if self._target[:1] == b"/" and b"#" not in self._target:
+            path, _, query = self._target.partition(b"?")
+        else:
+            path, query = self._split_unusual_target()
+        if not path.isascii() or version not in ("1.1", "1.0"):
+            self._refuse(MALFORMED)
+        request = Request(
+            HTTP,
+            parser.get_method().decode(),
+            path,
+            query,
+            self._headers,
+            version,
+            self._scheme,
+            self._client,
+            self._server,
+            self._length,
+        )
+        if version == "1.0" and request.header(b"transfer-encoding"):
+            self._refuse(MALFORMED)
+        keep_alive = version == "1.1" and parser.should_keep_alive()
+        self._message = Message(request, keep_alive, self._expects_continue and version == "1.1")
+        self.messages.append(self._message)
+        self.in_head = False
+        self._unaccounted = 0
+        self._body_left = self._length or 0
+
+    def on_body(self, data: bytes) -> None:
+        assert self._message is not None
+        self._message.body.append(data)
+        if self._body_left:
+            self._body_left -= len(data)
+        self._unaccounted = 0
+
+    def on_message_complete(self) -> None:
+        assert self._message is not None
+        self._message.complete = True
+        self._message = None
+        self._unaccounted = self._body_left = 0
+
+    def _split_unusual_target(self) -> tuple[bytes, bytes]:
+        try:
+            url = httptools.parse_url(self._target)
+        except httptools.HttpParserInvalidURLError:
+            self._refuse(MALFORMED)
+        return url.path or b"/", url.query or b""
+
+    def _take_body(self, data: bytes) -> bytes:
+        """Go round httptools, which would only copy these bytes. Returns what follows the body."""
+        body, rest = data[: self._body_left], data[self._body_left :]
+        self.on_body(body)
+        if not self._body_left:
+            self.on_message_complete()
+            self._parser = httptools.HttpRequestParser(self)
+        return rest
+
+    def _after_upgrade_head(self, rest: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        request = self.messages[-1].request
+        if request.method == "CONNECT":
+            self.messages.pop()
+            self.failure = MALFORMED
+        elif (request.header(b"upgrade") or b"").strip().lower() == b"websocket":
+            request.protocol, request.scheme = WEBSOCKET, self._scheme.replace("http", "ws")
+            self.upgrade_data = rest
+        else:
+            # An upgrade that we decline, such as h2c. httptools has skipped the body, so
+            # parse the request again without the offer.
+            self.messages.pop()
+            lines = [
+                f"{request.method} ".encode() + self._target + b" HTTP/" + request.version.encode()
+            ]
+            lines += [b"%s: %s" % header for header in request.headers if header[0] != b"upgrade"]
+            self._parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([*lines, b"", rest])
+        return b""
+
+    def _too_large(self) -> Failure:
+        limits = self._limits
+        return Failure(
+            Reason.HEAD_TOO_LARGE,
+            f"The request's head is over the limit of {limits.max_header_bytes} bytes "
+            f"and {limits.max_header_fields} fields.",
+        )
+
+    def _refuse(self, failure: Failure) -> NoReturn:
+        self.failure = failure
+        raise _Refused

@@ -1,0 +1,103 @@
+"""Turns a response into HTTP/1.1 bytes."""
+
+import re
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from gateway.base.request import BadResponse, Header, ResponseHead
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+STATUS_LINES = {
+    status: f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode()
+    for status in range(100, 600)
+}
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
+_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_FRAMING = (b"content-length", b"transfer-encoding", b"connection")
+_MAX_CACHED = 2048
+
+# Most responses repeat a few headers, and checking one costs more than finding it here.
+_lines: dict[Header, bytes] = {}
+
+
+def header_line(name: bytes, value: bytes) -> bytes:
+    name = name.lower()
+    if not _NAME.fullmatch(name) or _BAD_VALUE.search(value):
+        raise BadResponse(f"the header {name[:80]!r} has characters that HTTP forbids")
+    return b"%s: %s\r\n" % (name, value)
+
+
+class ResponseEncoder:
+    """For one response. Raises BadResponse rather than return bytes that break the framing."""
+
+    __slots__ = ("_bodiless", "_chunked", "_remaining", "_speaks_chunked", "keep_alive")
+
+    def __init__(self, is_head_request: bool, speaks_chunked: bool, keep_alive: bool) -> None:
+        self.keep_alive = keep_alive
+        self._bodiless = is_head_request
+        self._speaks_chunked = speaks_chunked
+        self._chunked = False
+        self._remaining: int | None = None
+
+    @property
+    def ends_by_closing(self) -> bool:
+        return not self._chunked and self._remaining is None
+
+    def start(self, head: ResponseHead, common_lines: bytes, data: bytes, more: bool) -> bytes:
+        status, headers = head
+        if not 200 <= status <= 599:
+            raise BadResponse(f"the status {status} is not a final one")
+        parts = [STATUS_LINES[status], common_lines]
+        self._add_headers(headers, parts)
+        if status == 204 or status == 304:
+            self._bodiless = True
+        elif self._remaining is None and not self._bodiless:
+            if not more:
+                self._remaining = len(data)
+            elif self._speaks_chunked:
+                self._chunked = True
+                parts.append(b"transfer-encoding: chunked\r\n")
+            else:
+                self.keep_alive = False
+        if self._remaining is not None and status != 204:
+            parts.append(b"content-length: %d\r\n" % self._remaining)
+        parts.append(b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n")
+        parts.append(self.body(data, more))
+        return b"".join(parts)
+
+    def body(self, data: bytes, more: bool) -> bytes:
+        if self._bodiless:
+            return b""
+        if self._chunked:
+            last = b"" if more else b"0\r\n\r\n"
+            return b"%x\r\n%s\r\n%s" % (len(data), data, last) if data else last
+        if self._remaining is not None:
+            self._remaining -= len(data)
+            if self._remaining < 0 or (self._remaining and not more):
+                raise BadResponse("the body does not match its Content-Length")
+        return data
+
+    def _add_headers(self, headers: Sequence[Header], parts: list[bytes]) -> None:
+        for header in headers:
+            line = _lines.get(header)
+            if line is None:
+                name, value = header
+                if name == b"x-request-id" and not _BAD_VALUE.search(value):
+                    line = b"x-request-id: %s\r\n" % value
+                elif (lower := name.lower()) in _FRAMING:
+                    self._note_framing(lower, value)
+                    continue
+                elif len(line := header_line(name, value)) < 256:
+                    if len(_lines) >= _MAX_CACHED:
+                        _lines.clear()
+                    _lines[header] = line
+            parts.append(line)
+
+    def _note_framing(self, name: bytes, value: bytes) -> None:
+        if name == b"content-length":
+            length = int(value) if value.strip().isdigit() and len(value) < 20 else None
+            if length is None or self._remaining not in (None, length):
+                raise BadResponse("the Content-Length is not one number")
+            self._remaining = length
+        elif name == b"connection" and b"close" in value.lower():
+            self.keep_alive = False

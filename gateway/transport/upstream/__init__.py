@@ -1,0 +1,1 @@
+"""The ways to a replica: the link, and Serve's own proxy."""

@@ -1,0 +1,198 @@
+"""A worker's connections to agents: one per replica, opened on first use."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from gateway.routing.pool import Pool
+from gateway.routing.replica import Replica
+from gateway.wire import blocks, frames
+from gateway.wire.channel import Channel
+from gateway.wire.handshake import dial, link_key
+from gateway.wire.liveness import peer_is_silent
+
+logger = logging.getLogger(__name__)
+
+_DIAL_SECONDS = 3.0
+_SILENCE_SECONDS = 3.0
+_IDLE_SECONDS = 300.0
+# A link that stays up this long clears the replica's record of failures.
+_STABLE_SECONDS = 30.0
+
+
+class Stream(Protocol):
+    """One request on a link. It hears exactly one of `ended`, `refused` and `lost`."""
+
+    def opened(self, channel: Channel, stream_id: int, granted: bool) -> bool:
+        """Send the request. False means that it was cancelled meanwhile, and needs no more."""
+
+    def credited(self, size: int) -> None: ...
+
+    def replied(self, head: Any, data: bytes, finish: Sequence[Any] | None) -> None: ...
+
+    def ended(self) -> None: ...
+
+    def refused(self) -> None:
+        """No user code ran."""
+
+    def lost(self) -> None:
+        """The link broke, and user code may have run."""
+
+
+async def dial_replica(
+    replica_id: str, host: str, port: int, secrets: Sequence[str], require_tls: bool
+) -> Channel:
+    keys = [link_key(secret, replica_id) for secret in secrets]
+    opening = dial(host, port, keys, blocks.MAX_LINK_BLOCK, require_tls=require_tls)
+    try:
+        return await asyncio.wait_for(opening, _DIAL_SECONDS)
+    except asyncio.TimeoutError:
+        raise ConnectionError(f"no answer in {_DIAL_SECONDS:g} s") from None
+
+
+class Links:
+    def __init__(self) -> None:
+        self.secrets: Sequence[str] = ()
+        self.require_tls = False
+        self.by_replica: dict[Replica, Link] = {}
+
+    def to(self, pool: Pool, replica: Replica) -> "Link":
+        link = self.by_replica.get(replica)
+        if link is None:
+            link = self.by_replica[replica] = Link(self, pool, replica)
+        return link
+
+    def check(self) -> None:
+        """Called twice a second."""
+        now = time.monotonic()
+        for link in list(self.by_replica.values()):
+            link.check(now)
+
+    def close(self) -> None:
+        for link in list(self.by_replica.values()):
+            link.close()
+
+
+class Link:
+    def __init__(self, links: Links, pool: Pool, replica: Replica) -> None:
+        self.pool = pool
+        self.replica = replica
+        self.channel: Channel | None = None
+        self.vitals: Mapping[str, float] = {}
+        self._links = links
+        self._streams: dict[int, Stream] = {}
+        self._waiting: list[Stream] = []
+        self._last_id = self._last_id_checked = 0
+        self._used_at = self._opened_at = time.monotonic()
+        self._closed = False
+        self._dialling = asyncio.create_task(self._dial(0))
+
+    def open(self, stream: Stream, granted: bool) -> None:
+        if self.channel is None:
+            self._waiting.append(stream)
+        else:
+            self._last_id = stream_id = self._last_id + 1
+            if stream.opened(self.channel, stream_id, granted):
+                self._streams[stream_id] = stream
+
+    def check(self, now: float) -> None:
+        replica = self.replica
+        # What a replica said about its load goes stale, and must not keep requests away for good.
+        replica.others //= 2
+        if self._streams or self._waiting or replica.contended:
+            self._used_at = now
+        elif not replica.listed or (now - self._used_at > _IDLE_SECONDS and not replica.ejected):
+            self.close()
+            return
+        if self._last_id != self._last_id_checked:
+            self._last_id_checked, self._used_at = self._last_id, now
+        if self.channel is not None:
+            if peer_is_silent(self.channel, _SILENCE_SECONDS):
+                self.channel.abort()
+            elif now - self._opened_at > _STABLE_SECONDS:
+                replica.failures = 0
+
+    def close(self) -> None:
+        self._closed = True
+        del self._links.by_replica[self.replica]
+        self._dialling.cancel()
+        if self.channel is not None:
+            self.channel.close()
+
+    async def _dial(self, delay: float) -> None:
+        replica, links = self.replica, self._links
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                channel = await dial_replica(
+                    replica.id, replica.host, replica.port, links.secrets, links.require_tls
+                )
+                break
+            except OSError as error:
+                delay = self._eject(f"cannot be reached at {replica.host}:{replica.port}: {error}")
+                waiting, self._waiting = self._waiting, []
+                for stream in waiting:
+                    stream.refused()
+        self.channel, self._opened_at = channel, time.monotonic()
+        channel.start(self._on_frame, self._on_close)
+        waiting, self._waiting = self._waiting, []
+        for stream in waiting:
+            if replica.stopping:
+                stream.refused()
+            else:
+                self.open(stream, False)
+        self.pool.restore(replica)
+
+    def _eject(self, problem: str) -> float:
+        replica = self.replica
+        if replica.usable:
+            logger.warning("Replica %s of %s %s.", replica.id, self.pool.app, problem)
+        return self.pool.eject(replica)
+
+    def _on_frame(self, frame: Sequence[Any]) -> None:
+        kind, replica = frame[0], self.replica
+        if kind == frames.REPLY:
+            _, stream_id, head, data, finish, end = frame[:6]
+            stream = self._streams[stream_id]
+            stream.replied(head, data, finish)
+            if end is not None:
+                del self._streams[stream_id]
+                others = end[0] - replica.inflight + 1
+                replica.others = others if others > 0 else 0
+                stream.ended()
+        elif kind == frames.CREDIT:
+            self._streams[frame[1]].credited(frame[2])
+        elif kind == frames.REFUSED:
+            replica.others = max(0, frame[2] - replica.inflight + 1)
+            self.pool.refused(replica)
+            self._streams.pop(frame[1]).refused()
+        elif kind == frames.GRANT:
+            self._use_grant(frame[2], frame[3])
+        elif kind == frames.STOPPING:
+            self.pool.stopping(replica)
+            for stream_id in [i for i in self._streams if i > frame[1]]:
+                self._streams.pop(stream_id).refused()
+        elif kind == frames.VITALS:
+            self.vitals = frame[2]
+            # Long streams send no other news of the replica's load.
+            replica.others = max(0, frame[3] - replica.inflight)
+
+    def _use_grant(self, load: int, more_room: bool) -> None:
+        assert self.channel is not None
+        self.replica.others = max(0, load - self.replica.inflight - 1)
+        if not self.pool.granted(self.replica, more_room):
+            self.channel.send((frames.RETURN, 0))
+        if self.replica.contended:
+            self.channel.send((frames.WANT, 0))
+
+    def _on_close(self) -> None:
+        self.channel, self.vitals = None, {}
+        if not self._closed:
+            delay = self._eject("lost its link")
+            if not self.replica.stopping:
+                self._dialling = asyncio.create_task(self._dial(delay))
+        streams, self._streams = self._streams, {}
+        for stream in streams.values():
+            stream.lost()

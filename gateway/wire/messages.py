@@ -1,0 +1,56 @@
+"""Messages inside a stream's bytes, for WebSockets and gRPC.
+
+A record is a type, a length and a payload. The link sees only bytes, so it cuts and joins
+messages of any size under the same flow control as an HTTP body.
+"""
+
+import struct
+from typing import Final
+
+BINARY: Final = 0
+TEXT: Final = 1
+CLOSE: Final = 2  # a WebSocket's close code and reason
+STATUS: Final = 3  # msgpack: a gRPC call's code name, details and trailers
+COMPRESSION: Final = 4  # one byte: the gRPC algorithm; it counts only before the first message
+
+_START = struct.Struct(">BI")
+
+
+def encode(kind: int, payload: bytes) -> bytes:
+    return _START.pack(kind, len(payload)) + payload
+
+
+def encode_close(code: int, reason: str = "") -> bytes:
+    return encode(CLOSE, code.to_bytes(2, "big") + reason.encode())
+
+
+def decode_close(payload: bytes) -> tuple[int, str]:
+    return int.from_bytes(payload[:2], "big"), payload[2:].decode()
+
+
+class MessageDecoder:
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._missing = 0
+
+    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return []
+            data = b"".join(self._parts)
+            self._parts.clear()
+
+        records = []
+        position, end = 0, len(data)
+        while position < end:
+            kind, size = _START.unpack_from(data, position) if end - position >= 5 else (0, 0)
+            stop = position + 5 + size
+            if stop > end:
+                self._parts.append(data[position:])
+                self._missing = stop - end
+                break
+            records.append((kind, data[position + 5 : stop]))
+            position = stop
+        return records

@@ -1,0 +1,1 @@
+"""The process that carries traffic. It never imports Ray."""

@@ -1,0 +1,117 @@
+"""A worker's process: the core, with HTTP and gRPC listeners. It never imports Ray."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+
+import uvloop
+
+from gateway.base.certificates import server_context
+from gateway.base.errors import Failure, Reason, UserError
+from gateway.base.rates import Buckets
+from gateway.control.child_messages import WorkerBootstrap
+from gateway.control.parent import Parent, read_parent
+from gateway.transport.downstream import engines
+from gateway.transport.downstream.grpc.server import GrpcServer
+from gateway.transport.downstream.http1.server import HttpServer
+from gateway.wire.channel import Channel
+from gateway.worker.data_plane import DataPlane, Message
+
+logger = logging.getLogger("gateway.worker")
+
+_PLAINTEXT_REFUSED = Failure(
+    Reason.UNAVAILABLE,
+    "Serve is set up for HTTPS, and the gateway cannot load its certificate. Give the gateway's "
+    "configuration a `tls` section, or `tls: off`.",
+)
+
+
+class Worker(DataPlane):
+    def __init__(self, bootstrap: WorkerBootstrap, channel: Channel) -> None:
+        settings = bootstrap.settings
+        super().__init__(settings, Buckets(bootstrap.buckets), channel.send)
+        engine, self._engine_note = engines.create(settings.engine, bootstrap.tls)
+        self._grpc_address = bootstrap.grpc_address
+        self._http = HttpServer(
+            socket.socket(fileno=bootstrap.listener),
+            engine,
+            self.pipeline.handle,
+            self.budget,
+            self.recorder.refused,
+            self.recorder.open_requests,
+        )
+        self._grpc = GrpcServer(self.pipeline.handle, self.pipeline, self.budget)
+        self._may_serve = asyncio.Event()
+        self._must_stop = asyncio.Event()
+        # Without its supervisor, a worker has nobody to stop it.
+        channel.start(self.on_message, lambda: os._exit(1))
+
+    async def run(self) -> None:
+        await self._may_serve.wait()
+        await self._grpc.start(self._grpc_address)
+        self._http.start()
+        # What exists now lives for good, so the collector need not visit it again.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        self._send({"type": "started", "engine": self._engine_note})
+        await self._must_stop.wait()
+        timeout = self._settings.drain_timeout
+        await asyncio.gather(self._http.stop(timeout), self._grpc.stop(timeout))
+        await self.close()
+
+    def on_message(self, message: Message) -> None:
+        super().on_message(message)
+        if message["type"] == "serve":
+            self._may_serve.set()
+        elif message["type"] == "drain":
+            self._http.draining = True
+        elif message["type"] == "stop":
+            self._must_stop.set()
+
+    def connections(self) -> int:
+        return len(self._http.connections)
+
+    def settings_changed(self) -> None:
+        super().settings_changed()
+        options = self.table.options
+        self._http.keep_alive = self.config.limits.keep_alive or options.get("keep_alive", 90)
+        if options:
+            self._grpc.set_services(options["grpc"], options["reflection"])
+        try:
+            self._load_certificates(options.get("tls_files"))
+        except OSError as error:
+            if self._http.tls is not None:
+                logger.error("Keeping the old certificate, as the new one fails to load: %s", error)
+            elif self.config.tls:
+                raise
+            else:
+                logger.error("%s (%s)", _PLAINTEXT_REFUSED.message, error)
+                self.pipeline.refusal = _PLAINTEXT_REFUSED
+
+    def _load_certificates(self, clusters_files: tuple[str, str] | None) -> None:
+        tls = self.config.tls
+        self.pipeline.refusal = None
+        if tls:
+            self._http.use_tls(server_context(tls.cert, tls.key, tls.client_ca))
+            self._grpc.set_certificates(tls)
+        elif clusters_files and tls is None:
+            self._http.use_tls(server_context(*clusters_files, None))
+        else:
+            self._http.use_tls(None)
+
+
+async def _run(parent: Parent[WorkerBootstrap]) -> None:
+    channel = await parent.connect()
+    await Worker(parent.bootstrap, channel).run()
+    channel.flush()
+
+
+def main() -> None:
+    parent = read_parent(f"worker {os.getpid()}", WorkerBootstrap)
+    try:
+        uvloop.run(_run(parent))
+    except UserError as error:
+        parent.give_up(error)

@@ -1,0 +1,71 @@
+"""The schema, the reference and the recipes say what the code does."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from gateway import cli
+from gateway.config.load import load
+from gateway.config.schema import Section
+from gateway.config.settings import TOKEN_VARIABLES
+from tests.support.authority import Authority
+from tests.support.process import ROOT
+
+SCHEMA = json.loads((ROOT / "docs/gateway.schema.json").read_text())
+REFERENCE = (ROOT / "docs/configuration.md").read_text()
+RECIPES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+
+
+def test_the_published_schema_is_current():
+    printed = CliRunner().invoke(cli.commands, ["check", "--schema"]).output
+    assert json.loads(printed) == SCHEMA, "run: gateway check --schema > docs/gateway.schema.json"
+
+
+@pytest.mark.parametrize(
+    "path", ["examples/gateway.yaml", "tests/unit/config/data/gateway-v1.yaml"]
+)
+def test_the_schema_accepts_the_samples(path):
+    jsonschema.validate(yaml.safe_load((ROOT / path).read_text()), SCHEMA)
+
+
+def test_the_schema_takes_off_as_editors_read_it():
+    jsonschema.validate({"tls": "off"}, SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "aps: {}",
+        "tls:",
+        "apps: {a: {via: air}}",
+        "apps: {a: {timeout: soon}}",
+        "keys: [{burst: 1}]",
+    ],
+)
+def test_the_schema_marks_mistakes(text):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(text), SCHEMA)
+
+
+def test_the_reference_has_every_name_option_and_variable():
+    names = {name for section in Section.__subclasses__() for name in section.model_fields}
+    for command in cli.commands.commands.values():
+        for option in command.params:
+            names.update(flag for flag in option.opts if flag.startswith("--"))
+            names.update(filter(None, [option.envvar]))
+    documented = set(re.findall(r"`([\w-]+)[` ]", REFERENCE))
+    assert {*names, *TOKEN_VARIABLES} - documented == set()
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
+def test_a_recipe_loads(recipe, tmp_path, monkeypatch):
+    for variable in re.findall(r"secret_env: (\w+)", recipe):
+        monkeypatch.setenv(variable, f"secret of {variable}")
+    Authority(tmp_path, "clients").issue("tls")
+    (tmp_path / "gateway.yaml").write_text(recipe)
+    load(tmp_path / "gateway.yaml")
+    jsonschema.validate(yaml.safe_load(recipe), SCHEMA)

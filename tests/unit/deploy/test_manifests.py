@@ -1,0 +1,184 @@
+"""The chart and the KubeRay examples are valid, and agree with each other and with the code."""
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from gateway import __version__, cli
+from gateway.config.settings import TOKEN_VARIABLES
+from tests.support.manifests import CHART, KUBERAY, Image, example, groups, helm, render
+
+pytestmark = pytest.mark.needs("helm")
+
+OLDEST_KUBERNETES = "1.29"
+EXAMPLES = ["sidecar.yaml", "two-bridges.yaml"]
+EVERYTHING = {
+    "token": {"secretName": "ours", "value": "new", "alt": "old"},
+    "zone": "auto",
+    "drainDelay": 45,
+    "drainTimeout": 600,
+    "config": {"limits": {"max_queued": 2_000_000}, "tls": {"cert": "/tls/c", "key": "/tls/k"}},
+    "env": [{"name": "GATEWAY_ACCESS_LOG", "value": "json"}],
+    "volumes": [{"name": "tls", "secret": {"secretName": "tls"}}],
+    "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
+    "imagePullSecrets": [{"name": "pull"}],
+    "nodeSelector": {"pool": "edge"},
+    "tolerations": [{"operator": "Exists"}],
+    "podLabels": {"team": "ml"},
+    "podAnnotations": {"note": "text"},
+    "podMonitor.enabled": True,
+    "podMonitor.labels": {"release": "prometheus"},
+    "service.annotations": {"note": "text"},
+    "networkPolicy.linkPorts": "20000-20099",
+    "networkPolicy.clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}],
+    "networkPolicy.extraEgress": [{"ports": [{"port": 4318}]}],
+}
+
+
+@pytest.fixture(scope="module")
+def default():
+    return render()
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(**EVERYTHING)
+
+
+def pod_of(chart):
+    return chart["Deployment"]["spec"]["template"]
+
+
+def env_of(container):
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
+
+
+def ports_of(container):
+    return {port["name"]: port["containerPort"] for port in container["ports"]}
+
+
+def validate(manifest):
+    kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
+
+
+def assert_is_understood(container):
+    """Nothing complains of a misspelt variable when a pod runs."""
+    (command,) = container["args"]
+    known = {option.envvar for option in cli.commands.commands[command].params}
+    ours = {name for name in env_of(container) if name.startswith("GATEWAY_")}
+    assert ours <= {*known, *TOKEN_VARIABLES}
+    assert container["image"].endswith(f":{__version__}")
+
+
+def test_helm_lint_passes():
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART)
+
+
+def test_the_chart_is_valid_kubernetes(default, everything):
+    assert set(everything) - set(default) == {"Secret", "PodMonitor"}
+    for chart in (default, everything):
+        for kind in chart.keys() - {"PodMonitor"}:
+            validate(chart[kind])
+        assert_is_understood(pod_of(chart)["spec"]["containers"][0])
+
+
+def test_every_selector_finds_the_pods_and_every_port_exists(everything):
+    pod = pod_of(everything)
+    selectors = [
+        everything["Service"]["spec"]["selector"],
+        everything["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"],
+        *(
+            everything[kind]["spec"]["selector"]["matchLabels"]
+            for kind in ("Deployment", "PodDisruptionBudget", "PodMonitor")
+        ),
+    ]
+    for selector in selectors:
+        assert selector and selector.items() <= pod["metadata"]["labels"].items()
+
+    defaults = {option.name: option.default for option in cli.run.params}
+    ports = {"http": "port", "grpc": "grpc_port", "admin": "admin_port"}
+    assert ports_of(pod["spec"]["containers"][0]) == {k: defaults[v] for k, v in ports.items()}
+    assert [p["targetPort"] for p in everything["Service"]["spec"]["ports"]] == ["http", "grpc"]
+    assert everything["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["port"] == "admin"
+    assert everything["PodMonitor"]["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_the_grace_period_outlasts_the_drain(everything):
+    assert pod_of(everything)["spec"]["terminationGracePeriodSeconds"] == 45 + 600 + 10
+
+
+def test_the_configuration_arrives_unchanged(everything):
+    text = everything["ConfigMap"]["data"]["gateway.yaml"]
+    assert yaml.safe_load(text) == EVERYTHING["config"]
+
+
+def test_the_pod_runs_as_the_images_user_and_gets_no_service_variables(default):
+    pod = pod_of(default)["spec"]
+    assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == Image("slim").user
+    assert pod["enableServiceLinks"] is False
+
+
+def test_the_autoscaler_or_the_chart_sets_the_replicas_but_not_both(default):
+    assert "replicas" not in default["Deployment"]["spec"]
+    off = {f"{name}.enabled": False for name in ("autoscaling", "networkPolicy")}
+    fixed = render(replicas=3, **off)
+    assert fixed["Deployment"]["spec"]["replicas"] == 3
+    assert set(default) - set(fixed) == {"HorizontalPodAutoscaler", "NetworkPolicy"}
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"bridges": []}, "bridges"),
+        ({"bridges": ["no-port"]}, "bridges"),
+        ({"drainDelay": "5s"}, "drainDelay"),
+        ({"drainDealy": 5}, "drainDealy"),
+        ({"replicas": 11}, "maxReplicas"),
+        ({"token.alt": "old"}, "token.value"),
+    ],
+)
+def test_bad_values_are_refused(values, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        render(**values)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_examples_pods_and_services_are_valid_kubernetes(name):
+    objects = example(name)
+    validate(objects["Service"])
+    for group in groups(objects["RayService"]):
+        validate({"apiVersion": "v1", "kind": "Pod", **group["template"]})
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_sidecar_shares_what_a_ray_driver_needs(name):
+    service = example(name)["RayService"]
+    pods = [group["template"]["spec"] for group in groups(service)]
+    with_sidecar = [pod for pod in pods if "initContainers" in pod]
+    assert len(with_sidecar) == 2
+    for pod in with_sidecar:
+        (ray,), (sidecar,) = pod["containers"], pod["initContainers"]
+        assert_is_understood(sidecar)
+        assert pod["shareProcessNamespace"] is True
+        assert pod["enableServiceLinks"] is False
+        assert sidecar["restartPolicy"] == "Always"
+        assert "startupProbe" not in sidecar, "Ray would not start until it passed"
+        assert sidecar["volumeMounts"] == ray["volumeMounts"]
+        assert {"/tmp/ray", "/dev/shm"} <= {mount["mountPath"] for mount in ray["volumeMounts"]}
+        auth = service["spec"]["rayClusterConfig"]["authOptions"]
+        assert env_of(sidecar)["RAY_AUTH_TOKEN"]["secretKeyRef"]["name"] == auth["secretName"]
+
+
+def test_the_two_bridges_values_fit_their_example():
+    objects = example("two-bridges.yaml")
+    chart = render("--values", KUBERAY / "two-bridges.values.yaml")
+    head, *_, standby = (group["template"] for group in groups(objects["RayService"]))
+    service = objects["Service"]["spec"]
+    assert service["clusterIP"] == "None"
+    assert service["selector"] == standby["metadata"]["labels"]
+
+    port = ports_of(head["spec"]["containers"][0])["bridge"]
+    first, last = env_of(head["spec"]["initContainers"][0])["GATEWAY_LINK_PORTS"].split("-")
+    allowed = chart["NetworkPolicy"]["spec"]["egress"][1]["ports"]
+    assert {"port": int(first), "endPort": int(last)} in allowed
+    assert {"port": port} in allowed

@@ -1,0 +1,176 @@
+"""Which model and which replica a request goes to."""
+
+import asyncio
+import pickle
+import random
+import time
+from collections import Counter
+from unittest.mock import Mock
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.base.request import HTTP, Request
+from gateway.bridge.llm_pickles import Outline
+from gateway.config.schema import Config, Limits
+from gateway.llm import inference, prompts
+from gateway.llm.catalog import Catalog, problems
+from gateway.llm.ingress import ingress_for
+from gateway.proxy.table import Table
+from gateway.routing.balancers.prefix import pick_by_prefix
+from gateway.routing.balancers.ring import Ring
+from gateway.routing.context import RoutingContext
+from gateway.routing.replica import Replica
+from gateway.transport.buffers import BufferAccount
+from gateway.transport.upstream.request import Upstreams
+
+FIELDS = st.sampled_from(["messages", "prompt", "input", "tools", "role", "content"])
+JSON = st.recursive(
+    st.none() | st.integers(0, 9) | st.sampled_from(["system", "user", ""]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner, max_size=3),
+)
+
+
+def keys(system, *turns):
+    messages = [{"role": "system", "content": system}]
+    messages += [{"role": "user", "content": turn} for turn in turns]
+    return prompts.affinity({"messages": messages}, len(orjson.dumps(messages)))
+
+
+def test_a_long_system_prompt_is_the_key_until_the_conversation_outgrows_it():
+    system = "rules " * 200
+    assert keys(system, "a")[0] == keys(system, "b")[0] != keys(system + ".", "a")[0]
+    assert keys(system, "a", "x" * 2000)[0] == keys(system, "a")[1] != keys(system, "b")[1]
+
+
+def test_a_short_system_prompt_does_not_gather_conversations():
+    assert keys("Be kind.", "a") == keys("Be kind.", "a", "more") != keys("Be kind.", "b")
+
+
+def test_plain_prompts_that_start_alike_share_a_key():
+    first, second = (prompts.affinity({"prompt": "x" * 300 + end}, 320) for end in "ab")
+    assert first[0] == second[0] and first[1] != second[1]
+
+
+@given(st.dictionaries(FIELDS, JSON))
+def test_any_body_has_keys_and_an_estimate(body):
+    assert len(prompts.affinity(body, 10)) in (0, 2)
+    assert prompts.estimate_tokens(body) >= 0
+
+
+def test_the_estimate_counts_text_and_token_ids_but_not_images():
+    parts = [{"type": "text", "text": "x" * 40}, {"image_url": {"url": "x" * 9999}}]
+    assert prompts.estimate_tokens({"messages": [{"role": "user", "content": parts}]}) == 10
+    assert prompts.estimate_tokens({"prompt": [[1, 2, 3], [4]]}) == 4
+
+
+def replicas(count=8):
+    return [Replica(f"r{n}", {"host": "", "port": 0, "capacity": 1000}) for n in range(count)]
+
+
+def test_one_popular_prefix_spreads_within_the_bound():
+    ring = Ring(replicas())
+    for number in range(800):
+        pick_by_prefix(ring, (b"shared", b"%d" % number)).inflight += 1
+    assert max(replica.inflight for replica in ring.replicas) <= 116
+
+
+def test_workers_agree_and_a_new_replica_moves_only_its_share():
+    def homes(members):
+        ring = Ring(members)
+        return [pick_by_prefix(ring, (b"%d" % number,)).id for number in range(2000)]
+
+    before = homes(replicas())
+    assert before == homes(replicas()[::-1])
+    moved = Counter(new for old, new in zip(before, homes(replicas(9)), strict=True) if old != new)
+    assert moved.keys() == {"r8"} and moved["r8"] < 300
+
+
+def test_a_replica_with_room_is_found_whenever_there_is_one():
+    ring = Ring(replicas(3))
+    ring.replicas[0].limit = ring.replicas[1].limit = 0
+    ring.replicas[2].inflight = 999
+    assert pick_by_prefix(ring, (b"a", b"b")) is ring.replicas[2]
+    ring.replicas[2].inflight = 1000
+    assert pick_by_prefix(ring, (b"a", b"b")) is None
+    assert pick_by_prefix(Ring([]), (b"a", b"b")) is None
+
+
+def configured(*ids, **fields):
+    return Config(models=[{"id": id, "app": "app", "server": "Server"} for id in ids], **fields)
+
+
+def test_an_id_may_hold_a_colon():
+    catalog = Catalog("app", {}, configured("llama", "llama:8b"))
+    found = [catalog.find(name).id for name in ("llama:8b", "llama:8b:poet", "llama:a:b")]
+    assert found == ["llama:8b", "llama:8b", "llama"]
+
+
+def test_a_configured_id_that_is_also_discovered_is_reported():
+    llm = {"models": [{"id": "m", "server": "Server", "has_adapters": False}], "customised": False}
+    records = {("app", "app"): {"llm": llm}, ("deployment", ("app", "Server")): {}}
+    assert Catalog("app", {"llm": llm}, configured("m")).find("m").http_status == 500
+    (problem,) = problems(configured("m"), records)
+    assert problem.startswith("Two models of app have the id m")
+    assert not problems(configured("other"), records)
+
+
+def test_reading_a_pickle_runs_nothing(tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return open, (str(tmp_path / "made"), "w")
+
+    outline = Outline(pickle.dumps({"it": Toucher()}))
+    assert outline.root["it"].arguments == (str(tmp_path / "made"), "w")
+    assert not (tmp_path / "made").exists()
+
+
+class ColdModel:
+    """A model with no replica, so that requests wait."""
+
+    def __init__(self, **limits):
+        table = Table(RoutingContext(time.monotonic, random.random, on_cold_start=lambda: None))
+        app = {"route": "/", "ingress": "Server"}
+        table.apply([("deployment", ("app", "Server"), {}), ("app", "app", app)])
+        self.pool, self.budget = table.pool("app", "Server"), BufferAccount(Limits(**limits))
+        trips = Upstreams(Mock(), self.budget, Mock())
+        self._ingress = ingress_for(table.apps["app"], configured("m"), table, trips)
+
+    def post(self, body, more=False):
+        request = Request(HTTP, "POST", b"", b"", [], "1.1", "http", None, None)
+        request.path, receiver = "/v1/completions", Mock()
+        upstream = self._ingress.open(request, receiver, None)
+        upstream.start()
+        upstream.feed(body, more)
+        return upstream, receiver
+
+
+def failure_status(receiver):
+    receiver.fail.assert_called_once()
+    return receiver.fail.call_args.args[0].http_status
+
+
+def test_no_first_item_in_time_is_a_408(monkeypatch):
+    monkeypatch.setattr(inference, "FIRST_ITEM_SECONDS", 0.01)
+
+    async def wait():
+        model = ColdModel()
+        _, receiver = model.post(b"{}")
+        assert model.pool.queue.size == 1
+        await asyncio.sleep(0.05)
+        assert failure_status(receiver) == 408
+        assert (model.pool.queue.size, model.budget.queued_bytes) == (0, 0)
+
+    asyncio.run(wait())
+
+
+@pytest.mark.parametrize(("size", "code"), [(600, 503), (inference.MAX_BODY + 1, 413)])
+def test_bodies_that_are_being_read_are_bounded(size, code):
+    model = ColdModel(max_queued_bytes=1000)
+    first, _ = model.post(bytes(600), more=True)
+    _, receiver = model.post(bytes(size), more=True)
+    assert failure_status(receiver) == code
+    first.cancel()
+    assert model.budget.queued_bytes == 0

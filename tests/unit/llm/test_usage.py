@@ -1,0 +1,38 @@
+"""A model's events as measurements."""
+
+from pathlib import Path
+from unittest.mock import Mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.llm.usage import UsageTracker
+from gateway.telemetry import llm_metrics
+from tests.unit.chunks import ROLE, USAGE, event, token
+
+DONE = "data: [DONE]\n\n"
+
+
+def measure(pieces):
+    meter, request = UsageTracker(), Mock(facts=None)
+    for piece in pieces:
+        meter.read_events(piece)
+        meter.read_usage(piece)
+    return meter.close(request, Mock(), None, ""), request.facts
+
+
+@given(st.integers(1, 400))
+def test_usage_is_found_however_the_stream_is_cut(size):
+    data = "".join(map(event, [ROLE, token("a"), USAGE, token('"prompt_tokens": 1,')])).encode()
+    tokens, facts = measure(data[at : at + size] for at in range(0, len(data), size))
+    assert tokens == (120, 34) and "time_to_first_token_ms" in facts
+
+
+def test_the_role_is_no_token():
+    assert measure([event(ROLE).encode(), DONE.encode()]) == ((None, 0), {})
+    assert measure([(event(ROLE) + event(token("a")) * 5 + DONE).encode()])[0] == (None, 5)
+
+
+def test_the_docs_name_every_metric():
+    page = (Path(__file__).parents[3] / "docs/llm.md").read_text()
+    assert [metric.name for metric in llm_metrics.METRICS if f"`{metric.name}`" not in page] == []

@@ -1,0 +1,124 @@
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from gateway.proxy.table import Table
+from gateway.proxy.templates import Templates
+from gateway.routing.balancers.least_load import LeastLoad
+from gateway.routing.context import RoutingContext
+from gateway.routing.pool import RejectReason
+from gateway.routing.replica import Replica
+
+KEY = ("app", "Model")
+
+
+def record(**fields):
+    return {"deployment": KEY, "host": "", "port": 0, "capacity": 2, **fields}
+
+
+class Waiter:
+    priority = 1
+    request = SimpleNamespace(model_id="", session_id="", affinity=())
+    outcome = None
+
+    def assigned(self, replica, _granted):
+        self.outcome = replica.id
+
+    def dismissed(self, why):
+        self.outcome = why
+
+
+@pytest.fixture
+def clock():
+    return SimpleNamespace(now=0.0)
+
+
+@pytest.fixture
+def table(clock):
+    table = Table(RoutingContext(lambda: clock.now, random.Random(0).random))
+    table.apply([("deployment", KEY, {})])
+    return table
+
+
+def route(table, name, prefix):
+    table.apply([("app", name, prefix and {"route": prefix, "ingress": "Model"})])
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/m", "m"),
+        ("/m/", "m"),
+        ("/model", "root"),
+        ("/m/x/y/z", "deep"),
+        ("/m/xy", "m"),
+        ("//m", "root"),
+        ("/m" + "/" * 10_000, "m"),
+        ("*", None),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_the_longest_prefix_wins_on_a_segment_boundary(table, path, expected):
+    for name, prefix in (("root", "/"), ("m", "/m"), ("deep", "/m/x")):
+        route(table, name, prefix)
+    assert getattr(table.match(path), "name", None) == expected
+
+
+def test_a_prefix_that_changes_hands_stays_with_its_new_owner(table):
+    route(table, "old", "/m")
+    route(table, "new", "/m")
+    route(table, "old", None)
+    assert table.match("/m").name == "new"
+
+
+def test_templates_name_paths():
+    templates = Templates([(["GET"], "/a/{n:int}"), (None, "/a/{rest:path}"), (["GET"], "/a/1")])
+    names = [templates.match("GET", path) for path in ("/a/1", "/a/2", "/a/b/c", "/b")]
+    assert names == ["/a/1", "/a/{n:int}", "/a/{rest:path}", None]
+
+
+def take(balancer, count):
+    for _ in range(count):
+        replica = balancer.pick()
+        if replica:
+            replica.inflight += 1
+        yield replica and replica.id
+
+
+def test_the_node_fills_first_then_the_zone():
+    places = {"far": ("b", "west"), "zone": ("c", "east"), "node": ("a", "east")}
+    replicas = [Replica(name, record(node=n, zone=z)) for name, (n, z) in places.items()]
+    picks = take(LeastLoad(replicas, "a", "east", random.random), 7)
+    assert list(picks) == ["node", "node", "zone", "zone", "far", "far", None]
+
+
+def test_two_choices_keep_loads_level_and_avoid_a_replica_that_others_use():
+    replicas = [Replica(str(number), record(capacity=1000)) for number in range(10)]
+    replicas[0].others = 500
+    picks = Counter(take(LeastLoad(replicas, None, None, random.Random(0).random), 900))
+    assert "0" not in picks
+    assert max(picks.values()) - min(picks.values()) <= 8
+
+
+def test_waiting_for_a_first_replica_takes_as_long_as_it_takes(table, clock):
+    pool, waiters = table.pool(*KEY), [Waiter(), Waiter()]
+    for waiter in waiters:
+        pool.submit(waiter)
+    clock.now = 10_000
+    pool.expire()
+    table.apply([("replica", "r", record(capacity=1))])
+    clock.now += 59
+    pool.expire()
+    assert [waiter.outcome for waiter in waiters] == ["r", None]
+    clock.now += 2
+    pool.expire()
+    assert waiters[1].outcome is RejectReason.WAITED_TOO_LONG
+
+
+def test_ejections_grow_but_the_last_replica_is_tried_again_at_once(table):
+    table.apply([("replica", "a", record()), ("replica", "b", record())])
+    pool = table.pool(*KEY)
+    assert [pool.eject(pool.replicas["a"]) for _ in range(6)] == [0.5, 1, 2, 4, 8, 8]
+    assert pool.eject(pool.replicas["b"]) == 0.1

@@ -1,0 +1,71 @@
+"""Mistakes on the command line: each gets one sentence, with the remedy."""
+
+import logging
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from gateway.base.errors import UserError
+from gateway.bridge.main import check_version
+from tests.support.cluster import free_port
+from tests.support.gateways import COMMAND, Gateway, last_words
+from tests.support.process import Process
+
+NOWHERE = f"127.0.0.1:{free_port()}"
+
+
+@pytest.mark.parametrize("option", ["--port", "--grpc-port", "--admin-port"])
+def test_a_port_in_use(tmp_path, option):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert last_words(Gateway(tmp_path, option, port, bridges=[NOWHERE])) == (
+            f"127.0.0.1:{port} is in use; stop what listens there, or choose another port with "
+            f"{option}."
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["run", "--prot", "1"], "--port"),
+        (["run", "--bridge", "nowhere"], "is not HOST:PORT"),
+        (["run", "--bridge", NOWHERE, "model:app"], "leave out --bridge"),
+        (["bridge", "--host", "0.0.0.0"], "set GATEWAY_TOKEN"),
+    ],
+)
+def test_a_wrong_option(tmp_path, arguments, expected):
+    assert expected in last_words(Process([*COMMAND, *arguments], tmp_path / "log"))
+
+
+def test_no_cluster_at_the_address(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    gateway = Gateway(tmp_path, "--address", address, "--cluster-timeout", 0.1)
+    assert last_words(gateway).startswith(f"No Ray cluster answers at {address}; start one")
+
+
+def test_a_web_server_at_the_address(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
+        threading.Thread(target=dashboard.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{dashboard.server_port}"
+        sentence = last_words(Gateway(tmp_path, "--address", address, "--cluster-timeout", 0.1))
+        dashboard.shutdown()
+    assert sentence.startswith(f"No Ray cluster answers at {address}")
+
+
+def test_an_application_that_is_not_there(tmp_path):
+    sentence = last_words(Gateway(tmp_path, "nowhere:app", "--address", "local"))
+    assert sentence.startswith("Cannot load nowhere:app (No module named 'nowhere'); name a Serve")
+
+
+def test_a_ray_that_is_too_old():
+    with pytest.raises(UserError, match=r"upgrade the cluster to Ray 2\.55"):
+        check_version("2.54.1")
+
+
+@pytest.mark.parametrize(("version", "warns"), [("2.61.9", False), ("3.0.0.dev0", True)])
+def test_an_untested_ray_gets_a_warning(caplog, monkeypatch, version, warns):
+    monkeypatch.setattr(logging.getLogger("gateway"), "propagate", True)
+    check_version(version)
+    assert ("newer than this gateway was tested with" in caplog.text) == warns

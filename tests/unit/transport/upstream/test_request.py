@@ -1,0 +1,151 @@
+"""Upstreams, links and a pool, under every order of cancel, refuse, finish and table change."""
+
+import random
+from types import SimpleNamespace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from gateway.base.request import HTTP, Request
+from gateway.config.schema import Limits
+from gateway.proxy.table import Table
+from gateway.routing.context import RoutingContext
+from gateway.transport.buffers import BufferAccount
+from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+
+KEY = ("app", "Model")
+any_one = st.integers(0, 1000)
+
+
+class Client:
+    def __init__(self):
+        self.endings = []
+
+    def reply(self, head, data, more):
+        self.endings.append("answered")
+
+    def fail(self, failure):
+        self.endings.append(failure.reason.name)
+
+
+class Routing(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.table = Table(RoutingContext(lambda: self.now, random.Random(0).random, max_queued=4))
+        self.table.apply([("deployment", KEY, {})])
+        self.pool = self.table.pool(*KEY)
+        self.budget = BufferAccount(Limits(max_queued_bytes=30))
+        recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
+        self.trips = Upstreams(SimpleNamespace(to=self.link_to), self.budget, recorder)
+        self.clients = {}
+        self.streams = []  # (replica, trip), for those that a replica has not yet ended
+        self.replicas = []
+        self.runs = {}
+
+    def link_to(self, _pool, replica):
+        def open_stream(trip, granted):
+            assert replica.usable
+            assert granted or replica.inflight <= replica.capacity
+            channel = SimpleNamespace(send=lambda _: None, add=lambda _: None, flush=lambda: None)
+            if trip.opened(channel, 1, granted):
+                self.streams.append((replica, trip))
+
+        return SimpleNamespace(open=open_stream)
+
+    @rule(
+        method=st.sampled_from(["GET", "POST"]),
+        priority=st.integers(0, 2),
+        hints=st.sampled_from([{}, {"model_id": "m"}, {"session_id": "s"}]),
+    )
+    def request(self, method, priority, hints):
+        request = Request(HTTP, method, b"/", b"", [], "1.1", "http", None, None, **hints)
+        request.priority = priority
+        client = Client()
+        trip = UpstreamRequest(self.trips, self.pool, request, client)
+        self.clients[trip] = client
+        trip.feed(bytes(10), False)
+        trip.start()
+
+    @precondition(lambda self: self.clients)
+    @rule(which=any_one)
+    def cancel(self, which):
+        trip, client = list(self.clients.items())[which % len(self.clients)]
+        trip.cancel()
+        client.endings = client.endings or ["cancelled"]
+
+    @precondition(lambda self: self.streams)
+    @rule(which=any_one, how=st.sampled_from(["finish", "crash", "refuse", "lose"]))
+    def end_a_stream(self, which, how):
+        replica, trip = self.streams.pop(which % len(self.streams))
+        if how == "refuse":
+            self.pool.refused(replica)
+            trip.refused()
+            return
+        self.runs[trip] = self.runs.get(trip, 0) + 1
+        if how == "finish":
+            trip.replied((200, ()), b"", (0.0, None))
+        trip.lost() if how == "lose" else trip.ended()
+
+    @rule(capacity=st.integers(1, 2))
+    def add_a_replica(self, capacity):
+        name = f"r{len(self.replicas)}"
+        record = {"deployment": KEY, "host": "", "port": 0, "capacity": capacity}
+        self.table.apply([("replica", name, record)])
+        self.replicas.append(self.pool.replicas[name])
+
+    @precondition(lambda self: self.replicas)
+    @rule(which=any_one, what=st.sampled_from(["drop", "stopping", "eject", "restore", "grant"]))
+    def change_a_replica(self, which, what):
+        replica = self.replicas[which % len(self.replicas)]
+        if what == "drop":
+            self.table.apply([("replica", replica.id, None)])
+        elif what != "grant":
+            getattr(self.pool, what)(replica)
+        elif replica.contended:
+            self.pool.granted(replica, more_room=bool(which % 2))
+
+    @rule(
+        available=st.booleans(), balance=st.sampled_from(["least-load", "round-robin", "session"])
+    )
+    def change_the_deployment(self, available, balance):
+        self.table.apply([("deployment", KEY, {"available": available, "balance": balance})])
+
+    @rule()
+    def let_time_pass(self):
+        self.now += 40
+        for pool in self.table.waiting_pools():
+            pool.expire()
+
+    @invariant()
+    def each_slot_is_held_by_exactly_one_stream(self):
+        for replica in self.replicas:
+            assert replica.inflight == sum(holder is replica for holder, _ in self.streams)
+
+    @invariant()
+    def each_request_waits_or_runs_or_has_ended_once(self):
+        waiting, running = list(self.pool.queue), [trip for _, trip in self.streams]
+        assert len(waiting) == self.pool.queue.size
+        assert self.budget.queued_bytes == 10 * len(waiting)
+        for trip, client in self.clients.items():
+            assert len(client.endings) <= 1
+            places = waiting.count(trip) + running.count(trip)
+            assert places == 1 or (places == 0 and client.endings)
+            assert not (client.endings and trip in waiting)
+
+    @invariant()
+    def nobody_waits_beside_a_free_slot(self):
+        if self.pool.queue.size:
+            assert self.pool in self.table.waiting_pools()
+            assert all(r.inflight >= r.limit for r in self.pool.replicas.values())
+
+    @invariant()
+    def only_idempotent_requests_run_again(self):
+        for trip, runs in self.runs.items():
+            assert runs <= (2 if trip.request.method == "GET" else 1)
+        assert 0 <= self.trips.replaying <= 3
+
+
+TestRouting = Routing.TestCase
+TestRouting.settings = settings(max_examples=150, stateful_step_count=60)
