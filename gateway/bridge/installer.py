@@ -24,7 +24,7 @@ ray.cloudpickle.register_pickle_by_value(remote)
 _LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 60.0
 _RETRY_SECONDS = 10.0
-_SHIPPED = ("wire", "agent", "ray_compat")
+_SHIPPED = ("wire", "routing", "agent", "ray_compat")
 
 
 @cache
@@ -33,9 +33,9 @@ def agent_package() -> tuple[str, dict[str, str]]:
     root = Path(__file__).parent.parent
     files = {"": ""}
     for folder in _SHIPPED:
-        for path in sorted((root / folder).glob("*.py")):
-            name = f".{folder.replace('/', '.')}.{path.stem}".removesuffix(".__init__")
-            files[name] = path.read_text(encoding="utf-8")
+        for path in sorted((root / folder).rglob("*.py")):
+            name = ".".join(path.relative_to(root).with_suffix("").parts)
+            files["." + name.removesuffix(".__init__")] = path.read_text(encoding="utf-8")
     package = "serve_gateway_" + hashlib.sha256(repr(files).encode()).hexdigest()[:12]
     return package, {package + name: source for name, source in files.items()}
 
