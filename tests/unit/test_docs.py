@@ -19,3 +19,18 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_every_promise_names_a_test_that_exists():
+    named = set(re.findall(r"\btest_\w+", (ROOT / "docs/testing.md").read_text()))
+    sources = "\n".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert named
+    assert named - set(re.findall(r"def (test_\w+)", sources)) == set()
+
+
+def test_the_readme_quotes_its_ratios_from_the_performance_page():
+    speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("\n## ")[0]
+    quoted = set(re.findall(r"\d+\.\d+", speed))
+    measured = re.findall(r"(\d+\.\d+) \(", (ROOT / "docs/performance.md").read_text())
+    assert quoted
+    assert quoted - set(measured) == set()
