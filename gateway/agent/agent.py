@@ -1,52 +1,54 @@
-"""Listens for workers, runs their calls, and reports the replica's load."""
+"""Listens for workers, runs their calls, and reports the replica's load. On the system loop."""
 
 import asyncio
-import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from ..ray_compat.load_report import LoadReport
-from ..wire import blocks, frames
+from ..ray_compat.adapter import ReplicaAdapter
+from ..wire import blocks
+from ..wire.frames import Credit, Reply, Stats, build, encode
 from ..wire.handshake import Listener
-from .accounts import Accounts
 from .admission import Admission
-from .call import Call, Services
-from .host import Host, logger
+from .bootstrap import Bootstrap
+from .call import AgentContext, Call, logger
+from .llm.model import Model
 from .mailbox import Mailbox
 from .peer import Peer
-from .vitals import Vitals
+from .stats import ReplicaStats
 
 _TICK = 0.25
-_TICKS_PER_VITALS = 4
+_TICKS_PER_STATS = 4
 
 Job = tuple[Callable[..., None], tuple[Any, ...]]
 
 
 class Agent:
-    def __init__(self, host: Host, sock: socket.socket, identity: tuple[str, str] | None) -> None:
+    def __init__(
+        self,
+        adapter: ReplicaAdapter,
+        model: Model,
+        sock: socket.socket,
+        identity: tuple[str, str] | None,
+    ) -> None:
         self.port: int = sock.getsockname()[1]
         self.removed = False
         self.peers: set[Peer] = set()
-        self._host = host
-        one_loop = host.user_loop is host.system_loop
-        self._inbox = Mailbox(host.user_loop, self._run_jobs, one_loop)
-        self._outbox = Mailbox(host.system_loop, self._send_output, one_loop)
-        self.services = Services(host, self._outbox.post, self._outbox.drain if one_loop else None)
-        self._keys: dict[bytes, float] = {}
+        self._adapter = adapter
+        self._slots = adapter.slots
+        self._serve_metrics = adapter.serve_metrics
+        one_loop = adapter.user_loop is adapter.system_loop
+        self._to_user_loop = Mailbox(adapter.user_loop, _run_jobs, one_loop)
+        output = Mailbox(adapter.system_loop, self._send_output, one_loop)
+        self.context = AgentContext(adapter, model, output.post, output.drain if one_loop else None)
+        self._keys: dict[bytes, float] = {}  # when each was last renewed
         self._lease = 0.0
         self._used_at = time.monotonic()
-        self._running: set[Call] = set()
+        self._running: dict[Call, Peer] = {}  # each holds a slot
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
         self._sampled_at = time.monotonic()
-        self._report = LoadReport(
-            host.replica._deployment_id,
-            f"gateway-agent-{os.urandom(8).hex()}",
-            host.replica._replica_id.to_full_id_str(),
-        )
-        self._accounts = Accounts(host)
-        self._vitals = Vitals(host)
+        self._stats = ReplicaStats(adapter)
         self._listener = Listener(
             sock,
             lambda: self._keys,
@@ -54,62 +56,73 @@ class Agent:
             blocks.MAX_LINK_BLOCK,
             identity,
         )
-        self.admission = Admission(host, self._on_stopping)
-        self._housekeeping = host.system_loop.create_task(self._keep_house())
+        self.admission = Admission(adapter.slots, self._on_stopping)
+        self._ticking = adapter.system_loop.create_task(self._tick_until_unused())
 
-    def renew(self, keys: Iterable[bytes], lease: float) -> None:
+    def renew(self, bootstrap: Bootstrap) -> None:
         """Keys expire only here, so they stay good for as long as every bridge is down."""
         now = self._used_at = time.monotonic()
-        self._lease = lease
-        self._keys = {key: at for key, at in self._keys.items() if now - at < lease}
-        self._keys.update(dict.fromkeys(keys, now))
+        self._lease = bootstrap.lease
+        self._keys = {key: at for key, at in self._keys.items() if now - at < self._lease}
+        self._keys.update(dict.fromkeys(bootstrap.keys, now))
+        # Replaced and not updated, because the user's loop reads it.
+        self.context.grpc_methods = {**self.context.grpc_methods, **bootstrap.grpc_methods}
 
-    def started(self, call: Call) -> None:
-        self._running.add(call)
-        self._inbox.post((call.begin, ()))
-        self._accounts.started()
+    def start(self, call: Call, peer: Peer) -> None:
+        """Run a call that holds a slot. `_send_output` frees the slot when the call has ended."""
+        self._running[call] = peer
+        self._to_user_loop.post((call.begin, ()))
+        self._serve_metrics.record_start()
 
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
-        self._inbox.post((function, arguments))
-
-    @staticmethod
-    def _run_jobs(jobs: list[Job]) -> None:
-        for function, arguments in jobs:
-            function(*arguments)
+        self._to_user_loop.post((function, arguments))
 
     def _send_output(self, calls: list[Call]) -> None:
         ended_calls, channels = [], set()
         for call in calls:
-            if call not in self._running:
+            peer = self._running.get(call)
+            if peer is None:
                 continue
             head, data, finish, ended, credit = call.take_output()
-            channel = call.peer.channel
+            channel = peer.channel
             channels.add(channel)
             end = None
             if ended:
-                self._running.remove(call)
-                del call.peer.calls[call.stream]
+                del self._running[call], peer.calls[call.stream]
                 self.admission.release()
                 ended_calls.append(call)
-                end = (self.admission.load, call.error is not None)
+                end = (self._slots.load, call.error is not None)
             elif credit:
-                call.unacknowledged -= credit
-                channel.add((frames.CREDIT, call.stream, credit))
+                call.unacked_bytes -= credit
+                channel.add(encode(Credit(call.stream, credit)))
             if head or data or finish or end:
-                channel.add((frames.REPLY, call.stream, head, data, finish, end))
+                channel.add(encode(build(Reply, (call.stream, head, data, finish, end))))
         for channel in channels:
             channel.flush()
         # Logs and metrics come after the write, so that no client waits for them.
-        now = time.monotonic()
-        for call in ended_calls:
+        if ended_calls:
+            self._record_ends(ended_calls)
+
+    def _record_ends(self, calls: list[Call]) -> None:
+        serve_metrics, now = self._serve_metrics, time.monotonic()
+        logs_access = serve_metrics.logs_access()
+        for call in calls:
             self._busy_seconds += now - max(call.started_at, self._sampled_at)
-            self._accounts.ended(call, (now - call.started_at) * 1000)
+            ms = (now - call.started_at) * 1000
+            # The traceback refers to the call, so keeping the error would make a cycle.
+            error, call.error = call.error, None
+            if error is None and not logs_access:
+                serve_metrics.record_success(call.head.route, ms)
+                continue
+            serve_metrics.record_end(call.serve_request, error, call.status, ms)
+            if isinstance(error, asyncio.CancelledError):
+                self._adapter.cancel_children(call.internal_id)
 
     def _on_stopping(self) -> None:
         for peer in self.peers:
             peer.stop()
 
-    async def _keep_house(self) -> None:
+    async def _tick_until_unused(self) -> None:
         ticks = 0
         while time.monotonic() - self._used_at < self._lease:
             await asyncio.sleep(_TICK)
@@ -117,33 +130,30 @@ class Agent:
             if self.peers or self._running:
                 self._used_at = time.monotonic()
             try:
-                self._accounts.settle()
-                self._report_load()
-                if ticks % _TICKS_PER_VITALS == 0:
-                    self._send_vitals()
+                self._serve_metrics.flush()
+                self._adapter.report_load(self._take_mean_load)
+                if ticks % _TICKS_PER_STATS == 0:
+                    self._send_stats()
             except Exception:
                 logger.exception("The gateway's agent could not report its load.")
         self.removed = True
         self._listener.close()
         self.admission.close()
-        self._vitals.close()
+        self._stats.close()
 
-    def _report_load(self) -> None:
-        config = self._host.replica._deployment_config.autoscaling_config
-        metrics = self._host.metrics
-        # A replica that reports for itself already counts our calls.
-        reports = config is not None and not metrics.should_collect_ongoing_requests()
-        if not reports or self._report.sample_is_due(config):
-            # The mean over the interval, since a glance would miss most short requests.
-            now, since = time.monotonic(), self._sampled_at
-            busy = self._busy_seconds + sum(now - max(c.started_at, since) for c in self._running)
-            self._busy_seconds, self._sampled_at = 0.0, now
-            if reports:
-                self._report.add(busy / (now - since), config)
-        if reports:
-            self._report.push(metrics._controller_handle, config)
+    def _take_mean_load(self) -> float:
+        """The mean since the last sample. A count at one instant would miss most short calls."""
+        now, since = time.monotonic(), self._sampled_at
+        busy = self._busy_seconds + sum(now - max(c.started_at, since) for c in self._running)
+        self._busy_seconds, self._sampled_at = 0.0, now
+        return busy / (now - since)
 
-    def _send_vitals(self) -> None:
-        vitals = self._vitals.sample()
+    def _send_stats(self) -> None:
+        frame = encode(Stats(0, self._stats.sample(), self._slots.load))
         for peer in self.peers:
-            peer.channel.send((frames.VITALS, 0, vitals, self.admission.load))
+            peer.channel.send(frame)
+
+
+def _run_jobs(jobs: list[Job]) -> None:
+    for function, arguments in jobs:
+        function(*arguments)

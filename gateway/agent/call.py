@@ -1,11 +1,13 @@
 """One request inside the replica: its task, and its bytes in both directions.
 
-Everything here runs on the user's loop, except the constructor and `take_output`. Once the call has
-ended, it is the system loop's.
+A call belongs to the user's loop until its state is `ENDED`, and to the system loop from then on.
+Before that, the system loop only constructs it, keeps `unacked_bytes` and calls `take_output`.
 """
 
 import asyncio
+import enum
 import itertools
+import logging
 import os
 import time
 from collections import deque
@@ -13,9 +15,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from ..wire.frames import BULK_PIECE, PIECE, WINDOW
+from ..ray_compat.adapter import CallKind, ReplicaAdapter, ServeRequest
+from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
 from ..wire.messages import MessageDecoder
-from .host import HTTP, Host, logger
+from .bootstrap import GrpcMethod
+from .llm.model import Model
+
+logger = logging.getLogger("ray.serve")  # so that errors reach the replica's own log
 
 # Clients choose request ids and may repeat them, so Serve needs another that is unique.
 _internal_ids = map(f"{os.urandom(12).hex()}-{{}}".format, itertools.count())
@@ -24,84 +30,100 @@ _internal_ids = map(f"{os.urandom(12).hex()}-{{}}".format, itertools.count())
 _FLUSH_INTERVAL = 0.001
 
 
-class ClientLeft(OSError):
-    """Raised into a handler that goes on writing to a closed WebSocket."""
+class CallState(enum.Enum):
+    """Only `Call._run` moves it, and only forwards."""
+
+    ADMITTED = enum.auto()  # it holds a slot, and its task has not started
+    RUNNING = enum.auto()  # the handler runs, perhaps on after the response is complete
+    ENDED = enum.auto()  # the handler is done, so the slot can be freed
 
 
-class Services:
+class ClientState(enum.Enum):
+    """Only `Call.hang_up` moves it, and only forwards."""
+
+    CONNECTED = enum.auto()
+    LEFT = enum.auto()  # the handler is told, and may run to its end
+    CANCELLED = enum.auto()  # the handler is cancelled, or never starts
+
+
+# Globals, because looking up an enum's member is slow before Python 3.12.
+_ADMITTED, _RUNNING, _ENDED = CallState
+_CONNECTED, _LEFT, _CANCELLED = ClientState
+
+
+@dataclass(slots=True)
+class AgentContext:
     """What calls need from their agent."""
 
-    def __init__(
-        self, host: Host, post: Callable[["Call"], None], flush: Callable[[], None] | None
-    ) -> None:
-        self.host = host
-        self.post = post
-        self.flush = flush  # only if user code shares the system loop
-        self.grpc_methods: Mapping[str, Mapping[str, Any]] = {}
+    adapter: ReplicaAdapter
+    model: Model
+    post: Callable[["Call"], None]  # has the system loop call `take_output`
+    flush: Callable[[], None] | None  # does so at once; only if user code shares that loop
+    grpc_methods: Mapping[str, GrpcMethod] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
     """A subclass serves one kind of call, through `read`, `respond` and `write`."""
 
-    protocol: ClassVar[Any] = HTTP
+    kind: ClassVar[CallKind]
 
-    services: Services
-    peer: Any
+    context: AgentContext
     stream: int
-    head: Sequence[Any]
+    head: RequestHead
     _input: list[bytes]
     more_input: bool
-    unacknowledged: int  # request bytes that the worker has no credit back for; system loop only
+    unacked_bytes: int  # of the request, that the worker has no credit back for
 
     started_at: float = field(default_factory=time.monotonic)
+    internal_id: str = field(default_factory=_internal_ids.__next__)
     status: str = ""  # for Serve's access log
-    facts: dict[str, Any] | None = None  # sent to the worker with the response's end
+    log_fields: dict[str, Any] | None = None  # sent to the worker with the response's last byte
     error: BaseException | None = None
-    client_left: bool = False
-    ended: bool = False
-    _id: str = field(default_factory=_internal_ids.__next__)
-    _metadata: Any = None
+    _state: CallState = _ADMITTED
+    _client: ClientState = _CONNECTED
+    _serve_request: ServeRequest | None = None
     _task: asyncio.Task[None] | None = None
-    _running: bool = False
-    _interrupted: bool = False
     _waiters: list[asyncio.Future[None]] | None = None
-    _records: tuple[MessageDecoder, deque[tuple[int, bytes]]] | None = None
+    _messages: tuple[MessageDecoder, deque[tuple[int, bytes]]] | None = None
+    _consumed: int = 0  # request bytes that the handler has read
+    _response_head: tuple[int, Sequence[Header]] | None = None
     _output: list[bytes] = field(default_factory=list)
     _credit: int = WINDOW
-    _head: tuple[int, Sequence[Any]] | None = None
-    _finished_at: float | None = None
+    _finished_at: float | None = None  # set by `write`, with the response's last byte
+    _flushed_at: float = 0.0
     _posted: bool = False
-    _consumed: int = 0
+    # How far `take_output` has come.
     _credited: int = 0
     _head_taken: bool = False
     _finish_taken: bool = False
-    _flushed_at: float = 0.0
+
+    def prepare(self) -> None:
+        """Runs before the task gets Serve's request context."""
 
     def serve(self) -> Awaitable[None]:
         raise NotImplementedError
 
     @property
-    def metadata(self) -> Any:
-        """Serve's description of the request. Many calls never need one."""
-        if self._metadata is None:
-            self._metadata = self.services.host.describe(self.protocol, self._id, self.head)
-        return self._metadata
+    def method_name(self) -> str:
+        """The deployment's method that serves this call."""
+        return "__call__"
 
     @property
-    def route(self) -> str:
-        return self.head[1]  # type: ignore[no-any-return]
-
-    @property
-    def headers(self) -> Sequence[tuple[bytes, bytes]]:
-        return self.head[5]  # type: ignore[no-any-return]
+    def serve_request(self) -> ServeRequest:
+        """Made on first use, because many calls never need it."""
+        if self._serve_request is None:
+            self._serve_request = self.context.adapter.contexts.describe(
+                self.kind, self.internal_id, self.head, self.method_name
+            )
+        return self._serve_request
 
     @property
     def extra(self) -> Mapping[str, Any]:
-        return self.head[14] or {}
+        return self.head.extra or {}
 
     @property
-    def input_is_spent(self) -> bool:
+    def input_is_read(self) -> bool:
         return not self.more_input and not self._input
 
     @property
@@ -109,10 +131,14 @@ class Call:
         """Whether the response is complete. Background work may still be running."""
         return self._finished_at is not None
 
+    @property
+    def client_left(self) -> bool:
+        return self._client is not _CONNECTED
+
     # What the worker sends
 
     def begin(self) -> None:
-        self._task = self.services.host.user_loop.create_task(self._run())
+        self._task = self.context.adapter.user_loop.create_task(self._run())
 
     def add_input(self, data: bytes, more: bool) -> None:
         if data:
@@ -125,10 +151,10 @@ class Call:
         self._wake()
 
     def hang_up(self, interrupt: bool) -> None:
-        self.client_left = True
-        if interrupt and not self.finished and not self._interrupted:
-            self._interrupted = True
-            if self._running and self._task is not None:
+        if self._client is not _CANCELLED:
+            # Work that follows a complete response, such as a background task, is not cancelled.
+            self._client = _CANCELLED if interrupt and not self.finished else _LEFT
+            if self._client is _CANCELLED and self._state is _RUNNING and self._task is not None:
                 self._task.cancel()
         self._wake()
 
@@ -137,12 +163,13 @@ class Call:
     async def read(self) -> bytes | None:
         """What has arrived of the body; b"" at its end; None if the rest will never come.
 
-        What has arrived stays readable after a cancel, or one client would fail a whole batch.
+        Bytes stay readable after a cancel: with `serve.batch`, one task reads many requests'
+        bodies, and an error from one would fail them all.
         """
         while not self._input:
             if not self.more_input:
                 return b""
-            if self._interrupted or self.finished:
+            if self._client is _CANCELLED or self.finished:
                 return None
             await self.changed()
         if len(self._input[0]) >= BULK_PIECE:
@@ -156,10 +183,10 @@ class Call:
                 self._post()
         return data
 
-    async def read_record(self) -> tuple[int, bytes] | None:
-        if self._records is None:
-            self._records = (MessageDecoder(), deque())
-        decoder, ready = self._records
+    async def read_message(self) -> tuple[int, bytes] | None:
+        if self._messages is None:
+            self._messages = (MessageDecoder(), deque())
+        decoder, ready = self._messages
         while not ready:
             data = await self.read()
             if not data:
@@ -167,8 +194,8 @@ class Call:
             ready.extend(decoder.feed(data))
         return ready.popleft()
 
-    def respond(self, status: int, headers: Sequence[Any]) -> None:
-        self._head = (status, headers)
+    def respond(self, status: int, headers: Sequence[Header]) -> None:
+        self._response_head = (status, headers)
         self._post()
 
     async def write(self, data: bytes, more: bool) -> None:
@@ -185,7 +212,7 @@ class Call:
             self._wake()
         if not self._posted:
             self._post()
-        if more and (flush := self.services.flush):
+        if more and (flush := self.context.flush):
             # A generator may block between two events, and never let the loop turn.
             now = time.monotonic()
             if now - self._flushed_at > _FLUSH_INTERVAL:
@@ -193,6 +220,7 @@ class Call:
                 flush()
 
     def changed(self) -> asyncio.Future[None]:
+        """Done at the next input, credit, hang-up or end of the response."""
         waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Dropping the abandoned ones bounds the list for handlers that poll.
         self._waiters = [*(w for w in self._waiters or () if not w.done()), waiter]
@@ -203,31 +231,33 @@ class Call:
     def take_output(self) -> tuple[Any, bytes, tuple[float, Any] | None, bool, int]:
         """The new head, data and finish, whether the call has ended, and credit to return.
 
-        The other thread writes these in the opposite order, so none is seen too early.
+        The user's loop writes head, data, finish and end in that order. They are read in reverse,
+        so that none is taken without those before it, and no lock is needed.
         """
         self._posted = False
-        ended, finished_at = self.ended, self._finished_at
+        ended, finished_at = self._state is _ENDED, self._finished_at
         count = len(self._output)
         data = b"".join(self._output[:count])
         del self._output[:count]
         head = finish = None
-        if not self._head_taken and self._head is not None:
-            self._head_taken, head = True, self._head
+        if not self._head_taken and self._response_head is not None:
+            self._head_taken, head = True, self._response_head
         if not self._finish_taken and finished_at is not None:
-            self._finish_taken, finish = True, (finished_at - self.started_at, self.facts)
+            self._finish_taken, finish = True, (finished_at - self.started_at, self.log_fields)
         credit = self._consumed - self._credited
         self._credited += credit
         return head, data, finish, ended, credit
 
     async def _run(self) -> None:
-        host = self.services.host
-        self._running = True
+        adapter = self.context.adapter
+        self._state = _RUNNING
         try:
-            if self._interrupted:
+            if self._client is _CANCELLED:
                 raise asyncio.CancelledError
-            host.enter(self._id, self.head, self.prepare())
-            if host.tracing:
-                with host.span(self.metadata, self.headers):
+            self.prepare()
+            adapter.contexts.enter(self.internal_id, self.head, self._serve_request)
+            if adapter.span is not None:
+                with adapter.span(self.serve_request, self.head.headers):
                     await self.serve()
             else:
                 await self.serve()
@@ -238,18 +268,15 @@ class Call:
             self.error = error
             logger.exception("Request failed.")
         self._task = None
-        self.ended = True
+        self._state = _ENDED
         if not self._posted:
             self._post()
-
-    def prepare(self) -> Any:
-        """Complete `metadata`. Returns the request's gRPC context, if it has one."""
 
     async def _write_in_pieces(self, data: bytes) -> None:
         position = 0
         while position < len(data):
             while self._credit <= 0:
-                if self._interrupted:
+                if self._client is _CANCELLED:
                     raise asyncio.CancelledError
                 await self.changed()
             piece = data[position : position + min(self._credit, PIECE)]
@@ -261,7 +288,7 @@ class Call:
     def _post(self) -> None:
         if not self._posted:
             self._posted = True
-            self.services.post(self)
+            self.context.post(self)
 
     def _wake(self) -> None:
         if self._waiters:

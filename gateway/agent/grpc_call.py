@@ -3,26 +3,24 @@
 import asyncio
 import importlib
 import inspect
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import grpc
 import msgpack
-from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from ray.serve.grpc_util import RayServegRPCContext, gRPCInputStream
 from starlette.concurrency import iterate_in_threadpool
 
 from ..wire import messages
+from .bootstrap import GrpcMethod
 from .call import Call
-from .host import GRPC
 
 # Clients reject a status whose trailers pass 8 KiB, and details are percent-encoded on the way.
 _MAX_DETAILS = 4096
 _CUT_MARK = "... [truncated]"
 
-_pack = msgpack.Packer().pack  # for the user's loop alone
+_pack = msgpack.Packer().pack  # not thread-safe, so only the user's loop calls it
 
 
 @cache
@@ -42,8 +40,8 @@ def _shorten(details: str) -> str:
     return details
 
 
-class _Caller:
-    """Stands in for the server's context, which Serve's own context is made from."""
+class _ServicerContext:
+    """The getters of grpcio's `ServicerContext`, from which Serve makes a handler's context."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -51,11 +49,11 @@ class _Caller:
     def invocation_metadata(self) -> list[tuple[str, str | bytes]]:
         return [
             (name.decode(), value if name.endswith(b"-bin") else value.decode())
-            for name, value in self._call.headers
+            for name, value in self._call.head.headers
         ]
 
     def trailing_metadata(self) -> list[tuple[str, str]]:
-        return [("request_id", self._call.metadata.request_id)]
+        return [("request_id", self._call.head.request_id)]
 
     def auth_context(self) -> dict[str, list[bytes]]:
         return {name: list(values) for name, values in self._call.extra.get("auth", {}).items()}
@@ -77,37 +75,29 @@ class _Caller:
 
 
 class GrpcCall(Call):
-    protocol = GRPC
-    _compression = None
+    kind = "grpc"
+    _compression: int | None = None
     _input_cancelled: asyncio.Event | None = None
 
-    def prepare(self) -> Any:
-        metadata = self.metadata
-        metadata._http_method = ""
-        metadata.call_method = self.head[0].rpartition("/")[2]
-        metadata.grpc_context = RayServegRPCContext(_Caller(self))
-        return metadata.grpc_context
+    @property
+    def method_name(self) -> str:
+        return self.head.method.rpartition("/")[2]
+
+    def prepare(self) -> None:
+        self.context.adapter.grpc.attach_context(self.serve_request, _ServicerContext(self))
 
     async def serve(self) -> None:
-        self._head = (200, ())  # It says nothing, so it waits for the first output.
+        # Not posted: the head carries nothing, so it can leave with the first output.
+        self._response_head = (200, ())
         try:
             # Only registered methods: Serve itself would call any attribute of the deployment.
-            method = self.services.grpc_methods.get(self.head[0])
+            method = self.context.grpc_methods.get(self.head.method)
             if method is None:
                 await self._finish(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
             else:
                 await self._call(method)
         except Exception as error:
-            code, details = grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
-            if self.metadata.grpc_context.code() not in (None, grpc.StatusCode.OK):
-                details = str(error)
-            else:
-                self.metadata.grpc_context.set_code(None)
-            if isinstance(error, BackPressureError):
-                code, details = grpc.StatusCode.RESOURCE_EXHAUSTED, error.message
-            elif isinstance(error, DeploymentUnavailableError):
-                code, details = grpc.StatusCode.UNAVAILABLE, error.message
-            await self._finish(code, details)
+            await self._finish(*self.context.adapter.grpc.explain(self.serve_request, error))
             raise
 
     def hang_up(self, interrupt: bool) -> None:
@@ -115,31 +105,27 @@ class GrpcCall(Call):
             self._input_cancelled.set()
         super().hang_up(interrupt)
 
-    async def _call(self, method: Mapping[str, Any]) -> None:
-        host = self.services.host
-        request_class = _message_class(*method["request_class"])
-        if method["client_streams"]:
+    async def _call(self, method: GrpcMethod) -> None:
+        entry = self.context.adapter.grpc
+        request_class = _message_class(*method.request_class)
+        if method.client_streams:
             self._input_cancelled = asyncio.Event()
-            requests = self._requests(request_class)
-            argument = gRPCInputStream(requests, cancel_event=self._input_cancelled)
-        elif record := await self.read_record():
-            argument = request_class.FromString(record[1])
+            argument = entry.input_stream(self._requests(request_class), self._input_cancelled)
+        elif message := await self.read_message():
+            argument = request_class.FromString(message[1])
         else:
             raise ValueError("The call ended before its request had arrived.")
-        handler = host.wrapper.get_user_method_info(self.metadata.call_method)
-        context = self.metadata.grpc_context
-        keywords = {"grpc_context": context} if handler.takes_grpc_context_kwarg else {}
 
-        if method["server_streams"]:
-            await self._stream(handler.callable(argument, **keywords))
+        if method.server_streams:
+            await self._stream(entry.call_streaming(self.serve_request, argument))
             await self._finish(grpc.StatusCode.OK, "")
         else:
-            result = await host.call_method(host.wrapper, self.metadata, (argument,), keywords)
+            result = await entry.call_unary(self.serve_request, argument)
             await self._finish(grpc.StatusCode.OK, "", self._encode(result))
 
     async def _requests(self, message_class: Any) -> AsyncIterator[Any]:
-        while record := await self.read_record():
-            yield message_class.FromString(record[1])
+        while message := await self.read_message():
+            yield message_class.FromString(message[1])
 
     async def _stream(self, results: Any) -> None:
         if inspect.iscoroutine(results):
@@ -149,12 +135,12 @@ class GrpcCall(Call):
                 async for result in results:
                     await self.write(self._encode(result), True)
             except asyncio.CancelledError as cancelled:
-                # The generator may be paused at a yield. It sees the cancel all the same.
+                # A generator that is paused at a yield would otherwise never see the cancel.
                 await results.athrow(cancelled)
                 raise
         elif not inspect.isgenerator(results):
-            raise TypeError(f"{self.metadata.call_method} must return a generator.")
-        elif self.services.host.wrapper._run_sync_methods_in_threadpool:
+            raise TypeError(f"{self.method_name} must return a generator.")
+        elif self.context.adapter.user_code.runs_sync_in_threads:
             async for result in iterate_in_threadpool(results):
                 await self.write(self._encode(result), True)
         else:
@@ -163,15 +149,15 @@ class GrpcCall(Call):
 
     def _encode(self, message: Any) -> bytes:
         data = messages.encode(messages.BINARY, message.SerializeToString())
-        compression = self.metadata.grpc_context._compression
+        compression = self.context.adapter.grpc.compression(self.serve_request)
         if compression != self._compression:
             self._compression = compression
             return messages.encode(messages.COMPRESSION, bytes([compression or 0])) + data
         return data
 
     async def _finish(self, code: grpc.StatusCode, details: str, message: bytes = b"") -> None:
-        context = self.metadata.grpc_context
-        self.status = (context.code() or code).name
-        details = _shorten(context.details() or details)
-        status = _pack((self.status, details, context.trailing_metadata()))
+        """A code or details that the handler set win over these."""
+        own_code, own_details, trailers = self.context.adapter.grpc.status(self.serve_request)
+        self.status = (own_code or code).name
+        status = _pack((self.status, _shorten(own_details or details), trailers))
         await self.write(message + messages.encode(messages.STATUS, status), False)

@@ -1,17 +1,22 @@
 """HTTP and WebSocket requests, as the ASGI messages that Serve's entry point expects."""
 
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from starlette.websockets import WebSocketDisconnect
 
+from ..ray_compat.adapter import CallKind
 from ..wire import messages
-from .call import Call, ClientLeft
+from .call import Call
 
-Message = Mapping[str, Any]
+AsgiMessage = Mapping[str, Any]
 
 _ABNORMAL_CLOSE = 1006
 _INTERNAL_ERROR = 1011
+
+
+class ClientLeft(OSError):
+    """Raised into a handler that goes on writing to a closed WebSocket."""
 
 
 def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
@@ -20,25 +25,26 @@ def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]
 
 
 class HttpCall(Call):
+    kind: ClassVar[CallKind] = "http"
     _body_delivered = False
-    _broken = False
+    _discarding = False
 
     def serve(self) -> Awaitable[None]:
-        return self._call_application(self._scope("http"))
+        return self.context.adapter.call_http(self._scope(), self.receive, self.send)
 
-    async def receive(self) -> Message:
+    async def receive(self) -> AsgiMessage:
         if not self._body_delivered:
             data = await self.read()
             if data is not None:
-                spent = self._body_delivered = self.input_is_spent
-                return {"type": "http.request", "body": data, "more_body": not spent}
+                last = self._body_delivered = self.input_is_read
+                return {"type": "http.request", "body": data, "more_body": not last}
         while not (self.client_left or self.finished):
             await self.changed()
         return {"type": "http.disconnect"}
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: AsgiMessage) -> None:
         kind = message["type"]
-        if self._broken:
+        if self._discarding:
             return
         if kind == "http.response.body" and self.status and self._finished_at is None:
             body = message.get("body", b"")
@@ -49,7 +55,7 @@ class HttpCall(Call):
             raise RuntimeError(f"Unexpected ASGI message {kind!r}.")
         elif self.status:
             # Serve answers an exception with a 500, even in the middle of another response.
-            self._broken = True
+            self._discarding = True
         else:
             status = int(message["status"])
             if not 200 <= status <= 599:
@@ -57,43 +63,38 @@ class HttpCall(Call):
             self.respond(status, _headers(message.get("headers", ())))
             self.status = str(status)
 
-    def _call_application(self, scope: dict[str, Any]) -> Awaitable[None]:
-        host = self.services.host
-        method = host.wrapper.get_user_method_info("__call__")
-        return host.call_http(host.wrapper, method, scope, self.receive, self.send)
-
-    def _scope(self, kind: str) -> dict[str, Any]:
+    def _scope(self) -> dict[str, Any]:
         head = self.head
         return {
-            "type": kind,
+            "type": self.kind,
             "asgi": {"version": "3.0", "spec_version": "2.3"},
-            "method": head[0],
-            "headers": list(head[5]),
-            "client": head[6],
-            "server": head[7],
-            "http_version": head[8],
-            "scheme": head[9],
-            "root_path": head[10],
-            "path": head[11],
-            "raw_path": head[12],
-            "query_string": head[13],
+            "method": head.method,
+            "headers": list(head.headers),
+            "client": head.client,
+            "server": head.server,
+            "http_version": head.version,
+            "scheme": head.scheme,
+            "root_path": head.root_path,
+            "path": head.path,
+            "raw_path": head.raw_path,
+            "query_string": head.query,
             "state": {},
         }
 
 
 class WebSocketCall(HttpCall):
+    kind = "websocket"
     _connected = False
     _accepted = False
 
     async def serve(self) -> None:
-        scope = self._scope("websocket")
+        scope = self._scope()
         del scope["method"]
-        self.metadata._http_method = "WS"
-        offered = b",".join(v for name, v in self.headers if name == b"sec-websocket-protocol")
+        offered = b",".join(v for name, v in self.head.headers if name == b"sec-websocket-protocol")
         scope["subprotocols"] = [p.strip() for p in offered.decode("latin-1").split(",") if p]
         scope["extensions"] = {"websocket.http.response": {}}
         try:
-            await self._call_application(scope)
+            await self.context.adapter.call_http(scope, self.receive, self.send)
         except (ClientLeft, WebSocketDisconnect):
             if not (self.client_left or self.finished or not self.more_input):
                 raise
@@ -102,11 +103,11 @@ class WebSocketCall(HttpCall):
             raise
         await self._close_if_open(1000)
 
-    async def receive(self) -> Message:
+    async def receive(self) -> AsgiMessage:
         if not self._connected:
             self._connected = True
             return {"type": "websocket.connect"}
-        kind, payload = await self.read_record() or (messages.CLOSE, b"")
+        kind, payload = await self.read_message() or (messages.CLOSE, b"")
         if kind == messages.TEXT:
             return {"type": "websocket.receive", "text": payload.decode()}
         if kind == messages.BINARY:
@@ -114,7 +115,7 @@ class WebSocketCall(HttpCall):
         code, reason = messages.decode_close(payload)
         return {"type": "websocket.disconnect", "code": code or _ABNORMAL_CLOSE, "reason": reason}
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: AsgiMessage) -> None:
         kind = message["type"]
         if not self._accepted:
             await self._answer_handshake(message)
@@ -130,7 +131,7 @@ class WebSocketCall(HttpCall):
         else:
             await self.write(messages.encode(messages.TEXT, message["text"].encode()), True)
 
-    async def _answer_handshake(self, message: Message) -> None:
+    async def _answer_handshake(self, message: AsgiMessage) -> None:
         kind = message["type"]
         if kind == "websocket.accept":
             headers = _headers(message.get("headers") or ())

@@ -8,46 +8,45 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
+from ..ray_compat.replica import adapt, system_loop_of
 from .agent import Agent
-from .host import Host, missing_names
-from .llm_call import server_in
+from .bootstrap import Bootstrap
+from .llm.model import model_for
 
-_agents: dict[tuple[bool, Any], Agent] = {}
+# One for each way of listening that a bridge has asked for: with TLS or not, and on which ports.
+_agents: dict[tuple[bool, tuple[int, int] | None], Agent] = {}
 
 
-def install(actor: Any, orders: Mapping[str, Any]) -> int:
+def install(actor: Any, bootstrap: Mapping[str, Any]) -> int:
     """Returns the agent's port. Raises if this replica cannot have one."""
-    replica = actor._replica_impl
-    if missing := missing_names(replica):
-        raise RuntimeError(f"this Ray version lacks Replica.{missing[0]}")
-
+    loop = system_loop_of(actor)
     result: concurrent.futures.Future[int] = concurrent.futures.Future()
 
     def on_system_loop() -> None:
         try:
-            result.set_result(_ensure_agent(replica, orders))
+            result.set_result(_ensure_agent(actor, Bootstrap.decode(bootstrap)))
         except Exception as error:
             result.set_exception(error)
 
-    # An empty context, so that nothing of the bridge's call stays with the agent's tasks.
+    # An empty context, so that the agent's tasks inherit nothing from the bridge's call.
     context = contextvars.Context()
-    if asyncio._get_running_loop() is replica._event_loop:
+    if asyncio._get_running_loop() is loop:
         context.run(on_system_loop)
     else:
-        replica._event_loop.call_soon_threadsafe(on_system_loop, context=context)
+        loop.call_soon_threadsafe(on_system_loop, context=context)
     return result.result()
 
 
-def _ensure_agent(replica: Any, orders: Mapping[str, Any]) -> int:
-    variant = (orders["identity"] is not None, orders["ports"])
+def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
+    variant = (bootstrap.identity is not None, bootstrap.ports)
     agent = _agents.get(variant)
     if agent is None or agent.removed:
-        host = Host(replica)
-        server_in(host)  # raises if this is a model server whose private names have moved
-        sock = _listen(orders["host"], orders["ports"])
-        agent = _agents[variant] = Agent(host, sock, orders["identity"])
-    agent.renew(orders["keys"], orders["lease"])
-    agent.services.grpc_methods = {**agent.services.grpc_methods, **orders["grpc_methods"]}
+        # Both raise if one of Ray's names has moved, so they come before the socket.
+        adapter = adapt(actor)
+        model = model_for(adapter.user_code)
+        sock = _listen(bootstrap.host, bootstrap.ports)
+        agent = _agents[variant] = Agent(adapter, model, sock, bootstrap.identity)
+    agent.renew(bootstrap)
     return agent.port
 
 

@@ -29,7 +29,7 @@ class Mailbox(Generic[T]):
             self._schedule(self.drain, context=self._context)
 
     def drain(self) -> None:
-        # Cleared first: whatever is posted from here on is either taken now or scheduled anew.
+        # Cleared first, so that an item posted meanwhile is taken now or schedules another drain.
         self._scheduled = False
         take = self._items.popleft
         self._deliver([take() for _ in range(len(self._items))])

@@ -14,25 +14,25 @@ import time
 from collections import deque
 from pathlib import Path
 
-from .host import Host
+from ..ray_compat.adapter import ReplicaAdapter
 
 _SAMPLES = 5
-_LOOK_SECONDS = 0.1
+_PROBE_INTERVAL = 0.1
 _LATE_SECONDS = 0.008
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class Vitals:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class ReplicaStats:
+    def __init__(self, adapter: ReplicaAdapter) -> None:
+        self._adapter = adapter
         self._thread: int | None = None  # the user loop's
         self._load_seconds = self._blocked_seconds = 0.0
-        self._looked_at = time.monotonic()
-        self._waited = 0.0  # for a CPU, when the probe left
+        self._probed_at = time.monotonic()
+        self._waited = 0.0  # the thread's total wait for a CPU, when the probe was sent
         self._probing = self._was_late = False
         self._readings = deque([self._read()], maxlen=_SAMPLES + 1)
-        self._timer = host.system_loop.call_later(_LOOK_SECONDS, self._look)
-        host.user_loop.call_soon_threadsafe(self._find_thread)
+        self._timer = adapter.system_loop.call_later(_PROBE_INTERVAL, self._probe)
+        adapter.user_loop.call_soon_threadsafe(self._find_thread)
 
     def sample(self) -> dict[str, float]:
         """Called each second, on the system loop."""
@@ -40,40 +40,39 @@ class Vitals:
         first, last = self._readings[0], self._readings[-1]
         change = {name: last[name] - first.get(name, last[name]) for name in last}
         seconds = max(change["time"], _SAMPLES)
-        vitals = {name: change.get(name, 0) / seconds for name in ("load", "cpu", "blocked")}
-        vitals["starved"] = (change.get("waited", 0) + change.get("throttled", 0)) / seconds
-        vitals["node_cpu"] = max(
+        stats = {name: change.get(name, 0) / seconds for name in ("load", "cpu", "blocked")}
+        stats["starved"] = (change.get("waited", 0) + change.get("throttled", 0)) / seconds
+        stats["node_cpu"] = max(
             change.get("node_busy", 0) / (change.get("node_total") or 1),
             change.get("limit_used", 0) / seconds,
         )
-        return {name: v if name in ("load", "cpu") else min(v, 1.0) for name, v in vitals.items()}
+        return {name: v if name in ("load", "cpu") else min(v, 1.0) for name, v in stats.items()}
 
     def close(self) -> None:
-        """The agent is removing itself."""
         self._timer.cancel()
 
     def _find_thread(self) -> None:
         self._thread = threading.get_native_id()
 
-    def _look(self) -> None:
-        """Samples the load, and tries the user's loop, which may be this one."""
-        host, now = self._host, time.monotonic()
-        self._timer = host.system_loop.call_later(_LOOK_SECONDS, self._look)
-        elapsed, self._looked_at = now - self._looked_at, now
-        load = host.replica._semaphore._value
+    def _probe(self) -> None:
+        """Sample the load, and time a callback's way to the user's loop, which may be this one."""
+        adapter, now = self._adapter, time.monotonic()
+        self._timer = adapter.system_loop.call_later(_PROBE_INTERVAL, self._probe)
+        elapsed, self._probed_at = now - self._probed_at, now
+        load = adapter.slots.load
         self._load_seconds += load * elapsed
         if self._probing or self._was_late:
             self._blocked_seconds += elapsed
         self._was_late = False
         if load and not self._probing:
             self._probing = True
-            # On a shared loop, this very call was held up, if anything was.
-            held = elapsed - _LOOK_SECONDS if host.user_loop is host.system_loop else 0.0
+            # On a shared loop, a handler that blocks delays this timer and not the callback.
+            held = elapsed - _PROBE_INTERVAL if adapter.user_loop is adapter.system_loop else 0.0
             self._waited = self._cpu_wait() or 0.0
-            host.user_loop.call_soon_threadsafe(self._arrived, now - held)
+            adapter.user_loop.call_soon_threadsafe(self._on_probe_arrived, now - held)
 
-    def _arrived(self, sent_at: float) -> None:
-        # A wait for a CPU is the node's doing, and not the handler's.
+    def _on_probe_arrived(self, sent_at: float) -> None:
+        # Time spent waiting for a CPU does not count as blocking by the handler.
         waited = (self._cpu_wait() or 0.0) - self._waited
         self._was_late = time.monotonic() - sent_at - waited > _LATE_SECONDS
         self._probing = False

@@ -6,16 +6,12 @@ import contextvars
 import json
 import time
 from collections.abc import AsyncGenerator
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from .call import Call
-from .host import Host
-from .llm_events import DONE, Events, ModelError, as_answer, encode, token_counts
-from .llm_plain import Body, PlainServer
-
-if TYPE_CHECKING:
-    from .llm_ray import RayServer
+from ...ray_compat.adapter import StepTimes
+from ...wire import chunks
+from ..call import Call
+from .events import DONE, Events, ModelError, as_answer, encode, token_counts
 
 _METHODS = ("chat", "completions", "embeddings")
 _JSON = (b"content-type", b"application/json")
@@ -26,79 +22,80 @@ _FOR_REMOTE_DECODE = {
     "do_remote_prefill": False,
     **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
 }
-
-
-@cache
-def server_in(host: Host) -> "PlainServer | RayServer":
-    """Raises if this is one of Ray's servers, and the names that the agent needs have moved."""
-    for cls in type(host.wrapper.user_callable).__mro__:
-        if cls.__name__ == "LLMServer" and cls.__module__.startswith("ray."):
-            from .llm_ray import RayServer
-
-            return RayServer(host)
-    return PlainServer(host)
+_STEP_HEADERS = {
+    "prefill_started": chunks.PREFILL_STARTED,
+    "prefill_ended": chunks.PREFILL_ENDED,
+    "decode_started": chunks.DECODE_STARTED,
+}
 
 
 class LlmCall(Call):
-    """`extra` has the `method` and the `model`; for a leg, also `leg` and decode's `handoff`."""
+    """`extra` has the `method` and the `model`.
 
-    # All of a replica's streams share one timer, so that their tokens share one write.
-    _held: "dict[LlmCall, None]" = {}  # noqa: RUF012
-    _hold_seconds = 0.0
+    When the gateway runs prefill and decode as two calls, `leg` names the phase, and decode's
+    `handoff` is the size of what prefill answered.
+    """
 
-    def prepare(self) -> None:
-        self.metadata.call_method = self.extra["method"]
+    kind = "llm"
+    # Streams with output that waits for the batch timer. They share one timer, so that their
+    # tokens share one write.
+    _batched: ClassVar[dict["LlmCall", None]] = {}
+    _batch_seconds = 0.0  # zero until the first token has left
+
+    @property
+    def method_name(self) -> str:
+        return self.extra["method"]  # type: ignore[no-any-return]
 
     async def serve(self) -> None:
-        server = server_in(self.services.host)
-        self._steps: dict[bytes, float] = {}
-        method, leg = self.extra["method"], self.extra.get("leg", "")
+        model = self.context.model
+        self._steps: StepTimes = {}
+        method, phase = self.method_name, self.extra.get("leg", "")
         try:
             if method not in _METHODS:
                 raise ModelError(404, f"The gateway's agent does not know the method {method}.")
-            if self.metadata.multiplexed_model_id and not server.has_adapters:
+            if self.head.model_id and not model.has_adapters:
                 message = f"The model {self.extra['model']} does not exist."
                 raise ModelError(404, message, "not_found_error")
-            body = await self._read_request(leg)
+            body = await self._read_request(phase)
             streams = method != "embeddings" and bool(body.get("stream"))
             options = body.get("stream_options")
             events = Events(isinstance(options, dict) and bool(options.get("include_usage")))
-            headers = {n.decode("latin-1"): v.decode("latin-1") for n, v in self.headers}
-            items = await server.generate(method, body, headers, leg, self._steps)
+            headers = {n.decode("latin-1"): v.decode("latin-1") for n, v in self.head.headers}
+            items = await model.generate(method, body, headers, phase, self._steps)
             async with contextlib.aclosing(items):
                 if streams:
-                    await self._stream(items, events, server.batch_seconds)
+                    await self._stream(items, events, model.batch_seconds)
                 else:
-                    await self._answer(items, leg)
+                    await self._answer(items, phase)
         except ModelError as error:
-            await self._refuse(error)
+            await self._send_error(error)
             if error.status >= 500:
                 raise
         except Exception as error:
-            explained = server.explain(error, self.metadata.request_id)
-            await self._refuse(explained)
+            explained = model.explain(error, self.head.request_id)
+            await self._send_error(explained)
             if explained.status >= 500:
                 raise
 
-    async def _read_request(self, leg: str) -> Body:
+    async def _read_request(self, phase: str) -> dict[str, Any]:
         pieces = []
         while piece := await self.read():
             pieces.append(piece)
         if piece is None:
             raise asyncio.CancelledError
         data = b"".join(pieces)
-        # On the decode leg, prefill's kv_transfer_params come ahead of the client's body.
+        # In the decode phase, prefill's kv_transfer_params come ahead of the client's body.
         cut = self.extra.get("handoff", 0)
         try:
-            body: Body = json.loads(data[cut:])
+            body: dict[str, Any] = json.loads(data[cut:])
         except RecursionError:
             raise ModelError(400, "The request's body is nested too deeply.") from None
         body["model"] = self.extra["model"]
-        if leg:
-            body.setdefault("request_id", self.metadata.request_id)
-        if leg == "decode":
+        if phase:
+            body.setdefault("request_id", self.head.request_id)
+        if phase == "decode":
             body["kv_transfer_params"] = json.loads(data[:cut])
-        elif leg == "prefill":
+        elif phase == "prefill":
             body.update(stream=False, max_tokens=1, kv_transfer_params=dict(_FOR_REMOTE_DECODE))
             if "max_completion_tokens" in body:
                 body["max_completion_tokens"] = 1
@@ -106,14 +103,16 @@ class LlmCall(Call):
             body.pop("min_tokens", None)
         return body
 
-    async def _answer(self, items: AsyncGenerator[Any, None], leg: str) -> None:
+    async def _answer(self, items: AsyncGenerator[Any, None], phase: str) -> None:
         async for item in items:
             if self.finished:
                 raise TypeError("A model must yield one answer to a request that is not streamed.")
             answer = as_answer(item[0] if isinstance(item, list) else item)
-            data = encode(answer.get("kv_transfer_params") if leg == "prefill" else answer).encode()
-            self.facts = token_counts(answer)
-            self._begin(200, _JSON)
+            data = encode(
+                answer.get("kv_transfer_params") if phase == "prefill" else answer
+            ).encode()
+            self.log_fields = token_counts(answer)
+            self._send_head(200, _JSON)
             await self.write(data, False)
         if not self.finished:
             raise TypeError("The model yielded nothing.")
@@ -126,46 +125,46 @@ class LlmCall(Call):
                 for part in item if isinstance(item, list) else (item,):
                     data = events.render(part).encode()
                     if not self.status:
-                        self._begin(200, _EVENT_STREAM)
+                        self._send_head(200, _EVENT_STREAM)
                     await self.write(data, True)
                 if events.has_output:
-                    self._hold_seconds = batch_seconds
+                    self._batch_seconds = batch_seconds
         finally:
-            self._hold_seconds = 0.0
-            self.facts = events.counts
+            self._batch_seconds = 0.0
+            self.log_fields = events.counts
         if not self.status:
             raise TypeError("The model yielded nothing.")
         await self.write(DONE.encode(), False)
 
-    async def _refuse(self, error: ModelError) -> None:
+    async def _send_error(self, error: ModelError) -> None:
         if self.finished:
             return
         text = encode(error.envelope)
         if self.status:
-            self.facts = {**(self.facts or {}), "stream_error": error.status}
+            self.log_fields = {**(self.log_fields or {}), "stream_error": error.status}
             self.status = str(error.status)
             await self.write(f"data: {text}\n\n".encode(), False)
         else:
-            self._begin(error.status, _JSON)
+            self._send_head(error.status, _JSON)
             await self.write(text.encode(), False)
 
-    def _begin(self, status: int, content_type: tuple[bytes, bytes]) -> None:
+    def _send_head(self, status: int, content_type: tuple[bytes, bytes]) -> None:
         now = time.monotonic()
-        ages = [(step, b"%f" % (now - at)) for step, at in self._steps.items()]
+        ages = [(_STEP_HEADERS[step], b"%f" % (now - at)) for step, at in self._steps.items()]
         self.status = str(status)
         self.respond(status, [content_type, *ages])
 
     def _post(self) -> None:
-        if not self._hold_seconds:
+        if not self._batch_seconds:
             super()._post()
             return
-        if not self._held:
-            loop = self.services.host.user_loop
-            loop.call_later(self._hold_seconds, self._post_held, context=contextvars.Context())
-        self._held[self] = None
+        if not self._batched:
+            loop = self.context.adapter.user_loop
+            loop.call_later(self._batch_seconds, self._post_batch, context=contextvars.Context())
+        self._batched[self] = None
 
     @classmethod
-    def _post_held(cls) -> None:
-        for call in cls._held:
+    def _post_batch(cls) -> None:
+        for call in cls._batched:
             Call._post(call)
-        cls._held.clear()
+        cls._batched.clear()

@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-from ..wire.chunks import has_output
+from pydantic import ValidationError
+
+from ...wire.chunks import has_output
 
 DONE = "data: [DONE]\n\n"
 
@@ -20,6 +22,13 @@ class ModelError(Exception):
         self.envelope = {
             "error": {"message": message, "type": kind, "param": None, "code": status, **fields}
         }
+
+    @classmethod
+    def invalid(cls, error: ValidationError) -> "ModelError":
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        message = f"Invalid request: {place}: {first['msg']}" if place else first["msg"]
+        return cls(400, message, param=place or None, code="invalid_parameter")
 
     @classmethod
     def yielded(cls, error: Any) -> "ModelError":

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.agent.llm_events import DONE, Events, ModelError
+from gateway.agent.llm.events import DONE, Events, ModelError
 from tests.unit.chunks import ROLE, USAGE, event, token
 
 

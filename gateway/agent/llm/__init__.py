@@ -1,0 +1,1 @@
+"""Calls to model servers, for the OpenAI API."""

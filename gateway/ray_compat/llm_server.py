@@ -1,0 +1,102 @@
+"""Calls ray.serve.llm's servers. Imported only in a replica that has loaded them already."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from pydantic import TypeAdapter
+from ray.llm._internal.serve.core.configs import openai_api_models
+from ray.llm._internal.serve.core.ingress.ingress import _sanitize_chat_completion_request
+from ray.llm._internal.serve.core.protocol import RawRequestInfo
+from ray.llm._internal.serve.utils.server_utils import get_response_for_error
+
+from .adapter import InvalidLlmRequest, StepTimes
+
+_REQUESTS: dict[str, TypeAdapter[Any]] = {
+    "chat": TypeAdapter(openai_api_models.ChatCompletionRequest),
+    "completions": TypeAdapter(openai_api_models.CompletionRequest),
+    "embeddings": TypeAdapter(openai_api_models.EmbeddingRequest),
+}
+
+# Set only in the gateway's calls. For all others, the hooks below change nothing.
+_steps: ContextVar[StepTimes | None] = ContextVar("steps", default=None)
+
+
+class RayLlmServer:
+    def __init__(self, server: Any) -> None:
+        self._server = server
+        self.has_adapters: bool = server._llm_config.lora_config is not None
+        self.batch_seconds: float = server._get_batch_interval_ms() / 1000
+        mro = type(server).__mro__
+        self._orchestrator = next((c for c in mro if c.__name__ == "PDOrchestratorMixin"), None)
+        self.runs_prefill = self._orchestrator is not None
+
+        # Ray's batcher delays the first token too, so the agent batches the later ones itself.
+        batch = server._batch_output_stream
+        server._batch_output_stream = lambda items: batch(items) if _steps.get() is None else items
+        if hasattr(server, "_get_connector_backend"):
+            connector = server._get_connector_backend
+            server._get_connector_backend = lambda: _TimedConnector(connector())
+        elif self._orchestrator is not None:  # Ray 2.55
+            server._prepare_prefill_request = _before_prefill(server._prepare_prefill_request)
+            server._prepare_decode_request = _before_decode(server._prepare_decode_request)
+
+    def parse(self, method: str, body: dict[str, Any]) -> Any:
+        try:
+            request = _REQUESTS[method].validate_python(body)
+        except (TypeError, AttributeError, LookupError) as error:
+            # Some of vLLM's validators run before the types are checked, and fail on a wrong one.
+            raise InvalidLlmRequest(str(error)) from error
+        return _sanitize_chat_completion_request(request) if method == "chat" else request
+
+    async def generate(
+        self, method: str, parsed: Any, headers: dict[str, str], one_phase: bool, steps: StepTimes
+    ) -> AsyncGenerator[Any, None]:
+        _steps.set(steps)
+        server = self._server
+        if one_phase and self._orchestrator is not None:
+            server = super(self._orchestrator, server)  # skips the mixin that calls prefill
+        handler = getattr(server, method)
+        items: AsyncGenerator[Any, None] = await handler(parsed, RawRequestInfo(headers=headers))
+        return items
+
+    def cause_of(self, error: Exception) -> BaseException | None:
+        return getattr(error, "cause", None) or error.__cause__
+
+    def explain(self, error: Exception, request_id: str) -> dict[str, Any]:
+        fields: dict[str, Any] = get_response_for_error(error, request_id).error.model_dump()
+        return fields
+
+
+class _TimedConnector:
+    """Wraps the connector. Patching it would break the pickling of the model's config."""
+
+    def __init__(self, connector: Any) -> None:
+        self._connector = connector
+        self.prepare_prefill_request = _before_prefill(connector.prepare_prefill_request)
+        self.prepare_decode_request = _before_decode(connector.prepare_decode_request)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connector, name)
+
+
+def _before_prefill(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        if (steps := _steps.get()) is not None:
+            steps["prefill_started"] = time.monotonic()
+        return prepare(*arguments, **keywords)
+
+    return timed
+
+
+def _before_decode(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        if (steps := _steps.get()) is not None:
+            steps["decode_started"] = time.monotonic()
+            # A connector that runs both phases at once has no answer from prefill yet.
+            if keywords.get("prefill_response", True) is not None:
+                steps["prefill_ended"] = steps["decode_started"]
+        return prepare(*arguments, **keywords)
+
+    return timed

@@ -1,0 +1,36 @@
+"""The deployment's own object, and how Serve runs it."""
+
+import inspect
+from typing import Any
+
+from .adapter import LlmServer
+
+
+class WrappedUserCode:
+    def __init__(self, wrapper: Any) -> None:
+        self.instance = wrapper.user_callable
+        self.runs_sync_in_threads: bool = wrapper._run_sync_methods_in_threadpool
+
+    def is_multiplexed(self) -> bool:
+        return any(
+            _is_multiplexed(member)
+            for cls in type(self.instance).__mro__
+            for member in vars(cls).values()
+        )
+
+    def llm_server(self) -> LlmServer | None:
+        for cls in type(self.instance).__mro__:
+            if cls.__name__ == "LLMServer" and cls.__module__.startswith("ray."):
+                # Imported late, because only such a replica has ray.serve.llm's dependencies.
+                from .llm_server import RayLlmServer
+
+                return RayLlmServer(self.instance)
+        return None
+
+
+def _is_multiplexed(member: Any) -> bool:
+    while inspect.isfunction(member):
+        if member.__code__.co_name == "_multiplex_wrapper":
+            return True
+        member = getattr(member, "__wrapped__", None)
+    return False
