@@ -38,6 +38,8 @@ class Operator:
 
     def start_pod(self, spec, ray_arguments=()):
         pod = self._stack.enter_context(Pod(self.network.add_host(), self._folder))
+        # The examples' /tmp/ray. Nodes that share one, and start at once, pick the same socket.
+        pod.mount_empty_dir(self._folder / "ray")
         pod.specs, pod.processes = {}, {}
         for container in (*spec.get("initContainers", ()), *spec["containers"]):
             env = variables(container, spec, self.objects, self._folder, ZONE)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -45,6 +46,12 @@ class Pod:
         command = [*enter, f"--wd={self._folder}", *command]
         self._containers.append(Process(command, log, {"PATH": PATH} | env))
         return self._containers[-1]
+
+    def mount_empty_dir(self, path):
+        """As an emptyDir volume: this pod's containers share it, and no other pod sees it."""
+        path.mkdir(exist_ok=True)
+        enter = ["nsenter", f"--target={self._pause.pid}", "--pid", "--mount"]
+        subprocess.run([*enter, "mount", "-t", "tmpfs", "tmpfs", path], check=True)
 
 
 def terminate(container):
