@@ -28,7 +28,7 @@ def test_a_client_may_ask_to_be_outlived(gateway, counts, http, tag):
     target, header = f"/probe?gate={tag}&tag={tag}", "x-request-disconnect-disabled: ?1"
     with Connection(gateway.port).get(target, header):
         eventually(lambda: counts()[f"{tag} started"])
-    time.sleep(0.3)
+    time.sleep(0.3)  # Time for a cancellation, which must not come.
     http.get(f"{gateway.url}/probe/open?name={tag}")
     eventually(lambda: counts()[f"{tag} finished"])
 
@@ -47,7 +47,7 @@ def test_no_child_call_outlives_500_impatient_clients(gateway, counts):
         with contextlib.ExitStack() as clients:
             for _ in range(20):
                 clients.enter_context(Connection(gateway.port)).get("/api/child?seconds=600")
-            time.sleep(0.04)
+            time.sleep(0.04)  # The clients' patience. They leave at any step.
     after = settled(lambda: counts("api")["child"], quiet=3)
     assert after["started"] > before.get("started", 0)
     assert after["running"] == 0
@@ -57,7 +57,7 @@ def test_no_child_call_outlives_500_impatient_clients(gateway, counts):
 def test_a_background_task_outlives_its_client(gateway, counts, http):
     with Connection(gateway.port) as client:
         assert client.get("/api/background").answer().status == 200
-    time.sleep(0.3)
+    time.sleep(0.3)  # Time for a cancellation, which must not come.
     http.get(f"{gateway.url}/api/background?end=1")
     eventually(lambda: counts("api")["background finished"])
 

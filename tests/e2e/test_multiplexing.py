@@ -1,5 +1,5 @@
+import asyncio
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +9,9 @@ from tests.apps.api import Models
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.apps.probe import deployment
+from tests.support.peers import to_bridge
 from tests.support.process import eventually
+from tests.support.watch import status
 
 HEADER = "serve_multiplexed_model_id"
 
@@ -36,10 +38,19 @@ def test_a_model_loads_once_however_its_id_is_sent(gateway, uvloop_gateway, http
     }
 
 
-def test_a_model_that_serves_proxy_placed_is_found(cluster, gateway, http, tag):
+def test_a_model_that_serves_proxy_placed_is_found(cluster, bridge, gateway, http, tag):
+    async def published():
+        peer = await to_bridge(bridge)
+        try:
+            return repr(await peer.next("table"))
+        finally:
+            peer.channel.close()
+
     for model in (f"{tag}-{number}" for number in range(3)):
         theirs = http.get(f"{cluster.proxy_url}/models", headers={HEADER: model}).json()
-        time.sleep(1.5)  # Asking sooner would load it elsewhere, before the table has the news.
+        # Asking before the table has the news would load it elsewhere.
+        eventually(lambda model=model: model in asyncio.run(published()))
+        status(gateway)  # The worker answers this after the changes that were sent to it before.
         assert http.get(f"{gateway.url}/models", headers={HEADER: model}).json() == theirs
 
 

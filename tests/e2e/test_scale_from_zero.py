@@ -35,5 +35,5 @@ def test_it_wakes_however_slowly_answers_one_and_sleeps_again(
     assert http.get(f"{gateway.url}/sleeper/counts").json()["order"] == ["kept"]
 
     cluster.wait_for_replicas("sleeper", 0)
-    time.sleep(3)
+    time.sleep(3)  # Time for stale demand to wake it again, which must not happen.
     assert cluster.replicas("sleeper", None) == []

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import pytest
 from tests.apps.probe import probe
 from tests.support.process import eventually
 from tests.support.raw import Connection
-from tests.support.watch import metric
+from tests.support.watch import application, metric
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -47,6 +46,19 @@ def looping_clients(ports, target):
             client.result()
 
 
+def send_in_turn(gateway, app, client, query):
+    """Returns once the gateway has the request, so that the next one cannot overtake it."""
+
+    def arrived():
+        now = application(gateway, app)
+        (ingress,) = now["deployments"]
+        return now["requests"] + ingress["queued"] + sum(r["ongoing"] for r in ingress["replicas"])
+
+    before = arrived()
+    client.get(f"/{app}?{query}")
+    eventually(lambda: arrived() > before, interval=0.002)
+
+
 @pytest.mark.parametrize("workers", [1, 4])
 def test_five_clients_share_one_slot_evenly(start_gateway, counts, workers):
     gateway = start_gateway("--workers", workers)
@@ -80,12 +92,10 @@ def test_no_kind_of_caller_is_starved_of_the_only_slot(cluster, gateway, uvloop_
 
 def test_waiting_requests_run_in_order_of_arrival(gateway, counts, tag):
     with contextlib.ExitStack() as stack:
-        holder = stack.enter_context(Connection(gateway.port)).get("/single?sleep=600")
-        clients = []
-        for number in range(12):
-            time.sleep(0.02)
-            clients.append(stack.enter_context(Connection(gateway.port)))
-            clients[-1].get(f"/single?tag={tag}-{number}")
+        holder, *clients = (stack.enter_context(Connection(gateway.port)) for _ in range(13))
+        send_in_turn(gateway, "single", holder, "sleep=600")
+        for number, client in enumerate(clients):
+            send_in_turn(gateway, "single", client, f"tag={tag}-{number}")
         holder.close()
         assert [client.answer().status for client in clients] == [200] * 12
     assert counts("single")["order"][-12:] == [f"{tag}-{number}" for number in range(12)]
@@ -97,8 +107,7 @@ def test_a_burst_uses_every_free_slot(gateway, requests):
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(Connection(gateway.port)) for _ in range(requests)]
         for client in clients:
-            client.get("/four?sleep=0.5")
-            time.sleep(0.01)
+            send_in_turn(gateway, "four", client, "sleep=0.5")
         replicas = [client.answer().json()["replica"] for client in clients]
     rounds = [set(replicas[start : start + 4]) for start in range(0, requests, 4)]
     assert [len(used) for used in rounds] == [4] * (requests // 4)
@@ -113,12 +122,23 @@ def test_round_robin(start_gateway, http):
 
 
 @pytest.mark.usefixtures("four")
-def test_separate_gateways_agree_on_a_sessions_replica(start_gateway, http):
+def test_separate_gateways_agree_on_a_sessions_replica(cluster, start_gateway, http):
     gateways = [start_gateway(config={"apps": {"four": {"balance": "session"}}}) for _ in range(2)]
 
+    actors = {each["replica_id"]: each for each in cluster.replicas("four")}
+
+    def is_free(gateway, replica_id):
+        (ingress,) = application(gateway, "four")["deployments"]
+        assert [r["ongoing"] for r in ingress["replicas"] if r["id"] == replica_id] == [0]
+        return cluster.in_replica(
+            actors[replica_id], lambda actor: not actor._replica_impl._semaphore.locked()
+        )
+
     def replica(gateway, session):
-        time.sleep(0.01)  # A full replica is passed over, and its slot is freed after the answer.
-        return http.get(f"{gateway.url}/four", headers={"x-session-id": session}).json()["replica"]
+        answer = http.get(f"{gateway.url}/four", headers={"x-session-id": session}).json()
+        # A full replica is passed over, and its slot is freed after the answer.
+        eventually(lambda: is_free(gateway, answer["replica"]), interval=0.002)
+        return answer["replica"]
 
     homes = {f"s{n}": replica(gateways[0], f"s{n}") for n in range(30)}
     assert {session: replica(gateways[1], session) for session in homes} == homes

@@ -6,10 +6,13 @@ from multiprocessing.connection import Connection
 
 import ray
 from ray import cloudpickle
+from ray.serve._private import client
 
 
 def main(address, descriptor):
     connection = Connection(int(descriptor))
+    # Serve looks once a second whether a deploy or a deletion has finished.
+    client.CLIENT_POLLING_INTERVAL_S = client.CLIENT_CHECK_CREATION_POLLING_INTERVAL_S = 0.1
     ray.init(address=address, namespace="serve", log_to_driver=False)
     while True:
         try:
