@@ -18,9 +18,9 @@ import psutil
 from loadtest import usage
 from loadtest.apps import start_serve
 from loadtest.clients import Address, Load, MeasurementError, Sample, TooFewAnswers
-from loadtest.haproxy import HaproxyMode
 from tests.support.cluster import Cluster, free_port
 from tests.support.gateways import Bridge, Gateway, status_of
+from tests.support.haproxy import HaproxyMode
 from tests.support.process import ROOT, Process
 
 LABELS = {
@@ -87,7 +87,10 @@ class Arena:
         builders: Mapping[str, Callable[[], Any]],
         app_dirs: Sequence[Path] = (),
         stock_proxy: bool = True,
+        code: Mapping[str, Any] | None = None,
     ) -> None:
+        """`code`, from `releases.unpack`, replaces the working tree's gateway and bridge."""
+        self._code = code or {}
         self._stack = stack
         self._builders = builders
         self._env = {"PYTHONPATH": os.pathsep.join(map(str, [*app_dirs, ROOT]))}
@@ -111,11 +114,11 @@ class Arena:
 
     @cached_property
     def bridge(self) -> Bridge:
-        return self._stack.enter_context(Bridge(self.cluster))
+        return self._stack.enter_context(Bridge(self.cluster, **self._code))
 
     def gateway(self, *arguments: object, config: dict[str, Any] | None = None) -> Contender:
         cluster, bridge = self.cluster, self.bridge
-        gateway = Gateway(cluster.home, *arguments, bridges=[bridge], config=config)
+        gateway = Gateway(cluster.home, *arguments, bridges=[bridge], config=config, **self._code)
         self._stack.enter_context(gateway).wait_until_ready()
 
         def processes() -> list[psutil.Process]:

@@ -16,7 +16,7 @@ import uvloop
 
 from loadtest import report, usage
 from loadtest.clients import percentile
-from tests.llm import apps
+from tests.apps import ray_llm
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
 
@@ -97,10 +97,10 @@ def main(streams: int, tokens: int, gap_ms: float, batch_ms: float, rounds: int)
 
     def build() -> object:
         options = {"logging_config": quiet}
-        model = apps.model("paced", "PacedEngine", batch_ms, deployment=options)
-        return apps.app(model, ingress=options)
+        model = ray_llm.model("paced", "PacedEngine", batch_ms, deployment=options)
+        return ray_llm.app(model, ingress=options)
 
-    with Cluster(env=apps.OFFLINE) as cluster:
+    with Cluster(env=ray_llm.OFFLINE) as cluster:
         cluster.start_serve().deploy(paced=build)
         with Bridge(cluster) as bridge, Gateway(cluster.home, bridges=[bridge]) as gateway:
             gateway.wait_until_ready()

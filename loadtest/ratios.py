@@ -1,5 +1,6 @@
 """Ratios between samples of the same round, and whether they meet their targets."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -55,3 +56,14 @@ def judge(target: Target, samples: Samples) -> Outcome:
 def judge_all(targets: Sequence[Target], samples: Samples) -> list[Outcome]:
     """Leaves out the targets whose rows or contenders did not run."""
     return [judge(t, samples) for t in targets if t.subject in samples and t.peer in samples]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """The sign test's 95% confidence interval for the median. It takes at least six values."""
+    count, outside, tail = len(values), 0, 1
+    # `tail` counts the ways in which at most `outside` values fall on one side of the median.
+    while 40 * tail <= 2**count:
+        outside += 1
+        tail += math.comb(count, outside)
+    ordered = sorted(values)
+    return (ordered[outside - 1], ordered[-outside]) if outside else None

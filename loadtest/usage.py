@@ -1,6 +1,8 @@
 """What processes use."""
 
 import contextlib
+import ctypes
+import os
 import resource
 import time
 from collections import defaultdict
@@ -8,7 +10,9 @@ from collections.abc import Iterable
 
 import psutil
 
-_FRONTS = ("gateway.worker.main", "ProxyActor", "haproxy")
+from tests.support.gateways import WORKER_MODULES
+
+_FRONTS = (*WORKER_MODULES, "ProxyActor", "haproxy")
 
 
 def tree(pid: int) -> list[psutil.Process]:
@@ -35,6 +39,14 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> dict[psutil.Process, flo
             times = process.cpu_times()
             used[process] = times.user + times.system
     return used
+
+
+def exact_cpu_seconds(process: psutil.Process) -> float:
+    """Of all its threads. psutil's figure moves in steps of 10 ms, too coarse for a short round."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 class CpuMeter:

@@ -1,32 +1,4 @@
-import ctypes.util
-import platform
-import shutil
-
 import pytest
-from hypothesis import settings
-
-# The same examples on every run, and no verdict that depends on the machine's speed.
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    text = "Fail, and do not skip, a test whose program is not installed."
-    parser.addoption("--require-programs", action="store_true", help=text)
-
-
-def _is_installed(name):
-    if name == "libuv1":
-        return platform.machine() == "x86_64" and ctypes.util.find_library("uv")
-    return shutil.which(name)
-
-
-def pytest_runtest_setup(item):
-    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
-        if not _is_installed(name):
-            end = pytest.fail if item.config.getoption("--require-programs") else pytest.skip
-            end(f"{name} is not installed")
-
 
 # Files for the scripted models of tests.apps.scripted.
 

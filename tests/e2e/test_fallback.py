@@ -10,8 +10,9 @@ from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.apps.probe import deployment, probe
 from tests.apps.routers import WithMovedInternals
-from tests.e2e.test_grpc import PROBE, outcome
+from tests.e2e.test_grpc import PROBE
 from tests.e2e.test_websocket import conversation
+from tests.support.grpc_client import outcome
 from tests.support.process import eventually, settled
 from tests.support.raw import Connection
 from tests.support.watch import application

@@ -11,16 +11,13 @@ from ray.serve.generated import serve_pb2, serve_pb2_grpc
 
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
+from tests.support.grpc_client import connect, outcome
 from tests.support.process import ROOT, eventually, settled
 
 pytestmark = pytest.mark.usefixtures("api")
 
 PROBE = [("application", "probe")]
 MIB = 2**20
-
-
-def connect(address, *options):
-    return grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1), *options])
 
 
 @pytest.fixture(scope="module")
@@ -55,22 +52,6 @@ def channel(each_listener):
 @pytest.fixture
 def stub(channel):
     return EchoStub(channel)
-
-
-def outcome(address, method, request, metadata):
-    """The messages, code, details and trailers of one call."""
-    messages = []
-    with connect(address) as channel:
-        rpc = getattr(EchoStub(channel), method)
-        request = iter(request) if isinstance(request, list) else request
-        streams = method in ("ServerStream", "Bidi")
-        options = {"metadata": [("request_id", "same"), *metadata], "timeout": 60}
-        call = rpc(request, **options) if streams else rpc.future(request, **options)
-        try:
-            messages.extend(call if streams else [call.result()])
-        except grpc.RpcError as error:
-            call = error
-        return messages, call.code().name, call.details() or "", dict(call.trailing_metadata())
 
 
 @pytest.mark.smoke

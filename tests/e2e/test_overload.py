@@ -10,7 +10,7 @@ from ray.serve import config as serve_config
 
 from tests.apps.echo_pb2 import Note
 from tests.apps.probe import probe
-from tests.e2e.test_grpc import outcome
+from tests.support.grpc_client import outcome
 from tests.support.process import eventually
 from tests.support.raw import Connection
 from tests.support.watch import metric

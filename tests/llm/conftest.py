@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.llm import apps
+from tests.apps import ray_llm
 from tests.llm.bucket import bucket
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
@@ -12,7 +12,7 @@ from tests.support.gateways import Bridge, Gateway
 def cluster():
     with (
         bucket() as storage,
-        Cluster(env=storage | apps.OFFLINE, arguments=["--num-cpus=32"]) as cluster,
+        Cluster(env=storage | ray_llm.OFFLINE, arguments=["--num-cpus=32"]) as cluster,
     ):
         yield cluster.start_serve()
 
@@ -28,7 +28,7 @@ def bridge(cluster):
 def gateway(cluster, bridge):
     """Starts before the applications, so it has to notice them."""
     with Gateway(cluster.home, bridges=[bridge]) as gateway:
-        builders = {n: getattr(apps, n) for n in ("plain", "lora", "split", "guarded")}
+        builders = {n: getattr(ray_llm, n) for n in ("plain", "lora", "split", "guarded")}
         cluster.call(_deploy, builders, timeout=900)
         gateway.wait_until_ready().wait_for_apps(builders)
         yield gateway

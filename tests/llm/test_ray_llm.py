@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from tests.apps import scripted
+from tests.apps.ray_llm import LONG_BATCH_MS
 from tests.apps.scripted import read_journal, text_of
-from tests.llm.apps import LONG_BATCH_MS
 from tests.support.gateways import Gateway
 from tests.support.openai_client import (
     HELLO,

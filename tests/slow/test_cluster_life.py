@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from loadtest.haproxy import HaproxyMode
 from tests.apps.fragile import QUICK_SCALING, fragile
 from tests.apps.probe import probe
 from tests.apps.routers import with_ingress_request_router
 from tests.support.cluster import Cluster, free_port, scratch_environment, scratch_home
 from tests.support.gateways import Gateway, status_of
+from tests.support.haproxy import HaproxyMode
 from tests.support.load import Load
 from tests.support.process import eventually
 

@@ -6,9 +6,9 @@ import pytest
 from tests.apps.api import build
 from tests.apps.echo_pb2 import Note
 from tests.apps.probe import probe
-from tests.e2e.test_grpc import outcome
 from tests.support.cluster import Cluster
 from tests.support.gateways import Gateway
+from tests.support.grpc_client import outcome
 from tests.support.raw import Connection
 
 pytestmark = pytest.mark.slow

@@ -15,6 +15,8 @@ from tests.support.process import ROOT, Process, environment, eventually
 
 COMMAND = [sys.executable, "-m", "gateway"]
 TOKEN = "a-token-for-tests"
+# What a worker's command line contains, today and in earlier releases.
+WORKER_MODULES = ("gateway.worker.main", "gateway.process.worker")
 
 _numbers = itertools.count()
 _probe = httpx.Client(verify=False, trust_env=False, headers={"connection": "close"})
@@ -131,4 +133,4 @@ class Gateway(Process):
         eventually(lambda: set(names) <= set(_probe.get(f"{self.url}/-/routes").json().values()))
 
     def workers(self):
-        return self.descendants("gateway.worker.main")
+        return [worker for module in WORKER_MODULES for worker in self.descendants(module)]

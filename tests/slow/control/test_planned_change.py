@@ -97,7 +97,7 @@ def agent_ports(cluster):
         return {
             name.partition(".")[0]: [agent.port for agent in module._agents.values()]
             for name, module in sys.modules.copy().items()
-            if name.endswith(".cluster.agent.install")
+            if name.endswith(".agent.install")
         }
 
     return cluster.in_replica(cluster.replicas("probe")[0], look)

@@ -1,5 +1,6 @@
 """Real ray.serve.llm applications. Only the cluster's driver calls these, and imports vLLM."""
 
+ENGINES = "tests.apps.ray_llm_engines"
 # No library here has anything to fetch or to report.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 ADAPTERS = {"dynamic_lora_loading_path": "s3://anonymous@bucket/lora"}
@@ -14,7 +15,7 @@ def model(model_id, engine="ScriptedEngine", batch_ms=50, deployment=None, **fie
     return LLMConfig(
         model_loading_config={"model_id": model_id},
         accelerator_config={"kind": "cpu"},
-        runtime_env={"env_vars": {"RAYLLM_VLLM_ENGINE_CLS": f"tests.llm.engine.{engine}"}},
+        runtime_env={"env_vars": {"RAYLLM_VLLM_ENGINE_CLS": f"{ENGINES}.{engine}"}},
         deployment_config={"health_check_timeout_s": 120, **(deployment or {})},
         experimental_configs={"stream_batching_interval_ms": batch_ms},
         **fields,

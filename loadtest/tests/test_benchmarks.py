@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadtest import idle_links, table
+from loadtest import cost, idle_links, table
 from loadtest.clients import Http
 from loadtest.contenders import Arena
 
@@ -38,3 +38,11 @@ def test_wrk_checks_every_answer():
         assert wrong_share(replace(upload, answer=b"12")) == 1
         assert wrong_share(replace(upload, answer=b"12", whole_answer=False)) == 0
         assert wrong_share(Http("plain", "/missing", 1, answer=b"no such handler")) == 1
+
+
+@pytest.mark.needs("wrk")
+def test_cost_measures_the_worker_and_the_replica_of_both_sides():
+    costs = cost.compare({}, ["latency"], starts=1, rounds=2, seconds=1)
+    assert costs.keys() == {("latency", "worker"), ("latency", "replica")}
+    for (rounds,) in costs.values():
+        assert [min(pair) > 0 for pair in rounds] == [True, True]

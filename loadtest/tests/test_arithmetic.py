@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import click
 import pytest
 
-from loadtest import report
+from loadtest import cost, report
 from loadtest.clients import MeasurementError, Sample, parse_h2load, parse_wrk, percentile
 from loadtest.crowd import GAVE_UP, Answer, served_rate
-from loadtest.haproxy import count_sessions
 from loadtest.promises import Kill, charge
-from loadtest.ratios import Target, judge, judge_all
+from loadtest.ratios import Target, judge, judge_all, median_interval
 from loadtest.rows import ROWS, targets
 from loadtest.turns import take_turns
+from tests.support.haproxy import count_sessions
 from tests.support.load import Failure
 
 WRK = """Running 3s test @ http://127.0.0.1:8000/plain/noop
@@ -176,3 +176,18 @@ def test_what_a_kill_excuses(victim, status, sent, failed, excused):
 def test_a_kill_excuses_no_more_requests_than_its_victim_held():
     kill, failures = Kill("replica", 100, may_cost=4), [Failure(100.1, 0.2, "", 500, "")] * 6
     assert (len(charge(failures, [kill])), len(kill.cost)) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("count", "ranks"), [(5, None), (6, (1, 6)), (10, (2, 9)), (30, (10, 21)), (100, (40, 61))]
+)
+def test_the_interval_of_a_median_has_the_sign_tests_ranks(count, ranks):
+    assert median_interval(range(count, 0, -1)) == ranks
+
+
+def test_costs_are_compared_within_each_round_however_the_machine_drifts():
+    starts = [[(11, 10), (22, 20), (44, 40)], [(33, 30), (60, 50), (120, 100)]]
+    assert cost.tabulate({("noop", "worker"): starts}, "v1").splitlines()[2] == (
+        "| No-op HTTP, 64 connections | worker | 38.5 (24.8 to 56.0) | 35.0 (22.5 to 47.5) "
+        "| 1.100 | 1.100 to 1.200 | 1.100, 1.200 |"
+    )
