@@ -16,5 +16,5 @@ if [ "${2:-}" = --with-this-ray ]; then
     ours=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     echo "$theirs" > "$ours/ray-image.pth"
     # Fail the build, and not the pod, if the two do not fit together.
-    "$python" -I -c 'import gateway.bridge.main'
+    "$python" -I -c 'import gateway.bridge.process'
 fi

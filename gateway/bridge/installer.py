@@ -9,17 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
 from gateway.base.certificates import new_identity
-from gateway.bridge import remote
-from gateway.bridge.controller import Key
+from gateway.control.codec import encode
+from gateway.control.records import DeploymentKey, GrpcMethod
+from gateway.ray_compat.actor_calls import CallError, RemoteError
+from gateway.ray_compat.descriptions import RunningReplica
 from gateway.wire.handshake import link_key
 
 logger = logging.getLogger(__name__)
-
-ray.cloudpickle.register_pickle_by_value(remote)
 
 _LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 60.0
@@ -42,7 +39,7 @@ def agent_package() -> tuple[str, dict[str, str]]:
 
 @dataclass
 class Installation:
-    info: Any  # Serve's RunningReplicaInfo
+    replica: RunningReplica
     task: asyncio.Task[None] | None = None
     port: int | None = None
     error: str | None = None
@@ -54,29 +51,29 @@ class Installer:
         secrets: Sequence[str],
         ports: tuple[int, int] | None,
         encrypt: bool,
-        on_change: Callable[[Key], None],
+        on_change: Callable[[DeploymentKey], None],
     ) -> None:
-        self.installations: dict[Key, dict[str, Installation]] = {}  # by deployment and replica
+        self.installations: dict[DeploymentKey, dict[str, Installation]] = {}  # by replica id
         self._secrets = secrets
         self._ports = ports
         self._encrypt = encrypt
         self._on_change = on_change
-        self._grpc_methods: Mapping[str, Any] = {}
+        self._grpc_methods: Mapping[str, GrpcMethod] = {}
 
-    def follow(self, key: Key, replicas: Iterable[Any]) -> None:
-        """`replicas` are Serve's descriptions of all that this deployment has now."""
-        infos = {i.replica_id.unique_id: i for i in replicas if not i.is_cross_language}
+    def follow(self, key: DeploymentKey, replicas: Iterable[RunningReplica]) -> None:
+        """`replicas` are all that this deployment has now."""
+        current = {replica.id: replica for replica in replicas if not replica.is_java}
         installations = self.installations.setdefault(key, {})
-        for replica_id in installations.keys() - infos.keys():
+        for replica_id in installations.keys() - current.keys():
             if task := installations.pop(replica_id).task:
                 task.cancel()
-        for replica_id in infos.keys() - installations.keys():
-            installations[replica_id] = Installation(infos[replica_id])
+        for replica_id in current.keys() - installations.keys():
+            installations[replica_id] = Installation(current[replica_id])
             self._start(key, installations[replica_id])
         if not installations:
             del self.installations[key]
 
-    def set_grpc_methods(self, methods: Mapping[str, Any]) -> None:
+    def set_grpc_methods(self, methods: Mapping[str, GrpcMethod]) -> None:
         if methods != self._grpc_methods:
             self._grpc_methods = methods
             for key, installations in self.installations.items():
@@ -90,54 +87,52 @@ class Installer:
             for installation in installations.values()
         )
 
-    def _start(self, key: Key, installation: Installation) -> None:
+    def _start(self, key: DeploymentKey, installation: Installation) -> None:
         if installation.task is not None:
             installation.task.cancel()
-        installation.task = asyncio.create_task(self._keep(key, installation))
+        installation.task = asyncio.create_task(self._keep_installed(key, installation))
 
-    async def _keep(self, key: Key, installation: Installation) -> None:
-        replica_id = installation.info.replica_id.unique_id
+    async def _keep_installed(self, key: DeploymentKey, installation: Installation) -> None:
+        replica_id = installation.replica.id
         reachable = True
         while True:
+            port = problem = None
             try:
-                result = await self._install(installation)
-            except RayTaskError as error:
-                result = {"error": repr(error.cause)}
-            except (RayError, ValueError) as error:
+                port = await self._install(installation)
+            except RemoteError as error:
+                problem = str(error)
+            except CallError as error:
                 # Most likely the replica has died, and is about to leave the table.
                 if reachable:
-                    logger.info("Could not reach replica %s: %s", replica_id, type(error).__name__)
+                    logger.info("Could not reach replica %s: %s", replica_id, error)
                 reachable = False
                 await asyncio.sleep(1)
                 continue
             except Exception as error:
-                result = {"error": repr(error)}
+                problem = repr(error)
             reachable = True
-            outcome = (result.get("port"), result.get("error"))
-            if outcome != (installation.port, installation.error):
-                installation.port, installation.error = outcome
-                if installation.error:
-                    logger.warning("No agent in replica %s: %s", replica_id, installation.error)
+            if (port, problem) != (installation.port, installation.error):
+                installation.port, installation.error = port, problem
+                if problem:
+                    logger.warning("No agent in replica %s: %s", replica_id, problem)
                 self._on_change(key)
-            await asyncio.sleep(_RETRY_SECONDS if installation.error else _RENEW_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS if problem else _RENEW_SECONDS)
 
-    async def _install(self, installation: Installation) -> Any:
-        info = installation.info
+    async def _install(self, installation: Installation) -> int:
+        replica = installation.replica
         package, sources = agent_package()
-        actor = await asyncio.to_thread(info.get_actor_handle)
-        return await actor.__ray_call__.remote(
-            remote.install_agent,
-            package,
-            sources if installation.port is None else {},
-            self._orders(info.replica_id.unique_id, info),
+        is_renewal = installation.port is not None
+        return await replica.actor.install_agent(
+            package, {} if is_renewal else sources, self._bootstrap(replica)
         )
 
-    def _orders(self, replica_id: str, info: Any) -> dict[str, Any]:
+    def _bootstrap(self, replica: RunningReplica) -> dict[str, Any]:
+        """Plain values only, because the replica cannot import our types."""
         return {
-            "host": info.node_ip,
+            "host": replica.node_ip,
             "ports": self._ports,
-            "keys": [link_key(secret, replica_id) for secret in self._secrets],
+            "keys": [link_key(secret, replica.id) for secret in self._secrets],
             "identity": new_identity() if self._encrypt else None,
             "lease": _LEASE_SECONDS,
-            "grpc_methods": self._grpc_methods,
+            "grpc_methods": {path: encode(method) for path, method in self._grpc_methods.items()},
         }

@@ -3,85 +3,73 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import Any
 
-import ray
-from ray.exceptions import RayError
-
-from gateway.bridge import llm_apps
-from gateway.bridge.controller import Key, View
+from gateway.bridge.controller import ClusterView
+from gateway.control.records import DeploymentKey, DiscoveredModel, LlmApp
+from gateway.ray_compat.actor_calls import CallError
+from gateway.ray_compat.controller import Controller
+from gateway.ray_compat.descriptions import DeploymentSpec
+from gateway.ray_compat.llm_apps import LlmApplication
 
 logger = logging.getLogger(__name__)
 
-ray.cloudpickle.register_pickle_by_value(llm_apps)
-
 _RETRY_SECONDS = 1.0
 
-Versions = dict[str, Any]  # of an application's deployments, by name
+Versions = dict[str, str | None]  # of an application's deployments, by name
 
 
 class LlmDiscovery:
     def __init__(self, on_change: Callable[[], None]) -> None:
+        self.apps: dict[str, LlmApp] = {}
         self._on_change = on_change
-        self._read: dict[Key, Versions] = {}  # by ingress
-        self._found: dict[str, dict[str, Any]] = {}
-        self._description: Any = None
-        self._versions: dict[str, Versions] = {}
+        self._specs: dict[DeploymentKey, DeploymentSpec] | None = None
+        self._versions: dict[str, Versions] = {}  # of `_specs`, by application
+        self._read: dict[DeploymentKey, Versions] = {}  # as they were last read, by ingress
         self._reading: asyncio.Task[None] | None = None
 
-    def follow(self, view: View, controller: Any) -> None:
-        """Called on every change. Must not block. `controller` is None while it is away."""
-        if view.description is not self._description:
-            self._description, self._versions = view.description, {}
-            for (app, name), make in view.description["deployments"].items():
-                self._versions.setdefault(app, {})[name] = make.get("version")
+    @property
+    def is_reading(self) -> bool:
+        return self._reading is not None
+
+    def follow(self, view: ClusterView, controller: Controller | None) -> None:
+        """Read, in the background, the applications that are new or have a new version."""
+        if view.specs is not self._specs:
+            self._specs, self._versions = view.specs, {}
+            for (app, name), spec in view.specs.items():
+                self._versions.setdefault(app, {})[name] = spec.version
         current = {key: self._versions.get(key[0], {}) for key in view.routes or ()}
-        apps = {app for app, _ in current}
+        names = {app for app, _ in current}
         self._read = {key: read for key, read in self._read.items() if key in current}
-        self._found = {app: found for app, found in self._found.items() if app in apps}
+        self.apps = {name: app for name, app in self.apps.items() if name in names}
         unread = {key: now for key, now in current.items() if self._read.get(key) != now}
         if unread and controller is not None and self._reading is None:
             self._reading = asyncio.create_task(self._read_apps(controller, unread))
 
-    def deployments(self) -> set[Key]:
-        """The model servers that need agents and a place in the table."""
-        return {
-            (app, model["server"])
-            for app, found in self._found.items()
-            for model in found["models"]
-        }
+    def model_servers(self) -> set[DeploymentKey]:
+        return {(name, model.server) for name, app in self.apps.items() for model in app.models}
 
-    def app_fields(self, app: str) -> dict[str, Any]:
-        """Plain data to add to this application's record."""
-        return {"llm": self._found[app]} if app in self._found else {}
-
-    @property
-    def settled(self) -> bool:
-        """False while a look at an application is under way."""
-        return self._reading is None
-
-    async def _read_apps(self, controller: Any, unread: dict[Key, Versions]) -> None:
+    async def _read_apps(
+        self, controller: Controller, unread: dict[DeploymentKey, Versions]
+    ) -> None:
         try:
-            pickles = await controller.__ray_call__.remote(llm_apps.fetch_pickles, list(unread))
-            for app, ingress in unread:
-                if app in pickles:
-                    self._found[app] = await asyncio.to_thread(
-                        _describe, app, ingress, pickles[app]
-                    )
+            found = await controller.find_llm_apps(unread)
+            for name, _ in unread:
+                if name in found:
+                    self.apps[name] = _record(name, found[name])
                 else:
-                    self._found.pop(app, None)
+                    self.apps.pop(name, None)
             self._read.update(unread)
-        except RayError as error:
-            logger.warning("Could not look for models (%s); trying again.", type(error).__name__)
+        except CallError as error:
+            logger.warning("Could not look for models (%s); trying again.", error)
             await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._reading = None
             self._on_change()
 
 
-def _describe(app: str, ingress: str, pickles: Any) -> dict[str, Any]:
-    try:
-        return llm_apps.describe(app, ingress, *pickles)
-    except Exception as error:
-        logger.warning("Cannot read the models of %s, so its own ingress serves it: %r", app, error)
-        return {"models": (), "customised": True}
+def _record(name: str, app: LlmApplication) -> LlmApp:
+    if app.error:
+        logger.warning(
+            "Cannot read the models of %s, so its own ingress serves it: %s", name, app.error
+        )
+    return LlmApp(tuple(DiscoveredModel(**model._asdict()) for model in app.models), app.customised)

@@ -1,20 +1,21 @@
-"""Fails, and names it, when a private name that gateway/cluster uses has moved in this Ray.
+"""Fails, and names it, when a private name that gateway/ray_compat uses has moved in this Ray.
 
 The names are read from the source, so there is no list to keep up to date.
 """
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 import ray
 
+from gateway.ray_compat import version
 from tests.support.process import ROOT
+from tests.support.ray_source import is_private, words_in_ray
 
 pytestmark = pytest.mark.smoke
 
-SOURCES = [p for d in ("agent", "bridge") for p in (ROOT / "gateway" / d).rglob("*.py")]
+SOURCES = list((ROOT / "gateway" / "ray_compat").rglob("*.py"))
 TREES = [ast.parse(path.read_text()) for path in SOURCES]
 # These import only beside vLLM, and `make test-llm` runs them.
 NEEDS_VLLM = ("ray.llm", "ray.serve.llm")
@@ -67,37 +68,65 @@ def test_imported_names_exist():
 
 
 def test_the_replica_has_what_the_agent_uses(cluster):
-    from gateway.agent.host import REQUIRED_NAMES
+    from gateway.ray_compat.replica import REQUIRED_NAMES
 
     names = {
         *REQUIRED_NAMES,
         *attributes_of("replica", "_replica"),
-        *(f"_user_callable_wrapper.{name}" for name in attributes_of("wrapper")),
-        *(f"_metrics_manager.{name}" for name in attributes_of("metrics")),
+        *(f"_user_callable_wrapper.{name}" for name in attributes_of("wrapper", "_wrapper")),
+        *(f"_metrics_manager.{name}" for name in attributes_of("metrics", "_metrics")),
+        *(f"_semaphore.{name}" for name in attributes_of("_semaphore")),
+        *(f"_deployment_config.{name}" for name in attributes_of("deployment_config")),
     }
     (replica,) = cluster.replicas("probe")
     assert cluster.in_replica(replica, lambda actor: missing(actor._replica_impl, names)) == []
 
 
 def test_the_controller_has_what_the_bridge_uses(cluster):
-    calls = {name.removesuffix(".remote") for name in attributes_of("controller")}
-    names = {name for name in calls if name != "__ray_call__"}
-    assert cluster.in_controller(missing, names) == []
+    calls = {name.removesuffix(".remote") for name in attributes_of("controller", "_controller")}
+    calls |= {f"cluster_node_info_cache.{name}" for name in attributes_of("node_cache")}
+    http, grpc = attributes_of("http_options"), attributes_of("grpc_options")
+
+    def check(controller):
+        return [
+            *missing(controller, calls),
+            *missing(controller.get_http_config(), http),
+            *missing(controller.get_grpc_config(), grpc),
+        ]
+
+    assert cluster.in_controller(check) == []
+
+
+def test_what_the_long_poll_sends_has_what_the_bridge_uses():
+    from ray.serve._private import common
+
+    for variable, cls in (
+        ("endpoint_info", common.EndpointInfo),
+        ("target_info", common.DeploymentTargetInfo),
+        ("replica_info", common.RunningReplicaInfo),
+    ):
+        used = {name.partition(".")[0] for name in attributes_of(variable, f"_{variable}")}
+        assert used - {*dir(cls), *cls.__dataclass_fields__} == set()
 
 
 def test_every_other_private_attribute_is_still_in_rays_source():
-    def is_private(name):
-        return name.startswith("_") and not name.endswith("__")
-
     attributes = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-    ours = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
-    used = {node.attr for node in attributes if is_private(node.attr)} - ours
-    used -= {"_exit", "_get_running_loop", "_method_handlers"}  # of os, asyncio and grpcio
+    used = {n.attr for n in attributes if is_private(n.attr) and ast.unparse(n.value) != "self"}
+    used -= {"_private", "_method_handlers"}  # a package, and one of grpcio's
     if ray.__version__.startswith("2.55."):
         used.discard("_get_connector_backend")  # the agent looks before it uses this one
-    root = Path(ray.__file__).parent
-    files = [*root.glob("serve/*.py"), *root.glob("serve/_private/*.py")]
-    files += root.glob("llm/_internal/serve/**/*.py")
-    words = set(re.findall(r"\w+", "\n".join(path.read_text() for path in files)))
     assert used
-    assert used - words == set()
+    assert used - words_in_ray() == set()
+
+
+@pytest.mark.skipif(
+    version.release_of(ray.__version__) < version.NEWEST, reason="older releases lack these"
+)
+def test_names_that_are_read_with_a_default_are_still_in_rays_source():
+    """If one of these moved, its default would be used in silence."""
+    calls = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Call)]
+    names = [n.args[1] for n in calls if ast.unparse(n.func) in ("getattr", "hasattr")]
+    used = {name.value for name in names if isinstance(name, ast.Constant)}
+    used -= {"serves", "origin", "__wrapped__"}  # our own, and Python's
+    assert len(used) > 5
+    assert used - words_in_ray() == set()

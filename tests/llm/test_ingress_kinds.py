@@ -15,10 +15,12 @@ def ray_ingress():
 def is_customised(cls, **arguments):
     from ray import cloudpickle
 
-    from gateway.bridge.llm_apps import describe
+    from gateway.ray_compat.llm_apps import describe
 
     keywords = {"Ingress": cloudpickle.dumps({"llm_deployments": {}, **arguments})}
-    return describe("app", "Ingress", cloudpickle.dumps(cls), keywords)["customised"]
+    found = describe("app", "Ingress", cloudpickle.dumps(cls), keywords)
+    assert found.error is None
+    return found.customised
 
 
 def check():

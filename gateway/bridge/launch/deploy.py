@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import ray
 import yaml
 from ray import serve
-from ray.serve._private import api as serve_api
-from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
-from ray.serve.config import gRPCOptions
 from ray.serve.exceptions import RayServeException
-from ray.serve.schema import ServeDeploySchema
 
 from gateway.base import addresses
 from gateway.base.errors import UserError
+from gateway.ray_compat.controller import serve_is_running
+from gateway.ray_compat.deploy import Application, ServeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +31,9 @@ def prepare(target: str, taken_ports: Collection[int]) -> Callable[[], None]:
     return lambda: _deploy_application(target, application)
 
 
-def _read_config(path: Path) -> Any:
+def _read_config(path: Path) -> ServeConfig:
     try:
-        return ServeDeploySchema.model_validate(yaml.safe_load(path.read_bytes()))
+        return ServeConfig(yaml.safe_load(path.read_bytes()))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -50,7 +47,7 @@ def _read_config(path: Path) -> Any:
         ) from None
 
 
-def _import(target: str) -> Any:
+def _import(target: str) -> Application:
     module_name, _, name = target.rpartition(":" if ":" in target else ".")
     remedy = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
     if not all(part.isidentifier() for part in (*module_name.split("."), name)):
@@ -64,49 +61,26 @@ def _import(target: str) -> Any:
         traceback.print_exc()
         raise UserError(f"Cannot import {module_name}; correct the error above.") from None
     try:
-        return serve_api.call_user_app_builder_with_args_if_necessary(getattr(module, name), {})
+        return Application(getattr(module, name))
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"Cannot load {target} ({str(error).rstrip('.')}); {remedy}.") from None
 
 
-def _deploy_application(target: str, application: Any) -> None:
+def _deploy_application(target: str, application: Application) -> None:
     logger.info("Deploying %s.", target)
-    try:
-        ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
-    except ValueError:
-        # Serve's proxy stays on for the fallback, out of the gateway's way.
+    if not serve_is_running():
+        # Serve's proxy stays on for the fallback, on a port that the gateway does not use.
         serve.start(http_options={"host": "127.0.0.1", "port": addresses.free_port()})
     try:
-        serve.run(application)
+        application.run()
     except (RuntimeError, RayServeException) as error:
         raise _failure(target, str(error), serve.status().applications.get("default")) from None
 
 
-def _deploy_config(config: Any, taken_ports: Collection[int]) -> None:
-    logger.info("Deploying %s.", ", ".join(app.name for app in config.applications))
-    http, grpc = config.http_options.model_dump(), config.grpc_options.model_dump()
-    if "host" not in config.http_options.model_fields_set:
-        http["host"] = "127.0.0.1"
-    for options in (http, grpc):
-        if options["port"] in taken_ports:
-            options["port"] = addresses.free_port()
-    others = {
-        argument: value
-        for argument, name in (
-            ("global_logging_config", "logging_config"),
-            ("global_tracing_config", "tracing_config"),
-            ("controller_options", "controller_options"),
-        )
-        if (value := getattr(config, name, None)) is not None
-    }
-    client = serve_api.serve_start(
-        http_options=http,
-        grpc_options=gRPCOptions(**grpc),
-        proxy_location=config.proxy_location,
-        **others,
-    )
-    client.deploy_apps(config)
-    _wait_until_running({application.name for application in config.applications})
+def _deploy_config(config: ServeConfig, taken_ports: Collection[int]) -> None:
+    logger.info("Deploying %s.", ", ".join(config.app_names))
+    config.submit("127.0.0.1", lambda port: addresses.free_port() if port in taken_ports else port)
+    _wait_until_running(set(config.app_names))
 
 
 def _wait_until_running(names: set[str]) -> None:

@@ -11,12 +11,12 @@ import time
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services
 
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.bridge.launch import ray_logs
 from gateway.config.settings import ClusterSettings
+from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRA
 def find_cluster(address: str) -> str | None:
     """The address of a cluster that answers now."""
     try:
-        found: str = services.canonicalize_bootstrap_address(address) or address
+        found = driver.resolve_address(address)
         with socket.create_connection(addresses.split(found), timeout=2) as sock:
             # Ray would try for minutes to join a dashboard's or a proxy's port.
             return found if uses_tls() or _speaks_http2(sock) else None
@@ -40,7 +40,7 @@ def _speaks_http2(sock: socket.socket) -> bool:
     try:
         return sock.recv(9)[3:4] == _SETTINGS_FRAME
     except TimeoutError:
-        return True  # A busy GCS, most likely; a web server would have complained.
+        return True  # A busy GCS, most likely; a web server would have sent an error.
 
 
 def join(settings: ClusterSettings) -> None:
@@ -58,11 +58,11 @@ def join(settings: ClusterSettings) -> None:
         )
         if address := find_cluster(wanted):
             try:
-                with ray_logs.held_back():
+                with ray_logs.deferred_output():
                     _init(address=address, log_to_driver=settings.deploy is not None)
                 return
             except ConnectionError as error:
-                # Also what a cluster looks like while it starts.
+                # A cluster that is still starting fails in the same way, so try again.
                 logger.info("Could not join: %s", str(error.__cause__ or error).partition("\n")[0])
                 problem = (
                     f"Cannot join a Ray cluster at {address}; give --address the head's GCS port "
@@ -77,7 +77,7 @@ def join(settings: ClusterSettings) -> None:
 
 
 def wants_local(address: str) -> bool:
-    """A cluster that was named and does not answer is an error, and no wish for a local one."""
+    """Whether to start a local cluster. Never in place of a named one that does not answer."""
     if address == "auto" and not os.environ.get("RAY_ADDRESS"):
         return find_cluster(address) is None
     return address == "local"
@@ -85,12 +85,9 @@ def wants_local(address: str) -> bool:
 
 def start_local() -> None:
     logger.info("Starting a Ray cluster on this machine.")
-    # This keeps every process on loopback. Ray has read it here already, and its children will.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
     # A small machine that is starting everything at once needs longer than Serve expects.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
-    _init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+    _init(address="local", include_dashboard=False, **driver.confine_to_loopback())
 
 
 def _check_address(address: str) -> None:
@@ -106,29 +103,13 @@ def _check_address(address: str) -> None:
             raise UserError(f"{error}; give --address the head's, or auto.") from None
 
 
-def describe_node() -> dict[str, Any]:
-    node = _own_node()
-    labels = node["Labels"]
-    return {
-        "cluster": ray._private.worker.global_worker.node.session_name,
-        "ray": ray.__version__,
-        "node": node["NodeID"],
-        "zone": labels.get("ray.io/availability-zone") or labels.get("ray.io/availability_zone"),
-    }
-
-
-def raylet_address() -> tuple[str, int]:
-    node = _own_node()
-    return node["NodeManagerAddress"], node["NodeManagerPort"]
-
-
 async def wait_for_raylet_to_end(address: tuple[str, int]) -> None:
     """Ray leaves a driver running for good if a new cluster answers at its old one's address."""
     while True:
         try:
             reader, writer = await asyncio.open_connection(*address)
             with contextlib.closing(writer):
-                # The raylet hangs up when it ends, and also when it tires of our silence.
+                # The raylet also closes idle connections, so only a refusal proves its end.
                 while await reader.read(4096):
                     pass
         except ConnectionRefusedError:
@@ -136,11 +117,6 @@ async def wait_for_raylet_to_end(address: tuple[str, int]) -> None:
         except OSError as error:
             logger.debug("The connection to the raylet broke: %s", error)
         await asyncio.sleep(0.2)
-
-
-def _own_node() -> Any:
-    node_id = ray.get_runtime_context().get_node_id()
-    return next(node for node in ray.nodes() if node["NodeID"] == node_id)
 
 
 def uses_tls() -> bool:
@@ -155,7 +131,7 @@ def _init(**options: Any) -> None:
             raise UserError(explanation) from None
         raise
     if options.get("log_to_driver", True):
-        ray_logs.silence()
+        ray_logs.show_only_warnings()
 
 
 def _explain(error: Exception) -> str | None:

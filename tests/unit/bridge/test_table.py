@@ -4,21 +4,27 @@ import asyncio
 import sys
 
 import pytest
-from ray.serve._private.common import (
-    DeploymentTargetInfo,
-    EndpointInfo,
-    ReplicaID,
-    RunningReplicaInfo,
-)
-from ray.serve._private.config import DeploymentConfig
-from ray.serve._private.long_poll import LongPollNamespace
 
-from gateway.bridge.controller import deployment_id
 from gateway.bridge.installer import Installer
-from gateway.bridge.table import Catalog
+from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
+from gateway.control.codec import encode
+from gateway.ray_compat.descriptions import (
+    ClusterDescription,
+    DeploymentConfig,
+    DeploymentSpec,
+    DeploymentUpdate,
+    Proxies,
+    ReplicaSet,
+    Route,
+    RunningReplica,
+    ServeOptions,
+)
+from gateway.ray_compat.driver import Node
 
 FIRST = ("app0", "Model")
+CONFIG = DeploymentConfig(False, -1, None, "ray.Router", "least-load", None)
+OPTIONS = ServeOptions("", None, None, 90, "x-session-id", None, None, False, True)
 
 
 @pytest.fixture(autouse=True)
@@ -28,40 +34,33 @@ def instant_agents(monkeypatch):
 
 def replicas(key, count):
     return [
-        RunningReplicaInfo(
-            replica_id=ReplicaID(f"{key[0]}-{number}", deployment_id(key)),
-            node_id="node",
-            node_ip="127.0.0.1",
-            availability_zone=None,
-            actor_name="",
-            max_ongoing_requests=5,
-        )
+        RunningReplica(f"{key[0]}-{number}", "node", "127.0.0.1", None, 5, (), False, None)
         for number in range(count)
     ]
 
 
-def catalog_of(apps):
-    catalog = Catalog(ClusterSettings(), ["secret"], {}, lambda: None)
+def table_of(apps):
+    table = TableBuilder(ClusterSettings(), ["secret"], Node(), lambda: None)
     keys = [(f"app{number}", "Model") for number in range(apps)]
-    view = catalog.watch.view
-    view.routes = {key: EndpointInfo(route=f"/{key[0]}") for key in keys}
-    view.configs = dict.fromkeys(keys, DeploymentConfig())
+    view = table.watch.view
+    view.routes = {key: Route(f"/{key[0]}") for key in keys}
+    view.configs = dict.fromkeys(keys, CONFIG)
     view.replicas = {key: replicas(key, 10) for key in keys}
-    make = {"class": "Model", "version": "1", "routes_ingress": False}
-    view.description = {"deployments": dict.fromkeys(keys, make), "zones": {}}
-    assert len(catalog.refresh()) == 1 + apps * 12
-    return catalog
+    view.specs = dict.fromkeys(keys, DeploymentSpec("1", routes_ingress=False))
+    view.description = ClusterDescription(OPTIONS, Proxies((), "127.0.0.1", 8000, 9000), {}, ())
+    assert len(table.refresh()) == 1 + apps * 12
+    return table
 
 
-async def announce(catalog, listed, available=True):
-    topic = (LongPollNamespace.DEPLOYMENT_TARGETS, deployment_id(FIRST))
-    await catalog.watch._apply(FIRST, {topic: DeploymentTargetInfo(available, listed)})
-    return catalog.refresh()
+async def announce(table, listed, available=True):
+    update = DeploymentUpdate(replica_set=ReplicaSet(listed, available))
+    await table.watch._apply_deployment(FIRST, update)
+    return table.refresh()
 
 
 def test_one_more_replica_takes_the_same_steps_among_10_and_10000():
     async def count_steps(apps):
-        catalog, listed, steps = catalog_of(apps), replicas(FIRST, 11), 0
+        table, listed, steps = table_of(apps), replicas(FIRST, 11), 0
 
         def trace(*_):
             nonlocal steps
@@ -71,7 +70,7 @@ def test_one_more_replica_takes_the_same_steps_among_10_and_10000():
         previous = sys.gettrace()
         sys.settrace(trace)
         try:
-            changes = await announce(catalog, listed)
+            changes = await announce(table, listed)
         finally:
             sys.settrace(previous)
         assert [change[:2] for change in changes] == [("replica", "app0-10")]
@@ -84,51 +83,74 @@ def test_an_empty_list_takes_effect_only_if_it_lasts(monkeypatch):
     monkeypatch.setattr("gateway.bridge.controller._EMPTY_LIST_GRACE", 0.01)
 
     async def scenario():
-        catalog = catalog_of(1)
-        assert await announce(catalog, []) == []
-        assert await announce(catalog, replicas(FIRST, 10)) == []
+        table = table_of(1)
+        assert await announce(table, []) == []
+        assert await announce(table, replicas(FIRST, 10)) == []
         await asyncio.sleep(0.05)
-        assert catalog.refresh() == []
+        assert table.refresh() == []
 
-        await announce(catalog, [])
+        await announce(table, [])
         await asyncio.sleep(0.05)
-        assert [record for _, _, record in catalog.refresh()] == [None] * 10
+        assert [record for _, _, record in table.refresh()] == [None] * 10
 
     asyncio.run(scenario())
 
 
-def test_a_failed_deployment_is_unavailable_only_without_replicas():
+def test_a_failed_deployment_loses_its_replicas_at_once():
     async def scenario():
-        catalog = catalog_of(1)
-        await announce(catalog, replicas(FIRST, 1), available=False)
-        assert catalog.records["deployment", FIRST]["available"]
-        await announce(catalog, [], available=False)
-        assert not catalog.records["deployment", FIRST]["available"]
+        table = table_of(1)
+        assert table.snapshot.deployments[FIRST].available
+        await announce(table, [], available=False)
+        assert not table.snapshot.deployments[FIRST].available
+        assert table.snapshot.replicas == {}
 
     asyncio.run(scenario())
 
 
 def test_after_a_shutdown_no_request_waits_for_a_replica():
     async def scenario():
-        catalog = catalog_of(2)
-        catalog.watch.view.replicas[FIRST] = []
-        catalog.watch.view.is_shut_down = True
-        catalog._layout_changed()
-        catalog.refresh()
-        assert not catalog.records["deployment", FIRST]["available"]
-        assert catalog.records["deployment", ("app1", "Model")]["available"]
+        table = table_of(2)
+        table.watch.view.replicas[FIRST] = []
+        table.watch.view.is_shut_down = True
+        table._layout_changed()
+        table.refresh()
+        assert not table.snapshot.deployments[FIRST].available
+        assert table.snapshot.deployments[("app1", "Model")].available
 
     asyncio.run(scenario())
 
 
 def test_a_renamed_ingress_keeps_its_application():
     async def scenario():
-        catalog = catalog_of(1)
-        catalog.watch.view.routes = {("app0", "Next"): EndpointInfo(route="/app0")}
-        catalog._layout_changed()
-        assert ("app", "app0", None) not in catalog.refresh()
-        assert catalog.refresh() == []
-        assert catalog.records["app", "app0"]["ingress"] == "Next"
-        assert [kind for kind, _ in sorted(catalog.records)] == ["app", "deployment", "options"]
+        table = table_of(1)
+        table.watch.view.routes = {("app0", "Next"): Route("/app0")}
+        table._layout_changed()
+        assert ("app", "app0", None) not in table.refresh()
+        assert table.refresh() == []
+        assert table.snapshot.apps["app0"].ingress == "Next"
+        kinds = [change.kind for change in table.snapshot.changes_since()]
+        assert kinds == ["options", "deployment", "app"]
 
     asyncio.run(scenario())
+
+
+def test_a_custom_router_sends_the_application_to_the_fallback():
+    async def scenario():
+        table = table_of(1)
+        table.watch.view.configs[FIRST] = CONFIG._replace(router="mine.Router", balance=None)
+        table._replicas_changed(FIRST)
+        table.refresh()
+        assert "mine.Router" in table.snapshot.apps["app0"].fallback
+
+    asyncio.run(scenario())
+
+
+def test_records_have_the_keys_that_earlier_gateways_require():
+    async def scenario():
+        return {kind: encode(record) for kind, _, record in table_of(1).snapshot.changes_since()}
+
+    sent = asyncio.run(scenario())
+    assert sent["options"].keys() >= {"cluster", "encrypt", "grpc", "reflection", "proxy"}
+    assert sent["options"]["proxy"].keys() >= {"nodes", "host", "http_port", "grpc_port"}
+    assert sent["replica"].keys() >= {"deployment", "host", "port", "capacity"}
+    assert sent["app"].keys() >= {"route", "ingress"}

@@ -1,12 +1,9 @@
 """What the controller's pickles say about a ray.serve.llm application. It needs no replica."""
 
-# Pickling leaves out names that only annotations use.
-from __future__ import annotations
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from gateway.bridge.llm_pickles import Inert, Outline
+from .pickle_outline import Inert, Outline
 
 _INGRESS_PACKAGE = "ray.llm._internal.serve.core.ingress"
 _STOCK_CLASS = f"{_INGRESS_PACKAGE}.ingress.OpenAiIngress"
@@ -28,26 +25,32 @@ _SERVED_PATHS = {
 _CARD_FIELDS = ("id", "object", "owned_by", "permission", "metadata")
 
 
-def fetch_pickles(controller: Any, ingresses: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """Runs in the controller, so it uses nothing else of this module.
+class LlmModel(NamedTuple):
+    id: str
+    server: str  # the deployment
+    has_adapters: bool
+    card: dict[str, Any] | None  # its entry in /v1/models
 
-    For each application that has models: its ingress's class, and its deployments' arguments.
-    """
-    configs: dict[str, dict[str, Any]] = {}
-    for id, (info, _) in controller.list_deployments_internal().items():
-        configs.setdefault(id.app_name, {})[id.name] = info.replica_config
-    found = {}
-    for app, ingress in ingresses:
-        keywords = {n: c.serialized_init_kwargs or b"" for n, c in configs.get(app, {}).items()}
-        if b"llm_deployments" in keywords.get(ingress, b""):
-            found[app] = (configs[app][ingress].serialized_deployment_def, keywords)
-    return found
+
+class LlmApplication(NamedTuple):
+    models: tuple[LlmModel, ...]
+    customised: bool  # its ingress is not Ray's own
+    error: str | None = None  # why it could not be read; it then counts as customised
 
 
 def describe(
     app: str, ingress: str, definition: bytes, keywords: Mapping[str, bytes]
-) -> dict[str, Any]:
-    """The application's models, and whether its ingress is not Ray's own."""
+) -> LlmApplication:
+    """`definition` is the ingress's pickled class, `keywords` each deployment's arguments."""
+    try:
+        return _read(app, ingress, definition, keywords)
+    except Exception as error:
+        return LlmApplication((), customised=True, error=repr(error))
+
+
+def _read(
+    app: str, ingress: str, definition: bytes, keywords: Mapping[str, bytes]
+) -> LlmApplication:
     arguments = Outline(keywords[ingress]).root
     handles = arguments.get("llm_deployments", ())
     cards = arguments.get("model_cards", {})
@@ -65,51 +68,53 @@ def describe(
         has_adapters = model_id in arguments.get("lora_paths", ()) or (
             config is not None and config.field("lora_config") is not None
         )
-        model = {"id": model_id, "server": server, "has_adapters": has_adapters}
+        if not isinstance(model_id, str):
+            raise ValueError(f"its server {server} has no model id")
+        card = None
         if model_id in cards:
             card = {name: cards[model_id].field(name) for name in _CARD_FIELDS}
-            if _is_plain(card):
-                model["card"] = card
-        models.append(model)
+        models.append(LlmModel(model_id, server, has_adapters, card if _is_plain(card) else None))
     stock = arguments.keys() <= _STOCK_ARGUMENTS and _is_stock(Outline(definition))
-    return {"models": tuple(models), "customised": not stock}
+    return LlmApplication(tuple(models), customised=not stock)
 
 
 def _is_stock(ingress: Outline) -> bool:
-    """Anything unfamiliar counts as the user's own, since it may be a check."""
-    classes = list(ingress.made_by("._make_skeleton_class"))
+    """Anything unfamiliar counts as the user's own, since it may be an access check."""
+    classes = list(ingress.created_by("._make_skeleton_class"))
     bases = [base for cls in classes for base in cls.arguments[2] if base not in classes]
-    members = [m for s in ingress.made_by("._class_setstate") for m in s.arguments[1][0].values()]
-    routes = list(ingress.made_by("Route"))
+    members = [
+        m for s in ingress.created_by("._class_setstate") for m in s.arguments[1][0].values()
+    ]
+    routes = list(ingress.created_by("Route"))
     api_routes = [route for route in routes if route.origin == "fastapi.routing.APIRoute"]
     return (
         {base.origin for base in bases} == _STOCK_BASES
-        and all(_home(member).startswith(("ray.", "typing", "builtins")) for member in members)
-        and all(_is_stock_middleware(layer) for layer in ingress.made_by(".Middleware"))
+        and all(_origin(member).startswith(("ray.", "typing", "builtins")) for member in members)
+        and all(_is_stock_middleware(layer) for layer in ingress.created_by(".Middleware"))
         and {route.field("path") for route in api_routes} >= _SERVED_PATHS
-        and all(_home(route.field("endpoint")).startswith(_STOCK_CLASS) for route in api_routes)
+        and all(_origin(route.field("endpoint")).startswith(_STOCK_CLASS) for route in api_routes)
         and not any(route.field("dependencies") for route in api_routes)
-        and all(_home(r.field("endpoint")).startswith(("ray.", "fastapi.")) for r in routes)
-        and not any(ingress.made_by(".Mount"))
+        and all(_origin(r.field("endpoint")).startswith(("ray.", "fastapi.")) for r in routes)
+        and not any(ingress.created_by(".Mount"))
     )
 
 
 def _is_stock_middleware(layer: Inert) -> bool:
-    name, options = _home(layer.field("cls")), layer.field("kwargs")
+    name, options = _origin(layer.field("cls")), layer.field("kwargs")
     if name == "starlette.middleware.cors.CORSMiddleware":
         return bool(options == _OPEN_CORS)
     if name == "starlette.middleware.base.BaseHTTPMiddleware":
-        name = _home(options.get("dispatch"))
+        name = _origin(options.get("dispatch"))
     return name.startswith(_INGRESS_PACKAGE)
 
 
-def _home(thing: Any) -> str:
+def _origin(thing: Any) -> str:
     """The full name of what is pickled by name, and the module of a function pickled by value."""
     if isinstance(thing, Inert):
         if thing.origin.endswith("._make_function"):
             return str(thing.arguments[1].get("__name__"))
         if thing.origin in ("builtins.classmethod", "builtins.staticmethod"):
-            return _home(thing.arguments[0])
+            return _origin(thing.arguments[0])
     return str(getattr(thing, "origin", "builtins"))
 
 

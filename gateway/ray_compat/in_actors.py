@@ -12,14 +12,14 @@ from typing import Any
 
 
 def install_agent(
-    actor: Any, package: str, sources: Mapping[str, str], orders: Mapping[str, Any]
+    actor: Any, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Import the agent from `sources`, by module name, and start it. A renewal needs none."""
     import importlib.abc
     import importlib.util
     import sys
 
-    class Shipped(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
+    class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
         serves = package
 
         def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
@@ -36,9 +36,9 @@ def install_agent(
 
     try:
         if not any(getattr(finder, "serves", None) == package for finder in sys.meta_path):
-            sys.meta_path.append(Shipped())
+            sys.meta_path.append(SourceFinder())
         installer = importlib.import_module(f"{package}.agent.install")
-        return {"port": installer.install(actor, orders)}
+        return {"port": installer.install(actor, bootstrap)}
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
 
@@ -49,42 +49,47 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
 
     from ray.serve._private import constants
 
-    http, grpc = controller.get_http_config(), controller.get_grpc_config()
+    http_options, grpc_options = controller.get_http_config(), controller.get_grpc_config()
+    certificate = http_options.ssl_certfile
     default_timeout = constants.RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S or None
     proxies = [controller.get_proxy_details(node) for node in list(controller.get_proxies())]
-    nodes = controller.cluster_node_info_cache
+    node_cache = controller.cluster_node_info_cache
     zones = {
-        id: nodes.get_node_labels(id).get("ray.io/availability-zone")
-        for id in nodes.get_alive_node_ids()
+        id: node_cache.get_node_labels(id).get("ray.io/availability-zone")
+        for id in node_cache.get_alive_node_ids()
     }
-    return {
-        "zones": {id: zone for id, zone in zones.items() if zone},
-        "root_path": http.root_path,
-        "http_timeout": http.request_timeout_s or default_timeout,
-        "grpc_timeout": grpc.request_timeout_s or default_timeout,
-        "keep_alive": constants.RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S or http.keep_alive_timeout_s,
+    options = {
+        "root_path": http_options.root_path,
+        "http_timeout": http_options.request_timeout_s or default_timeout,
+        "grpc_timeout": grpc_options.request_timeout_s or default_timeout,
+        "keep_alive": constants.RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S
+        or http_options.keep_alive_timeout_s,
         "session_header": getattr(constants, "SERVE_SESSION_ID", "x-session-id"),
         "forwarded_allow_ips": os.environ.get("FORWARDED_ALLOW_IPS"),
-        "tls_files": (http.ssl_certfile, http.ssl_keyfile) if http.ssl_certfile else None,
+        "tls_files": (certificate, http_options.ssl_keyfile) if certificate else None,
         "has_middleware": bool(
-            constants.RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH or getattr(http, "middlewares", ())
+            constants.RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+            or getattr(http_options, "middlewares", ())
         ),
-        "reflection": getattr(grpc, "enable_reflection", True),
-        "grpc_servicers": tuple(grpc.grpc_servicer_functions),
-        "proxy": {
-            "nodes": sorted({p.node_ip for p in proxies if p and p.status == "HEALTHY"}),
-            "host": http.host,
-            "http_port": http.port,
-            "grpc_port": grpc.port,
+        "reflection": getattr(grpc_options, "enable_reflection", True),
+    }
+    return {
+        "options": options,
+        "proxies": {
+            "nodes": tuple(sorted({p.node_ip for p in proxies if p and p.status == "HEALTHY"})),
+            # A host of None turns the proxies off.
+            "host": "127.0.0.1" if http_options.host is None else http_options.host,
+            "http_port": http_options.port,
+            "grpc_port": grpc_options.port,
         },
+        "zones": {id: zone for id, zone in zones.items() if zone},
+        "grpc_servicers": tuple(grpc_options.grpc_servicer_functions),
     }
 
 
-def describe_deployments(controller: Any) -> dict[tuple[str, str], Any]:
-    """The make of each deployment."""
+def list_deployments(controller: Any) -> dict[tuple[str, str], Any]:
     return {
         (id.app_name, id.name): {
-            "class": info.replica_config.deployment_def_name,
             "version": info.version,
             "routes_ingress": getattr(info, "ingress_request_router", False)
             or getattr(info, "router_application", False),
@@ -93,7 +98,20 @@ def describe_deployments(controller: Any) -> dict[tuple[str, str], Any]:
     }
 
 
-def describe_services(_controller: Any, servicer_functions: Sequence[str]) -> dict[str, Any]:
+def fetch_llm_pickles(controller: Any, ingresses: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """For each application that has models, the arguments of `llm_apps.describe`."""
+    configs: dict[str, dict[str, Any]] = {}
+    for id, (info, _) in controller.list_deployments_internal().items():
+        configs.setdefault(id.app_name, {})[id.name] = info.replica_config
+    found = {}
+    for app, ingress in ingresses:
+        keywords = {n: c.serialized_init_kwargs or b"" for n, c in configs.get(app, {}).items()}
+        if b"llm_deployments" in keywords.get(ingress, b""):
+            found[app] = (ingress, configs[app][ingress].serialized_deployment_def, keywords)
+    return found
+
+
+def load_servicers(_controller: Any, servicer_functions: Sequence[str]) -> dict[str, Any]:
     """Each gRPC method's shape and request class, and the descriptors for reflection."""
     import importlib
     from unittest.mock import Mock

@@ -1,4 +1,4 @@
-"""One life of the bridge's process: join Ray, deploy if asked to, and serve until told to stop."""
+"""Joins Ray, deploys if asked to, and serves the table until told to stop."""
 
 import asyncio
 import dataclasses
@@ -16,8 +16,10 @@ from gateway.base import logs
 from gateway.bridge.launch import deploy, join
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings
-from gateway.control.child_messages import BridgeBootstrap
+from gateway.control.child_messages import BridgeBootstrap, Started
+from gateway.control.codec import sender
 from gateway.control.parent import Parent, guard_process_group
+from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ def run(parent: Parent[BridgeBootstrap]) -> None:
 
 
 def _join_and_deploy(settings: ClusterSettings, parent: Parent[BridgeBootstrap]) -> bool:
-    """Returns whether the cluster is this process's own."""
+    """Returns whether this process started the cluster."""
     if settings.deploy is None:
         join.join(settings)
         return False
@@ -53,15 +55,15 @@ def _join_and_deploy(settings: ClusterSettings, parent: Parent[BridgeBootstrap])
 async def _serve(
     settings: ClusterSettings, parent: Parent[BridgeBootstrap], own_cluster: bool
 ) -> None:
-    bridge = Bridge(settings, parent.bootstrap.tokens, join.describe_node())
-    orphaned = asyncio.create_task(join.wait_for_raylet_to_end(join.raylet_address()))
+    bridge = Bridge(settings, parent.bootstrap.tokens, driver.own_node())
+    raylet_ended = asyncio.create_task(join.wait_for_raylet_to_end(driver.raylet_address()))
     serving = asyncio.create_task(bridge.serve(socket.socket(fileno=parent.bootstrap.listener)))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     channel = await parent.connect()
     channel.start(lambda _: None, lambda: signal.raise_signal(signal.SIGTERM))
-    channel.send({"type": "started", "own_cluster": own_cluster})
-    await asyncio.wait([serving, orphaned], return_when=asyncio.FIRST_COMPLETED)
-    if orphaned.done():
+    sender(channel)(Started(own_cluster=own_cluster))
+    await asyncio.wait([serving, raylet_ended], return_when=asyncio.FIRST_COMPLETED)
+    if raylet_ended.done():
         logger.error("This Ray node has stopped.")
         _exit(1)
     if not serving.cancelled():

@@ -1,0 +1,81 @@
+"""What a driver can ask the Serve controller. A call that fails raises a `CallError`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+import ray
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+
+from . import in_actors, llm_apps, long_poll
+from .actor_calls import find_actor, run_in_actor
+from .descriptions import (
+    ClusterDescription,
+    DeploymentKey,
+    DeploymentSpec,
+    DeploymentUpdate,
+    Proxies,
+    Route,
+    ServeOptions,
+    ServicerMethod,
+    Servicers,
+)
+
+
+def _look_up() -> Any:
+    return ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+
+
+def serve_is_running() -> bool:
+    try:
+        _look_up()
+    except ValueError:
+        return False
+    return True
+
+
+class Controller:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    @classmethod
+    async def find(cls) -> "Controller":
+        """Raises `ActorNotFoundError` if Serve is not running."""
+        return cls(await find_actor(_look_up))
+
+    def watch_routes(self) -> AsyncIterator[dict[DeploymentKey, Route]]:
+        """Every application's route, by its ingress: now, and after each change."""
+        return long_poll.watch_routes(self._actor)
+
+    def watch_deployment(self, key: DeploymentKey) -> AsyncIterator[DeploymentUpdate]:
+        """A deployment's configuration and replicas: now, and after each change."""
+        return long_poll.watch_deployment(self._actor, key)
+
+    async def describe_cluster(self) -> ClusterDescription:
+        found = await run_in_actor(self._actor, in_actors.describe_cluster)
+        return ClusterDescription(
+            ServeOptions(**found["options"]),
+            Proxies(**found["proxies"]),
+            found["zones"],
+            found["grpc_servicers"],
+        )
+
+    async def list_deployments(self) -> dict[DeploymentKey, DeploymentSpec]:
+        found = await run_in_actor(self._actor, in_actors.list_deployments)
+        return {key: DeploymentSpec(**spec) for key, spec in found.items()}
+
+    async def load_servicers(self, import_paths: Sequence[str]) -> Servicers:
+        """This runs in the controller, whose environment Serve's proxies import them in."""
+        found = await run_in_actor(self._actor, in_actors.load_servicers, import_paths)
+        methods = {path: ServicerMethod(**method) for path, method in found["methods"].items()}
+        return Servicers(methods, found["files"])
+
+    async def find_llm_apps(
+        self, ingresses: Iterable[DeploymentKey]
+    ) -> dict[str, llm_apps.LlmApplication]:
+        """Those of these applications that `ray.serve.llm` built, by name."""
+        found = await run_in_actor(self._actor, in_actors.fetch_llm_pickles, list(ingresses))
+        return {
+            app: await asyncio.to_thread(llm_apps.describe, app, *pickles)
+            for app, pickles in found.items()
+        }

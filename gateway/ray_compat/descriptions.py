@@ -1,0 +1,88 @@
+"""What the Serve controller says about a cluster, as plain data that is the same on every Ray."""
+
+from typing import NamedTuple
+
+from .actor_calls import ReplicaActor
+from .load_report import AutoscalingWindow
+
+DeploymentKey = tuple[str, str]  # the application's name and the deployment's
+
+
+class Route(NamedTuple):
+    prefix: str
+    patterns: tuple[tuple[tuple[str, ...] | None, str], ...] = ()  # methods and a path template
+    is_java: bool = False
+
+
+class RunningReplica(NamedTuple):
+    id: str
+    node_id: str | None
+    node_ip: str
+    zone: str | None
+    capacity: int
+    models: tuple[str, ...]  # multiplexed, sorted
+    is_java: bool
+    actor: ReplicaActor
+
+
+class ReplicaSet(NamedTuple):
+    replicas: tuple[RunningReplica, ...]
+    available: bool  # false if the deployment has failed and has no replica
+
+
+class DeploymentConfig(NamedTuple):
+    scales_to_zero: bool
+    max_queued: int  # negative if the deployment sets none
+    backpressure: tuple[int | None, float | None] | None  # a full queue's status and Retry-After
+    router: str  # the request router's import path
+    balance: str | None  # the gateway's name for that router, unless it is a custom one
+    autoscaling: AutoscalingWindow | None
+
+
+class DeploymentUpdate(NamedTuple):
+    """A part that has not changed is None."""
+
+    config: DeploymentConfig | None = None
+    replica_set: ReplicaSet | None = None
+
+
+class DeploymentSpec(NamedTuple):
+    version: str | None  # of its code
+    routes_ingress: bool  # it chooses the replica for its application's requests
+
+
+class Proxies(NamedTuple):
+    nodes: tuple[str, ...]  # the addresses of the healthy ones
+    host: str
+    http_port: int
+    grpc_port: int
+
+
+class ServeOptions(NamedTuple):
+    root_path: str
+    http_timeout: float | None
+    grpc_timeout: float | None
+    keep_alive: float
+    session_header: str
+    forwarded_allow_ips: str | None
+    tls_files: tuple[str, str] | None  # a certificate and its key
+    has_middleware: bool
+    reflection: bool
+
+
+class ClusterDescription(NamedTuple):
+    options: ServeOptions
+    proxies: Proxies
+    zones: dict[str, str]  # by node id
+    grpc_servicers: tuple[str, ...]  # import paths
+
+
+class ServicerMethod(NamedTuple):
+    client_streams: bool
+    server_streams: bool
+    request_class: tuple[str, str]  # its module and its name there
+
+
+class Servicers(NamedTuple):
+    methods: dict[str, ServicerMethod]  # by path
+    files: tuple[bytes, ...]  # descriptors, each after those that it imports
