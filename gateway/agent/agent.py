@@ -105,10 +105,11 @@ class Agent:
 
     def _record_ends(self, calls: list[Call]) -> None:
         serve_metrics, now = self._serve_metrics, time.monotonic()
-        logs_access = serve_metrics.logs_access()
+        logs_access, since_sample = serve_metrics.logs_access(), now - self._sampled_at
         for call in calls:
-            self._busy_seconds += now - max(call.started_at, self._sampled_at)
-            ms = (now - call.started_at) * 1000
+            seconds = now - call.started_at
+            self._busy_seconds += seconds if seconds < since_sample else since_sample
+            ms = seconds * 1000
             # The traceback refers to the call, so keeping the error would make a cycle.
             error, call.error = call.error, None
             if error is None and not logs_access:

@@ -123,10 +123,6 @@ class Call:
         return self.head.extra or {}
 
     @property
-    def input_is_read(self) -> bool:
-        return not self.more_input and not self._input
-
-    @property
     def finished(self) -> bool:
         """Whether the response is complete. Background work may still be running."""
         return self._finished_at is not None
@@ -209,7 +205,8 @@ class Call:
             await self._write_in_pieces(data)
         if not more:
             self._finished_at = time.monotonic()
-            self._wake()
+            if self._waiters:
+                self._wake()
         if not self._posted:
             self._post()
         if more and (flush := self.context.flush):
@@ -236,16 +233,16 @@ class Call:
         """
         self._posted = False
         ended, finished_at = self._state is _ENDED, self._finished_at
-        count = len(self._output)
-        data = b"".join(self._output[:count])
-        del self._output[:count]
+        pieces = self._output.copy()  # The user's loop may append meanwhile.
+        del self._output[: len(pieces)]
+        data = b"".join(pieces)
         head = finish = None
         if not self._head_taken and self._response_head is not None:
             self._head_taken, head = True, self._response_head
         if not self._finish_taken and finished_at is not None:
             self._finish_taken, finish = True, (finished_at - self.started_at, self.log_fields)
-        credit = self._consumed - self._credited
-        self._credited += credit
+        if credit := self._consumed - self._credited:
+            self._credited += credit
         return head, data, finish, ended, credit
 
     async def _run(self) -> None:

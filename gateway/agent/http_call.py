@@ -34,10 +34,11 @@ class HttpCall(Call):
 
     async def receive(self) -> AsgiMessage:
         if not self._body_delivered:
-            data = await self.read()
+            data = await self.read() if self._input or self.more_input else b""
             if data is not None:
-                last = self._body_delivered = self.input_is_read
-                return {"type": "http.request", "body": data, "more_body": not last}
+                more = self.more_input or bool(self._input)
+                self._body_delivered = not more
+                return {"type": "http.request", "body": data, "more_body": more}
         while not (self.client_left or self.finished):
             await self.changed()
         return {"type": "http.disconnect"}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -17,7 +16,7 @@ class Mailbox(Generic[T]):
     ) -> None:
         self._schedule = loop.call_soon if same_thread else loop.call_soon_threadsafe
         self._deliver = deliver
-        self._items: deque[T] = deque()
+        self._items: list[T] = []
         self._scheduled = False
         # Otherwise one request's context would leak into the tasks of the whole batch.
         self._context = contextvars.Context()
@@ -31,5 +30,6 @@ class Mailbox(Generic[T]):
     def drain(self) -> None:
         # Cleared first, so that an item posted meanwhile is taken now or schedules another drain.
         self._scheduled = False
-        take = self._items.popleft
-        self._deliver([take() for _ in range(len(self._items))])
+        items = self._items.copy()
+        del self._items[: len(items)]  # and no more, as the other thread may have appended
+        self._deliver(items)

@@ -56,16 +56,16 @@ class ReplicaContexts:
     def enter(self, internal_id: str, head: Head, request: Any) -> None:
         # The class is frozen, which makes its constructor several times slower than this.
         context = object.__new__(serve_context._RequestContext)
-        vars(context).update(
-            self._context_fields,
-            route=head.route,
-            request_id=head.request_id,
-            _internal_request_id=internal_id,
-            multiplexed_model_id=head.model_id,
-            session_id=head.session_id,
-            grpc_context=None if request is None else request.grpc_context,
-            _client=_client_text(head.client),
-        )
+        fields = context.__dict__
+        fields.update(self._context_fields)
+        fields["route"] = head.route
+        fields["request_id"] = head.request_id
+        fields["_internal_request_id"] = internal_id
+        fields["multiplexed_model_id"] = head.model_id
+        fields["session_id"] = head.session_id
+        fields["_client"] = _client_text(head.client)
+        if request is not None:
+            fields["grpc_context"] = request.grpc_context
         serve_context._serve_request_context.set(context)
 
 
