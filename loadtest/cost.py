@@ -1,20 +1,23 @@
 """The CPU that one request costs the worker and the replica, here and in another revision.
 
-Each side has a cluster of its own, because a bridge installs its agent in every replica. The sides
-take short turns, and only neighbouring turns are compared, so a drift in the machine's speed
-cancels out. Two processes with the same code also differ a little, so all are started afresh
-several times. `--against HEAD` on a clean tree shows how much noise is left.
+Each side has a cluster of its own, because a bridge installs its agent in every replica. In a round
+the sides take turns of 50 ms, so a change in the machine's speed touches both alike. Two processes
+with the same code also differ a little, so all are started afresh several times. `--against HEAD`
+on a clean tree shows how much noise is left.
 """
 
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import click
+import psutil
 
 from loadtest import apps, clients, report, usage
 from loadtest.clients import Load, MeasurementError
@@ -31,6 +34,8 @@ _CASES = {
     "grpc": (ROWS["grpc"].title, ROWS["grpc"].load, "gateway"),
 }
 _PROCESSES = {"worker": "front", "replica": "handler"}
+_CLIENTS = ("wrk", "h2load")
+_TURN_SECONDS = 0.05
 
 # By case and process: for each start, each round's microseconds here and in the other revision.
 Costs = dict[tuple[str, str], list[list[tuple[float, float]]]]
@@ -70,23 +75,45 @@ def compare(
             for case in cases:
                 _, load, kind = _CASES[case]
                 click.echo(f"Start {start + 1}/{starts}: {case}", err=True)
-                for name, pairs in _take_turns(sides[kind], load, rounds, seconds).items():
+                for name, pairs in _run_rounds(sides[kind], load, rounds, seconds).items():
                     costs[case, name].append(pairs)
     return costs
 
 
-def _take_turns(
+def _run_rounds(
     sides: Sequence[Contender], load: Load, rounds: int, seconds: int
 ) -> dict[str, list[tuple[float, float]]]:
     for side in sides:
         side.warm_up(load)
     pairs = defaultdict(list)
-    for turn in range(rounds):
-        order = (1, 0) if turn % 2 else (0, 1)
-        taken = {side: measure(sides[side], load, seconds) for side in order}
+    for number in range(rounds):
+        with ThreadPoolExecutor(2) as threads:
+            order = (1, 0) if number % 2 else (0, 1)
+            runs = {side: threads.submit(measure, sides[side], load, seconds) for side in order}
+            _alternate_clients(list(runs.values()))
         for name in _PROCESSES:
-            pairs[name].append((taken[0][name], taken[1][name]))
+            pairs[name].append((runs[0].result()[name], runs[1].result()[name]))
     return pairs
+
+
+def _alternate_clients(runs: Sequence[Future[Any]]) -> None:
+    """Lets one client run at a time, until one ends. By themselves, they count in whole seconds."""
+    found: list[psutil.Process] = []
+    while len(found) < 2:
+        if any(run.done() for run in runs):
+            return
+        time.sleep(0.005)
+        with suppress(psutil.NoSuchProcess):
+            found = [child for child in psutil.Process().children() if child.name() in _CLIENTS]
+    active, resting = found
+    with suppress(psutil.NoSuchProcess):
+        while not any(run.done() for run in runs):
+            resting.suspend()
+            try:
+                time.sleep(_TURN_SECONDS)
+            finally:
+                resting.resume()
+            active, resting = resting, active
 
 
 def _with_quartiles(values: Sequence[float]) -> str:
@@ -117,7 +144,7 @@ def tabulate(costs: Costs, revision: str) -> str:
 @click.option("--case", "cases", type=click.Choice(list(_CASES)), multiple=True, default=[*_CASES])
 @click.option("--starts", type=click.IntRange(1), default=3, help="Of all processes.")
 @click.option("--rounds", type=click.IntRange(2), default=10, help="After each start.")
-@click.option("--seconds", type=click.IntRange(1), default=1, help="Of each measurement.")
+@click.option("--seconds", type=click.IntRange(1), default=2, help="Of each round.")
 def main(revision: str, cases: Sequence[str], starts: int, rounds: int, seconds: int) -> None:
     cases = list(dict.fromkeys(cases))
     clients.require(*{"h2load" if case == "grpc" else "wrk" for case in cases})
