@@ -13,8 +13,9 @@ from gateway.base import addresses, logs
 from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
 from gateway.cli import settings_from_environment
+from gateway.control.child_messages import Started
 from gateway.supervisor.control_plane import ControlPlane
-from gateway.transport.downstream.asgi import AsgiCall, Receive, Scope, Send
+from gateway.transport.downstream.asgi import AsgiDownstream, Receive, Scope, Send
 from gateway.worker.data_plane import DataPlane
 
 __all__ = ["app"]
@@ -26,20 +27,20 @@ class _Gateway:
     def __init__(self) -> None:
         self._settings = settings_from_environment()
         logs.configure(f"gateway {os.getpid()}")
-        self._coordinator = coordinator = ControlPlane(self._settings)
-        self.core = DataPlane(
-            self._settings, Buckets(), lambda sent: coordinator.on_message(0, sent)
+        self._control_plane = control_plane = ControlPlane(self._settings)
+        self.data_plane = DataPlane(
+            self._settings, Buckets(), lambda sent: control_plane.on_message(0, sent)
         )
-        coordinator.attach(0, self.core.on_message)
-        coordinator.on_message(0, {"type": "started"})
+        control_plane.attach(0, self.data_plane.on_message)
+        control_plane.on_message(0, Started())
         self._running = asyncio.create_task(self._run())
 
     async def stop(self) -> None:
         self._running.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await self._running
-        await self.core.close()
-        await self._coordinator.admin.stop()
+        await self.data_plane.close()
+        await self._control_plane.admin.stop()
 
     async def _run(self) -> None:
         settings = self._settings
@@ -47,8 +48,8 @@ class _Gateway:
             # Only when asked for, because a server's processes cannot all have the default port.
             if "GATEWAY_ADMIN_PORT" in os.environ:
                 sock = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
-                await self._coordinator.admin.start(sock)
-            await self._coordinator.run()
+                await self._control_plane.admin.start(sock)
+            await self._control_plane.run()
         except UserError as error:
             logger.critical("%s", error)
             os.kill(os.getpid(), signal.SIGTERM)
@@ -65,8 +66,8 @@ def _started() -> _Gateway:
 
 async def app(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] != "lifespan":
-        core = _started().core
-        await AsgiCall(core.budget, scope, receive, send).run(core.pipeline.handle)
+        data_plane = _started().data_plane
+        await AsgiDownstream(data_plane.buffers, scope, receive, send).run(data_plane.handle)
         return
     await receive()
     try:

@@ -7,7 +7,7 @@ import time
 from gateway.base import addresses
 from gateway.proxy.table import Table
 from gateway.routing.context import RoutingContext
-from gateway.routing.replica import Replica
+from gateway.routing.replica import Endpoint, Replica
 from gateway.transport.upstream.link import Links
 from gateway.wire import blocks, frames
 from gateway.wire.channel import Channel
@@ -15,17 +15,17 @@ from gateway.wire.handshake import Listener, link_key
 
 
 async def measure(count: int, rounds: int) -> dict[str, float]:
-    """CPU microseconds for a second of one link's upkeep: one report of vitals and two checks."""
+    """CPU microseconds for a second of one link's upkeep: one report of stats and two checks."""
     agents: list[Channel] = []
     sock = addresses.listen("127.0.0.1", 0, "--port")
     keys = [link_key("secret", "replica")]
     listener = Listener(sock, lambda: keys, agents.append, blocks.MAX_LINK_BLOCK, None)
     links, pool = Links(), Table(RoutingContext(time.monotonic, float)).pool("app", "Model")
     links.secrets = ["secret"]
-    record = {"host": "127.0.0.1", "port": sock.getsockname()[1], "capacity": 5}
+    endpoint = Endpoint("127.0.0.1", sock.getsockname()[1], capacity=5)
     try:
         for opened in range(1, count + 1):
-            link = links.to(pool, Replica("replica", record))
+            link = links.to(pool, Replica("replica", endpoint))
             while link.channel is None or len(agents) < opened:
                 await asyncio.sleep(0)
         seconds = [await _one_second(agents, links, number) for number in range(rounds)]
@@ -41,11 +41,11 @@ async def measure(count: int, rounds: int) -> dict[str, float]:
 async def _one_second(agents: list[Channel], links: Links, number: int) -> tuple[float, float]:
     start = time.thread_time()
     for channel in agents:
-        channel.send((frames.VITALS, 0, {"cpu": number}, 0))
+        channel.send(frames.encode(frames.Stats(0, {"cpu": number}, 0)))
         channel.flush()
     sent = time.thread_time()
     for link in links.by_replica.values():
-        while link.vitals.get("cpu") != number:
+        while link.stats.get("cpu") != number:
             await asyncio.sleep(0)
     links.check()
     links.check()

@@ -24,6 +24,9 @@ from gateway.base import addresses
 from gateway.base.rates import Buckets
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
+from gateway.control import codec
+from gateway.control.child_messages import TableUpdate, ToWorker
+from gateway.ray_compat.driver import Node
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.worker.data_plane import DataPlane
 
@@ -55,7 +58,7 @@ class Controller:
         old = self._latest[Topic.DEPLOYMENT_TARGETS, id].object_snapshot.running_replicas
         self._set_replicas(id, [*old, self._new_replica()] if grow else old[1:])
 
-    # What `gateway.cluster.remote` asks a controller.
+    # What `gateway.ray_compat` asks a controller.
 
     get_http_config = staticmethod(HTTPOptions)
     get_grpc_config = staticmethod(gRPCOptions)
@@ -113,15 +116,16 @@ class Simulation:
         self.controller = Controller(apps, replicas_each)
         self.socket = addresses.listen("127.0.0.1", 0, "--port")
         settings = Settings(bridges=(self.socket.getsockname(),))
-        self.coordinator = ControlPlane(settings)
-        self.core = DataPlane(
-            settings, Buckets(), lambda sent: self.coordinator.on_message(0, sent)
+        self.control_plane = ControlPlane(settings)
+        self.data_plane = DataPlane(
+            settings, Buckets(), lambda sent: self.control_plane.on_message(0, sent)
         )
         self.table_arrived = asyncio.Event()
         self.message_bytes = 0
         self.thread = threading.Thread(target=lambda: asyncio.run(self._run_bridge()), daemon=True)
         self._worker_seconds = 0.0
-        self.coordinator.attach(0, self._to_worker)
+        self._worker_reader = codec.Reader(ToWorker, self.data_plane.on_message)
+        self.control_plane.attach(0, self._to_worker)
 
     async def change_one_replica(self, app: int, grow: bool) -> dict[str, float]:
         """Returns the CPU seconds that it cost each role."""
@@ -139,22 +143,22 @@ class Simulation:
         assert self.thread.ident is not None
         return {
             "bridge": time.clock_gettime(time.pthread_getcpuclockid(self.thread.ident)),
-            "coordinator": time.thread_time() - self._worker_seconds,
+            "supervisor": time.thread_time() - self._worker_seconds,
             "worker": self._worker_seconds,
         }
 
-    def _to_worker(self, message: Mapping[str, Any]) -> None:
-        packed = msgpack.packb(message)
+    def _to_worker(self, message: ToWorker) -> None:
+        packed = msgpack.packb(codec.encode(message))
         start = time.thread_time()
-        self.core.on_message(msgpack.unpackb(packed, use_list=False))
+        self._worker_reader(msgpack.unpackb(packed, use_list=False))
         self._worker_seconds += time.thread_time() - start
-        if message["type"] == "table":
+        if isinstance(message, TableUpdate):
             self.message_bytes = len(packed)
             self.table_arrived.set()
 
     async def _run_bridge(self) -> None:
         self._bridge_loop = asyncio.get_running_loop()
-        node = {"cluster": "simulated", "ray": "", "node": None, "zone": None}
+        node = Node("simulated")
         bridge = Bridge(ClusterSettings(), tokens_from_environment(), node)
         self._serving = asyncio.create_task(bridge.serve(self.socket))
         with suppress(asyncio.CancelledError):
@@ -165,8 +169,8 @@ class Simulation:
 async def simulate(apps: int, replicas_each: int) -> AsyncIterator[Simulation]:
     """Yields once the worker has the whole table."""
     simulation = Simulation(apps, replicas_each)
-    pools = simulation.core.table.pools
-    following = asyncio.create_task(simulation.coordinator.run())
+    pools = simulation.data_plane.table.pools
+    following = asyncio.create_task(simulation.control_plane.run())
     try:
         with mock.patch("ray.get_actor", return_value=simulation.controller):
             simulation.thread.start()
@@ -176,5 +180,5 @@ async def simulate(apps: int, replicas_each: int) -> AsyncIterator[Simulation]:
             yield simulation
     finally:
         following.cancel()
-        await simulation.core.close()
+        await simulation.data_plane.close()
         simulation.stop_bridge()

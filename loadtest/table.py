@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import click
-import msgpack
+import msgspec
 import uvloop
 
 from gateway.base.request import HTTP, Request
-from gateway.control.untyped import difference
 from gateway.routing.pool import RejectReason
 from gateway.routing.replica import Replica
 from loadtest import idle_links, report, usage
@@ -33,16 +32,16 @@ class _Waiter:
     request = Request(HTTP, "GET", b"/", b"", [], "1.1", "http", None, None)
     replica: Replica
 
-    def assigned(self, replica: Replica, granted: bool) -> None:
+    def on_assigned(self, replica: Replica, granted: bool) -> None:
         self.replica = replica
 
-    def dismissed(self, why: RejectReason) -> None:
-        raise MeasurementError(f"A request was dismissed: {why.name}.")
+    def on_rejected(self, why: RejectReason) -> None:
+        raise MeasurementError(f"A request was rejected: {why.name}.")
 
 
 def _match_and_pick(simulation: Simulation, dice: random.Random) -> float:
     """CPU seconds a request, with the requests spread over all applications."""
-    table, waiter = simulation.core.table, _Waiter()
+    table, waiter = simulation.data_plane.table, _Waiter()
     paths = [f"/app-{dice.randrange(simulation.apps)}/v1/predict" for _ in range(_REQUESTS)]
     start = time.thread_time()
     for path in paths:
@@ -61,7 +60,7 @@ async def _one_round(simulation: Simulation, dice: random.Random) -> Costs:
         for grow in (True, False):
             costs = await asyncio.wait_for(simulation.change_one_replica(app, grow), 60)
             # The first pick after a change rebuilds the deployment's balancer.
-            pool, waiter = simulation.core.table.apps[f"app-{app}"].pool, _Waiter()
+            pool, waiter = simulation.data_plane.table.apps[f"app-{app}"].pool, _Waiter()
             start = time.thread_time()
             pool.submit(waiter)
             costs["worker"] += time.thread_time() - start
@@ -82,7 +81,7 @@ async def measure(
         sizes = []
         for simulation in simulations:
             await simulation.change_one_replica(0, grow=True)
-            whole = msgpack.packb(difference({}, simulation.coordinator.bridge.records))
+            whole = msgspec.msgpack.encode(simulation.control_plane.bridge.table.changes_since())
             sizes.append({"Whole table": len(whole), "One new replica": simulation.message_bytes})
     costs = [
         {what: statistics.median(one[what] for one in shape) for what in shape[0]}

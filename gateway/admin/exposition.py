@@ -23,7 +23,7 @@ _DEPLOYMENT = ("application", "deployment")
 _HANDLE = "gateway"
 
 
-class Snapshot(Collector):
+class Exposition(Collector):
     """Copies the figures on the loop, so that a thread can do the slow part, `render`."""
 
     def __init__(self, overview: Overview, status: Plain, totals: Totals, own_ip: str) -> None:
@@ -62,7 +62,7 @@ def _serves_gauges(overview: Overview, status: Plain, own_ip: str) -> Iterator[c
     """A gateway is no node and no actor, so its own id stands in for theirs."""
     ongoing = Counter[str]()
     for worker in overview.workers:
-        ongoing.update(worker["ongoing"])
+        ongoing.update(worker.ongoing)
     for name, count in (("http", ongoing[HTTP] + ongoing[WEBSOCKET]), ("grpc", ongoing[GRPC])):
         yield _gauge(
             f"ray_serve_num_ongoing_{name}_requests",
@@ -95,15 +95,15 @@ def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
             overview.contact_age,
         ),
         "gateway_warnings": ("How many warnings the status shows.", len(overview.warnings)),
-        "gateway_connections": ("Open HTTP connections.", sum(w["connections"] for w in workers)),
+        "gateway_connections": ("Open HTTP connections.", sum(w.connections for w in workers)),
         "gateway_workers": ("Workers that are serving.", len(workers)),
         "gateway_worker_busy_ratio": (
             "The busiest worker's share of time at work.",
-            max((worker["busy"] for worker in workers), default=None),
+            max((worker.busy for worker in workers), default=None),
         ),
         "gateway_worker_memory_bytes": (
             "The largest worker's resident memory.",
-            max(filter(None, (worker["memory_bytes"] for worker in workers)), default=None),
+            max(filter(None, (worker.memory_bytes for worker in workers)), default=None),
         ),
     }
     for name, (text, value) in plain.items():

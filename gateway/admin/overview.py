@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from gateway.control.untyped import Records
+from gateway.control.child_messages import WorkerState
+from gateway.control.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class Overview:
     draining: bool
     bridge: str | None  # the address of the bridge that is connected now
     contact_age: float | None  # seconds since the controller was last heard, through any bridge
-    records: Records
+    table: Snapshot
     fallbacks: Mapping[str, str]  # why, by application
     warnings: list[str]
     worker_restarts: int
-    workers: list[Mapping[str, Any]]  # from `worker_state.describe`
+    workers: list[WorkerState]

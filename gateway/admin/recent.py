@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
+from gateway.control.child_messages import Measurements
 from gateway.telemetry.metric import Histogram
 from gateway.telemetry.metrics import METRICS
 
@@ -42,10 +43,10 @@ class Recent:
         self._clock = clock
         self._reports: deque[tuple[float, list[Any], Any, Any]] = deque(maxlen=_MAX_REPORTS)
 
-    def add(self, report: Mapping[str, Any]) -> None:
-        phases = [entry for entry in report["histograms"] if entry[0] in PHASES]
-        if phases or report["errors"]:
-            self._reports.append((self._clock(), phases, report["errors"], report["intervals"]))
+    def add(self, report: Measurements) -> None:
+        phases = [entry for entry in report.histograms if entry[0] in PHASES]
+        if phases or report.errors:
+            self._reports.append((self._clock(), phases, report.errors, report.intervals))
         self._expire()
 
     def by_application(self) -> dict[str, Traffic]:

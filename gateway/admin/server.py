@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
@@ -12,10 +12,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.admin import page, status
-from gateway.admin.exposition import Snapshot
+from gateway.admin.exposition import Exposition
 from gateway.admin.overview import Overview
 from gateway.admin.recent import Recent
 from gateway.admin.totals import Totals
+from gateway.control.child_messages import Measurements
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,10 @@ class Admin:
         self._review: asyncio.Task[None] | None = None
         self._logged_at: dict[tuple[str, str], float] = {}
 
-    def add_report(self, worker: int, report: Mapping[str, Any]) -> None:
-        """Takes each worker's `Recorder.take_report`."""
+    def add_report(self, report: Measurements) -> None:
         self._totals.add(report)
         self._recent.add(report)
-        if report["intervals"] and (self._review is None or self._review.done()):
+        if report.intervals and (self._review is None or self._review.done()):
             self._review = asyncio.create_task(self._log_diagnoses())
 
     async def start(self, sock: socket.socket) -> None:
@@ -81,8 +81,8 @@ class Admin:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         own_ip = request.get_extra_info("sockname", ("",))[0]
-        snapshot = Snapshot(*await self._look(), self._totals, own_ip)
-        text = await asyncio.to_thread(snapshot.render)
+        exposition = Exposition(*await self._look(), self._totals, own_ip)
+        text = await asyncio.to_thread(exposition.render)
         return web.Response(body=text, headers={"content-type": _METRICS_TYPE})
 
     async def _status(self, _: web.Request) -> web.Response:

@@ -9,11 +9,12 @@ from gateway.admin import diagnoses
 from gateway.admin.overview import Overview
 from gateway.admin.recent import Traffic
 from gateway.admin.totals import Totals
-from gateway.control.untyped import of_kind
+from gateway.control.child_messages import LinkState
+from gateway.control.records import ReplicaRecord
 
 # Where workers differ about a link, the later state is shown.
 LINK_STATES = ("idle", "open", "unreachable", "stopping")
-_VITALS = ("load", "cpu", "blocked", "starved", "node_cpu")
+_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
 
 Plain = dict[str, Any]
 
@@ -25,7 +26,7 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
     applications = [
         {
             "name": name,
-            "route": app["route"],
+            "route": app.route,
             "via": "fallback" if name in overview.fallbacks else "link",
             "fallback_reason": overview.fallbacks.get(name),
             "requests": requests[name],
@@ -33,15 +34,15 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
             "recent": _summary(recent.get(name) or Traffic()),
             "deployments": deployments[name],
         }
-        for name, app in sorted(of_kind(overview.records, "app").items())
+        for name, app in sorted(overview.table.apps.items())
     ]
     workers = [
         {
-            "pid": worker["pid"],
-            "busy": round(worker["busy"], 3),
-            "memory_bytes": worker["memory_bytes"],
-            "connections": worker["connections"],
-            "ongoing": sum(worker["ongoing"].values()),
+            "pid": worker.pid,
+            "busy": round(worker.busy, 3),
+            "memory_bytes": worker.memory_bytes,
+            "connections": worker.connections,
+            "ongoing": sum(worker.ongoing.values()),
         }
         for worker in overview.workers
     ]
@@ -80,24 +81,24 @@ def _summary(traffic: Traffic) -> Plain:
 def _deployments(overview: Overview) -> defaultdict[str, list[Plain]]:
     queued = Counter[tuple[str, str]]()
     for worker in overview.workers:
-        queued.update(dict(worker["queued"]))
+        queued.update(dict(worker.queued))
     replicas = defaultdict(list)
-    for replica_id, record in sorted(of_kind(overview.records, "replica").items()):
-        links = [w["links"][replica_id] for w in overview.workers if replica_id in w["links"]]
-        replicas[record["deployment"]].append(_replica(replica_id, record, links))
+    for replica_id, record in sorted(overview.table.replicas.items()):
+        links = [w.links[replica_id] for w in overview.workers if replica_id in w.links]
+        replicas[record.deployment].append(_replica(replica_id, record, links))
     by_app = defaultdict(list)
-    for key in sorted(of_kind(overview.records, "deployment")):
+    for key in sorted(overview.table.deployments):
         by_app[key[0]].append({"name": key[1], "queued": queued[key], "replicas": replicas[key]})
     return by_app
 
 
-def _replica(replica_id: str, record: Mapping[str, Any], links: list[Plain]) -> Plain:
-    vitals = next((link["vitals"] for link in links if link["vitals"]), None)
+def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> Plain:
+    stats = next((link.stats for link in links if link.stats), None)
     return {
         "id": replica_id,
-        "host": record["host"],
-        "link": max((link["state"] for link in links), key=LINK_STATES.index, default="idle"),
-        "ongoing": sum(link["ongoing"] for link in links),
-        "capacity": record["capacity"],
-        "vitals": vitals and {name: round(vitals.get(name, 0), 3) for name in _VITALS},
+        "host": record.host,
+        "link": max((link.state for link in links), key=LINK_STATES.index, default="idle"),
+        "ongoing": sum(link.ongoing for link in links),
+        "capacity": record.capacity,
+        "vitals": stats and {name: round(stats.get(name, 0), 3) for name in _STATS},
     }

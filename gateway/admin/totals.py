@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+from gateway.control.child_messages import Measurements
 from gateway.telemetry.metric import Histogram, Labels
 from gateway.telemetry.metrics import METRICS
 
@@ -18,11 +19,11 @@ class Totals:
         self._clock = clock
         self._changed_at: dict[str, dict[Labels, float]] = {name: {} for name in METRICS}
 
-    def add(self, report: Mapping[str, Any]) -> None:
-        for name, labels, amount in report["counts"]:
+    def add(self, report: Measurements) -> None:
+        for name, labels, amount in report.counts:
             labels = self._place(name, labels)
             self.series[name][labels] = self.series[name].get(labels, 0) + amount
-        for name, labels, counts, total in report["histograms"]:
+        for name, labels, counts, total in report.histograms:
             labels = self._place(name, labels)
             if labels not in self.series[name]:
                 self.series[name][labels] = Histogram(METRICS[name].buckets)

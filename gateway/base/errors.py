@@ -1,10 +1,9 @@
 """The errors that people and clients see, each with its HTTP, gRPC and OpenAI form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-
-import orjson
 
 
 class UserError(Exception):
@@ -45,25 +44,25 @@ class Failure:
     def http_status(self) -> int:
         return self.status or self.reason.http_status
 
-    def openai_body(self) -> bytes:
-        error = {
-            "message": self.message,
-            "type": self.reason.openai_type,
-            "param": None,
-            "code": self.http_status,
-        }
-        return orjson.dumps({"error": error})
 
-    def http_form(self, openai: bool = False) -> tuple[list[tuple[bytes, bytes]], bytes]:
-        """The response's headers and body."""
-        content_type = b"application/json" if openai else b"text/plain; charset=utf-8"
-        headers = [(b"content-type", content_type)]
-        if self.retry_after is not None:
-            headers.append((b"retry-after", b"%d" % math.ceil(self.retry_after)))
-        if self.reason is Reason.NO_KEY:
+@dataclass(frozen=True, slots=True)
+class ErrorFormat:
+    """How an HTTP API spells a failure."""
+
+    content_type: bytes
+    body: Callable[[Failure], bytes]
+    event: Callable[[Failure], bytes] | None = None  # announces one in a response that has begun
+
+    def response(self, failure: Failure) -> tuple[list[tuple[bytes, bytes]], bytes]:
+        headers = [(b"content-type", self.content_type)]
+        if failure.retry_after is not None:
+            headers.append((b"retry-after", b"%d" % math.ceil(failure.retry_after)))
+        if failure.reason is Reason.NO_KEY:
             headers.append((b"www-authenticate", b"Bearer"))
-        return headers, self.openai_body() if openai else self.message.encode()
+        return headers, self.body(failure)
 
+
+PLAIN_TEXT = ErrorFormat(b"text/plain; charset=utf-8", lambda failure: failure.message.encode())
 
 HANDLER_FAILED = Failure(Reason.HANDLER_FAILED, "Internal Server Error")
 REPLICA_LOST = Failure(Reason.REPLICA_LOST, "Internal Server Error")

@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable
 
-from gateway.config.schema import MAX_KEYS
+MAX_KEYS = 10_000
 
 _LEVEL, _TIME, _OWNER = range(3)
 _CELLS = 3
@@ -25,11 +25,11 @@ class Buckets:
 
 class Limit:
     def __init__(
-        self, buckets: Buckets, slot: int, per_second: float, burst: float, owner: str = ""
+        self, buckets: Buckets, index: int, per_second: float, burst: float, owner: str = ""
     ) -> None:
         # What was asked for since the last report, granted or not, in seconds of the whole limit.
         self.demand = 0.0
-        self._bucket = buckets.cells[slot * _CELLS : (slot + 1) * _CELLS]
+        self._bucket = buckets.cells[index * _CELLS : (index + 1) * _CELLS]
         self._clock = buckets.clock
         self._whole_rate = self._rate = per_second
         self._whole_slack = self._slack = max(burst - 1, 0)

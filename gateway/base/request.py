@@ -1,28 +1,37 @@
-"""One request, and the roles that carry it. The same for HTTP, WebSockets and gRPC.
+"""One request. The same for HTTP, WebSockets and gRPC."""
 
-    Client  <->  Exchange  <->  Upstream
+from dataclasses import dataclass, field
+from typing import Any, Final
 
-A client is the protocol's end, and an upstream is the way to a replica. They talk by plain calls,
-with no task per request. Bodies are bytes; WebSocket and gRPC messages are `wire.records`.
-"""
+from gateway.base.caller import Caller
+from gateway.base.errors import PLAIN_TEXT, ErrorFormat
+from gateway.routing.queue import NORMAL
+from gateway.wire.frames import Address, Header
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Final, Protocol
-
-from gateway.base.errors import Failure
+__all__ = ["GRPC", "HTTP", "WEBSOCKET", "Address", "Header", "Request", "StreamInfo"]
 
 HTTP: Final = "http"
 WEBSOCKET: Final = "websocket"
 GRPC: Final = "grpc"
 
-Header = tuple[bytes, bytes]
-ResponseHead = tuple[int, Sequence[Header]]
-Address = tuple[str, int]
+
+@dataclass(slots=True, eq=False)
+class StreamInfo:
+    """What became of a request, for metrics, spans and the access log."""
+
+    app: str = ""
+    deployment: str = ""
+    route: str = ""  # the path's template, or else the application's prefix
+    outcome: str = ""  # the HTTP status, close code or gRPC code; only the exchange writes it
+    replica_id: str = ""
+    queue_seconds: float = 0.0
+    replica_seconds: float | None = None
+    log_fields: dict[str, Any] | None = None
 
 
 @dataclass(slots=True, eq=False)
 class Request:
+    # As the client sent it.
     protocol: str
     method: str  # for gRPC, the call's path
     raw_path: bytes
@@ -35,30 +44,24 @@ class Request:
     length: int | None = None  # of the body, if it was declared
     extra: dict[str, Any] | None = None  # plain data for the agent's side of this kind of call
 
-    # Filled in by the pipeline.
-    path: str = ""
+    # Read from its target and headers.
+    path: str = ""  # decoded
     id: str = ""
+    grpc_app: str = ""  # the application that a gRPC call's metadata names
     model_id: str = ""
     session_id: str = ""
     timeout: float | None = None
     outlives_client: bool = False
-    app: str = ""
-    deployment: str = ""
-    route: str = ""
+
+    # Set by its route and its filters.
     prefix: str = ""  # the application's route prefix; empty for "/"
     root_path: str = ""  # the cluster's
-    key_name: str = ""
-    priority: int = 1
+    caller: Caller | None = None
+    priority: int = NORMAL
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
-    openai: bool = False  # errors take OpenAI's shape
-    openai_stream: bool = False  # a failure after the head is announced by an error event
+    error_format: ErrorFormat = PLAIN_TEXT
 
-    # Filled in on the way, for metrics and the access log.
-    outcome: str = ""  # the HTTP status, WebSocket close code or gRPC code name
-    replica_id: str = ""
-    queue_seconds: float = 0.0
-    replica_seconds: float | None = None
-    facts: dict[str, Any] | None = None  # more fields for the access log
+    info: StreamInfo = field(default_factory=StreamInfo)
 
     def header(self, name: bytes) -> bytes | None:
         for key, value in self.headers:
@@ -66,48 +69,5 @@ class Request:
                 return value
         return None
 
-
-class Downstream(Protocol):
-    """Takes an upstream's response, and regulates the request body that feeds the upstream."""
-
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
-        """The first call has the head. Nothing follows a call with `more` false."""
-
-    def fail(self, failure: Failure) -> None:
-        """End with an error; after the head, in a way that cannot look complete."""
-
-    def is_writable(self) -> bool:
-        """Whether more of the response is welcome. After a no, call the upstream's `resume`."""
-
-    def pause_reading(self) -> None: ...
-
-    def resume_reading(self) -> None: ...
-
-
-class Upstream(Protocol):
-    def feed(self, data: bytes, more: bool) -> None:
-        """Take request body, before or after `start`."""
-
-    def start(self) -> None: ...
-
-    def resume(self) -> None:
-        """The receiver has room again."""
-
-    def hang_up(self) -> None:
-        """Tell the handler that the client left, and let it run on."""
-
-    def cancel(self) -> None:
-        """Stop the work. The receiver hears nothing more."""
-
-
-class Call(Upstream, Protocol):
-    """An exchange, as its client sees it. Here `cancel` means that the client has gone."""
-
-    def fail(self, failure: Failure) -> None: ...
-
-
-class BadResponse(Exception):
-    """Raised by a client's `reply`, before it writes, for a response that must not go out."""
-
-
-Handler = Callable[[Request, Downstream], Call]
+    def remove_header(self, name: bytes) -> None:
+        self.headers[:] = [header for header in self.headers if header[0] != name]

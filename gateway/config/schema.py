@@ -18,10 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from gateway.base.rates import MAX_KEYS
 from gateway.config.units import Duration, Percent, Size
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-MAX_KEYS = 10_000
 
 
 def _matching(pattern: str, expected: str) -> Any:
@@ -92,6 +92,11 @@ class Key(Section):
         if self.burst is not None and self.requests_per_second is None:
             raise ValueError("burst needs requests_per_second")
         return self
+
+    def limit_names(self) -> list[str]:
+        """The names under which gateways share this key's limits."""
+        rates = {"requests": self.requests_per_second, "tokens": self.tokens_per_minute}
+        return [f"{kind} {self.name}" for kind, rate in rates.items() if rate]
 
 
 class Cors(Section):

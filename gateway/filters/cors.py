@@ -1,9 +1,13 @@
 """Cross-origin rules for one application."""
 
-from collections.abc import Sequence
-
-from gateway.base.request import Header, Request
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import GRPC, WEBSOCKET, Header, Request
+from gateway.base.stream import Headers
 from gateway.config import schema
+from gateway.proxy.exchange import Exchange
+from gateway.proxy.filter import Filter
+
+_NOT_ALLOWED = Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed.")
 
 
 class Cors:
@@ -45,10 +49,34 @@ class Cors:
         return [*headers, (b"access-control-allow-headers", asked)] if names else headers
 
 
+class CorsFilter(Filter):
+    def __init__(self, cors: Cors, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._cors = cors
+        self._headers: list[Header] = []
+
+    def on_request_head(self) -> None:
+        request, cors = self.request, self._cors
+        origin = request.header(b"origin")
+        self._headers = cors.response_headers(origin)
+        if origin is None or request.protocol == GRPC:
+            return
+        if is_preflight(request):
+            allowed = cors.preflight_headers(request, origin)
+            if allowed is None:
+                self.exchange.fail(_NOT_ALLOWED)
+            else:
+                self._headers += allowed
+                self.exchange.respond(204)
+        # Browsers leave it to the server to check a WebSocket's origin.
+        elif request.protocol == WEBSOCKET and not cors.allows(origin):
+            self.exchange.fail(_NOT_ALLOWED)
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        # Browsers reject a response on which two parties have set these.
+        kept = [h for h in headers if not h[0].lower().startswith(b"access-control-")]
+        return kept + self._headers
+
+
 def is_preflight(request: Request) -> bool:
     return request.method == "OPTIONS" and bool(request.header(b"access-control-request-method"))
-
-
-def without_cors(headers: Sequence[Header]) -> list[Header]:
-    """Browsers reject a response on which two parties have set these."""
-    return [header for header in headers if not header[0].lower().startswith(b"access-control-")]

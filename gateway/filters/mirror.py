@@ -1,15 +1,18 @@
 """Sends copies of a request to other applications, without the client noticing."""
 
 import dataclasses
-from collections.abc import Sequence
-
-import msgpack
+import random
+from collections.abc import Mapping
 
 from gateway.base.errors import Failure
-from gateway.base.request import GRPC, Downstream, Request, ResponseHead, Upstream
+from gateway.base.request import GRPC, Request, StreamInfo
+from gateway.base.stream import Headers
 from gateway.config.schema import MIB, Limits
 from gateway.proxy.exchange import Exchange
-from gateway.routing.queue import PRIORITIES
+from gateway.proxy.filter import Filter
+from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import Router
+from gateway.routing.queue import LOW
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.request import Upstreams
 from gateway.wire import messages
@@ -23,65 +26,107 @@ COPY_TIMEOUT = 60.0
 class Mirrors:
     """A worker's open copies."""
 
-    def __init__(self, trips: Upstreams) -> None:
-        # Budgets of their own, or waiting copies would use up the room for clients' requests.
-        self.trips = Upstreams(
-            trips.links, BufferAccount(Limits(max_queued_bytes=MAX_BYTES)), trips.recorder
-        )
+    def __init__(self, router: Router, upstreams: Upstreams) -> None:
+        self.router = router
+        # An account of their own, or waiting copies would use up the room for clients' requests.
+        buffers = BufferAccount(Limits(max_queued_bytes=MAX_BYTES))
+        self.upstreams = Upstreams(upstreams.links, buffers, upstreams.recorder)
         self.open: set[Copy] = set()
-        self.held = 0
-
-    def copy(self, request: Request, app: str) -> "Copy | None":
-        """The caller gives the copy's exchange its upstream."""
-        if len(self.open) >= MAX_COPIES:
-            self.count_dropped(app)
-            return None
-        own = dataclasses.replace(
-            request,
-            headers=list(request.headers),
-            timeout=COPY_TIMEOUT,
-            outlives_client=False,
-            priority=PRIORITIES["low"],
-        )
-        return Copy(self, own)
+        self.buffered_bytes = 0
 
     def count_dropped(self, app: str) -> None:
-        self.trips.recorder.count("mirrors_dropped", (app,))
+        self.upstreams.recorder.count("mirrors_dropped", (app,))
+
+
+class MirrorFilter(Filter):
+    """Copies start only once the request itself is dispatched, so a refused one has none."""
+
+    def __init__(
+        self, mirrors: Mirrors, percentages: Mapping[str, float], exchange: Exchange
+    ) -> None:
+        super().__init__(exchange)
+        self._mirrors = mirrors
+        self._percentages = percentages
+        self._planned: list[tuple[RouteConfig, Request]] = []
+        self._early_body: list[bytes] = []
+        self._body_complete = False
+        self._copies: list[Copy] = []
+
+    def on_request_head(self) -> None:
+        request = self.request
+        for name, percent in self._percentages.items():
+            target = self._mirrors.router.route(name) if 100 * random.random() < percent else None
+            # A mirror accepts any valid key, but not a request without one.
+            if target is not None and (request.caller is not None or not target.guarded):
+                self._planned.append((target, _copy_of(request)))
+
+    def on_request_body(self, data: bytes, end_stream: bool) -> bytes:
+        self._body_complete = end_stream
+        if self._planned:
+            self._early_body.append(data)
+        for copy in self._copies:
+            copy.on_request_body(data, end_stream)
+        return data
+
+    def on_dispatch(self) -> None:
+        planned, self._planned = self._planned, []
+        body, self._early_body = b"".join(self._early_body), []
+        for target, request in planned:
+            if len(self._mirrors.open) >= MAX_COPIES:
+                self._mirrors.count_dropped(target.app.name)
+                continue
+            copy = Copy(self._mirrors, target, request)
+            self._copies.append(copy)
+            copy.on_request_body(body, self._body_complete)
+            copy.exchange.start()
+
+    def on_end(self) -> None:
+        # The rest of the request will never come, and copies must not hold slots for it.
+        if not self._body_complete:
+            for copy in self._copies:
+                copy.abandon()
 
 
 class Copy:
     """The client of a copy. It drops the answer, and drops the copy rather than slow the body."""
 
-    def __init__(self, mirrors: Mirrors, request: Request) -> None:
-        self.exchange = Exchange(request, self, mirrors.trips.recorder)
+    def __init__(self, mirrors: Mirrors, target: RouteConfig, request: Request) -> None:
         self._mirrors = mirrors
-        self._grpc_records = messages.MessageDecoder() if request.protocol == GRPC else None
+        self._grpc_messages = messages.MessageDecoder() if request.protocol == GRPC else None
         self._paused = False
-        self._held = 0  # bytes that flow control does not bound
+        self._buffered_bytes = 0  # those that flow control does not bound
         mirrors.open.add(self)
+        target.take_over(request)
+        self.exchange = Exchange(mirrors.router, mirrors.upstreams, request, self)
+        self.exchange.begin(target, target.handlers)
 
-    def feed(self, data: bytes, more: bool) -> None:
-        self.exchange.feed(data, more)
-        if data and (self._paused or not more) and not self.exchange.done:
-            self._held += len(data)
-            self._mirrors.held += len(data)
-            if self._mirrors.held > MAX_BYTES:
-                self._mirrors.count_dropped(self.exchange.request.app)
+    def on_request_body(self, data: bytes, end_stream: bool) -> None:
+        self.exchange.on_request_body(data, end_stream)
+        if data and (self._paused or end_stream) and not self.exchange.ended:
+            self._buffered_bytes += len(data)
+            self._mirrors.buffered_bytes += len(data)
+            if self._mirrors.buffered_bytes > MAX_BYTES:
+                self._mirrors.count_dropped(self.exchange.request.info.app)
                 self.abandon()
 
     def abandon(self) -> None:
         self._end()
-        self.exchange.cancel()
+        self.exchange.on_client_gone()
 
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        self.on_response_body(data, end_stream)
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
         # A gRPC call's status is in its body, and metrics need it.
-        for kind, payload in self._grpc_records.feed(data) if self._grpc_records else ():
+        for kind, payload in self._grpc_messages.feed(data) if self._grpc_messages else ():
             if kind == messages.STATUS:
-                self.exchange.request.outcome = msgpack.unpackb(payload)[0]
-        if not more:
+                self.exchange.report_status(messages.decode_status(payload).code)
+        if end_stream:
             self._end()
 
-    def fail(self, failure: Failure) -> None:
+    def on_failure(self, failure: Failure) -> None:
         self._end()
 
     def is_writable(self) -> bool:
@@ -91,69 +136,23 @@ class Copy:
         self._paused = True
 
     def resume_reading(self) -> None:
-        self._mirrors.held -= self._held
-        self._paused, self._held = False, 0
+        self._mirrors.buffered_bytes -= self._buffered_bytes
+        self._paused, self._buffered_bytes = False, 0
 
     def _end(self) -> None:
         self.resume_reading()
         self._mirrors.open.discard(self)
 
 
-class Tee:
-    """Stands between an exchange and its real upstream, and passes the request on to copies."""
-
-    primary: Upstream
-
-    def __init__(self, receiver: Downstream, copies: Sequence[Copy]) -> None:
-        self._receiver = receiver
-        self._copies = copies
-        self._complete = self._started = False
-
-    # From the exchange
-
-    def feed(self, data: bytes, more: bool) -> None:
-        self._complete = not more
-        self.primary.feed(data, more)
-        for copy in self._copies:
-            copy.feed(data, more)
-
-    def start(self) -> None:
-        self._started = True
-        self.primary.start()
-        for copy in self._copies:
-            copy.exchange.start()
-
-    def resume(self) -> None:
-        self.primary.resume()
-
-    def hang_up(self) -> None:
-        self.primary.hang_up()
-
-    def cancel(self) -> None:
-        self.primary.cancel()
-        self._abandon_unfinished()
-
-    # From the real upstream
-
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
-        self._receiver.reply(head, data, more)
-        if not more:
-            self._abandon_unfinished()
-
-    def fail(self, failure: Failure) -> None:
-        self._receiver.fail(failure)
-
-    def is_writable(self) -> bool:
-        return self._receiver.is_writable()
-
-    def pause_reading(self) -> None:
-        self._receiver.pause_reading()
-
-    def resume_reading(self) -> None:
-        self._receiver.resume_reading()
-
-    def _abandon_unfinished(self) -> None:
-        """The rest of the request will never come, and copies must not hold slots for it."""
-        if not (self._complete and self._started):
-            for copy in self._copies:
-                copy.abandon()
+def _copy_of(request: Request) -> Request:
+    # It keeps the caller's name for the log, and costs the caller no tokens.
+    caller = request.caller and dataclasses.replace(request.caller, tokens=None)
+    return dataclasses.replace(
+        request,
+        headers=list(request.headers),
+        timeout=COPY_TIMEOUT,
+        outlives_client=False,
+        priority=LOW,
+        caller=caller,
+        info=StreamInfo(),
+    )

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Mapping
 
+from gateway.proxy.exchange import Exchange
+from gateway.proxy.filter import Filter
 from gateway.routing.balancers.ring import stable_hash
 
 
@@ -22,3 +24,16 @@ class Split:
         else:
             point = 100 * self._random()
         return next((name for end, name in self._ranges if point < end), self._ranges[-1][1])
+
+
+class SplitFilter(Filter):
+    def __init__(self, split: Split, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._split = split
+
+    def on_request_head(self) -> None:
+        request, exchange = self.request, self.exchange
+        target = exchange.router.route(self._split.choose(request.session_id))
+        # The request stays at its source if the target is missing, or closed to this caller.
+        if target and target.app.name != request.info.app and target.admits(request.caller):
+            exchange.redirect(target)

@@ -1,1 +1,1 @@
-"""The OpenAI API, served straight from model replicas."""
+"""The model APIs, as filters. `routes.py` says which requests they take."""

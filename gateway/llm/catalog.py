@@ -7,13 +7,14 @@ from typing import Any
 
 from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Config
-from gateway.control.untyped import Records, of_kind
+from gateway.control.records import LlmApp
+from gateway.control.snapshot import Snapshot
 
 _LONGEST_NAME = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ServedModel:
     id: str
     server: str  # the deployment that gives the answer
     prefill: str | None = None  # the deployment that the gateway calls before it
@@ -23,27 +24,26 @@ class Model:
     card: Mapping[str, Any] | None = None  # for the listing, unless only the ingress has it
 
 
-class Catalog:
-    def __init__(self, app: str, record: Mapping[str, Any], config: Config) -> None:
-        found = record.get("llm")
+class ModelCatalog:
+    def __init__(self, app: str, found: LlmApp | None, config: Config) -> None:
         mode = config.app(app).openai
         self.discovered = found is not None
-        self.customised = bool(found and found["customised"])
+        self.customised = bool(found and found.customised)
         # Such an ingress may know more models, or other spellings, than the gateway does.
         self.defers = mode == "ingress" or (self.customised and mode == "auto")
         models = [
-            Model(
-                model["id"],
-                model["server"],
+            ServedModel(
+                model.id,
+                model.server,
                 discovered=True,
                 direct=not self.defers,
-                has_adapters=model["has_adapters"],
-                card=model.get("card"),
+                has_adapters=model.has_adapters,
+                card=model.card,
             )
-            for model in (found["models"] if found else ())
+            for model in (found.models if found else ())
         ]
         models += [
-            Model(
+            ServedModel(
                 model.id,
                 str(model.server or model.decode),
                 model.prefill,
@@ -56,7 +56,7 @@ class Catalog:
         self.models = {model.id: model for model in models}
         self.duplicates = [id for id, count in Counter(m.id for m in models).items() if count > 1]
 
-    def find(self, name: Any) -> Model | Failure:
+    def find(self, name: Any) -> ServedModel | Failure:
         """The model for a request's `model` field, which may be `base:adapter`."""
         if name is None:
             if len(self.models) != 1:
@@ -72,7 +72,7 @@ class Catalog:
             return Failure(Reason.HANDLER_FAILED, f"Two models have the id {model.id}.")
         return model
 
-    def _base_of(self, name: str) -> Model | None:
+    def _base_of(self, name: str) -> ServedModel | None:
         base = name if len(name) <= _LONGEST_NAME and not name.endswith(":") else ""
         while base := base.rpartition(":")[0]:
             if model := self.models.get(base):
@@ -88,14 +88,14 @@ def unknown_model(name: str) -> Failure:
     return Failure(Reason.NOT_FOUND, f"The model {name[:_LONGEST_NAME]} does not exist.")
 
 
-def problems(config: Config, records: Records) -> list[str]:
+def problems(config: Config, table: Snapshot) -> list[str]:
     """What an operator should know about the models on this cluster."""
     found = []
     configured = {model.app for model in config.models}
-    for app, record in of_kind(records, "app").items():
-        if "llm" not in record and app not in configured:
+    for app, record in table.apps.items():
+        if record.llm is None and app not in configured:
             continue
-        catalog = Catalog(app, record, config)
+        catalog = ModelCatalog(app, record.llm, config)
         found += [
             f"Two models of {app} have the id {id}, so requests for it fail; rename one."
             for id in catalog.duplicates
@@ -107,10 +107,10 @@ def problems(config: Config, records: Records) -> list[str]:
             )
         for model in catalog.models.values():
             for name in filter(None, (model.prefill, model.server) if model.direct else ()):
-                deployment = records.get(("deployment", (app, name)))
+                deployment = table.deployments.get((app, name))
                 if deployment is None:
                     found.append(f"The model {model.id} needs {name}, which {app} does not have.")
-                elif why := deployment.get("fallback"):
+                elif why := deployment.fallback:
                     fate = "goes through the ingress" if model.discovered else "is unavailable"
                     found.append(f"The model {model.id} of {app} {fate}, because {why}.")
     return found

@@ -5,7 +5,8 @@ from time import monotonic
 
 import orjson
 
-from gateway.base.request import Request, ResponseHead
+from gateway.base.request import StreamInfo
+from gateway.base.stream import Headers
 from gateway.telemetry import llm_metrics
 from gateway.telemetry.recorder import Recorder
 from gateway.wire import chunks
@@ -29,9 +30,9 @@ class UsageTracker:
         self._tail = b""
         self._counts: dict[str, int] = {}
 
-    def read_head(self, head: ResponseHead) -> ResponseHead:
-        """Returns the head without the fields that the agent meant for us."""
-        self.status, headers = head
+    def read_head(self, status: int, headers: Headers) -> Headers:
+        """Returns the headers without those that the agent meant for us."""
+        self.status = status
         kept = []
         for name, value in headers:
             if name in _STEPS:
@@ -40,7 +41,7 @@ class UsageTracker:
             if name.lower() == b"content-type":
                 self.streams = value.startswith(b"text/event-stream")
             kept.append((name, value))
-        return self.status, kept
+        return kept
 
     def read_events(self, data: bytes) -> None:
         """Events are parsed up to the first token, and after it only counted."""
@@ -62,25 +63,25 @@ class UsageTracker:
             self._counts.update((_COUNT_NAMES[name], int(n)) for name, n in _USAGE.findall(data))
 
     def close(
-        self, request: Request, recorder: Recorder, labels: tuple[str, ...] | None, error: str
+        self, info: StreamInfo, recorder: Recorder, labels: tuple[str, ...] | None, error: str
     ) -> tuple[int | None, int]:
         """Record everything, and return the input and output tokens. No labels, no metrics."""
         now, first = monotonic(), self._first_token_at
-        facts = request.facts = {**self._counts, **(request.facts or {})}
+        fields = info.log_fields = {**self._counts, **(info.log_fields or {})}
         error = error or str(
-            facts.get("stream_error") or (self.status >= 400 and self.status) or ""
+            fields.get("stream_error") or (self.status >= 400 and self.status) or ""
         )
-        if first is not None and "output_tokens" not in facts:
+        if first is not None and "output_tokens" not in fields:
             # A whole stream's last event is `[DONE]`.
-            facts["output_tokens"] = max(1, self._events - (not error))
-        tokens = facts.get("input_tokens"), facts.get("output_tokens", 0)
+            fields["output_tokens"] = max(1, self._events - (not error))
+        tokens = fields.get("input_tokens"), fields.get("output_tokens", 0)
 
         def note(
-            metric: llm_metrics.Metric, start: float | None, end: float | None, n: int = 1
+            metric: llm_metrics.LlmMetric, start: float | None, end: float | None, n: int = 1
         ) -> None:
             if start is not None and end is not None:
                 seconds = (end - start) / n
-                facts[metric.log_field] = round(seconds * 1000, 2)
+                fields[metric.log_field] = round(seconds * 1000, 2)
                 if labels:
                     recorder.observe(metric.name, labels, seconds)
 
@@ -95,7 +96,7 @@ class UsageTracker:
             duration = now - self._arrived_at
             recorder.observe(llm_metrics.REQUEST_DURATION.name, (*labels, error), duration)
             for kind in ("input", "output"):
-                if (count := facts.get(f"{kind}_tokens")) is not None:
+                if (count := fields.get(f"{kind}_tokens")) is not None:
                     recorder.observe(llm_metrics.TOKEN_USAGE.name, (*labels, kind), count)
         return tokens
 

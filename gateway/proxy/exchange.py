@@ -1,153 +1,289 @@
-"""One request as its client experiences it. Success and failure both end in `_record`."""
+"""One request from top to bottom: match, filter, connect, dispatch, relay and record."""
 
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from enum import Enum, auto
 from time import monotonic
 
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
-from gateway.base.request import (
-    GRPC,
-    HTTP,
-    BadResponse,
-    Downstream,
-    Header,
-    Request,
-    ResponseHead,
-    Upstream,
-)
-from gateway.filters.cors import without_cors
-from gateway.telemetry.recorder import Recorder
+from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
+from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
+from gateway.proxy.filter import FilterChain, FilterFactory
+from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import Router
+from gateway.transport.upstream.request import UpstreamRequest, Upstreams
 
 logger = logging.getLogger(__name__)
 
 # The loop's timers cannot go much further.
 _LONGEST_TIMEOUT = 10 * 365 * 86400
+# While a filter holds a request, reading stops once this much of its body waits.
+_HELD_BODY = 64 * 1024
+
+
+class State(Enum):
+    """They follow in this order, though HELD returns to FILTERING. Any may lead to ENDED."""
+
+    FILTERING = auto()  # the filters are reading the request's head
+    HELD = auto()  # one of them is waiting for something
+    CONNECTED = auto()  # it has an upstream, which the client has not yet let start
+    DISPATCHED = auto()  # it is queued, or in a replica
+    RESPONDING = auto()  # the response's head has left
+    ENDED = auto()
+
+
+# Module names, because looking up an enum's member is slow.
+FILTERING, HELD, CONNECTED, DISPATCHED, RESPONDING, ENDED = State
+
+
+def handle(
+    router: Router, upstreams: Upstreams, request: Request, client: Downstream
+) -> "Exchange":
+    exchange = Exchange(router, upstreams, request, client)
+    route = router.match(request)
+    if route is not None and request.protocol == HTTP:
+        exchange.max_body = route.max_body
+    exchange.begin(route, router.unmatched if route is None else route.filters)
+    return exchange
 
 
 class Exchange:
-    """A `Call` to its client, and a `Downstream` to its upstream."""
+    """A `ClientStream` to its client, and a `Downstream` to its upstream."""
 
     __slots__ = (
         "_body_complete",
         "_body_size",
+        "_chain",
         "_client",
-        "_recorder",
-        "_responded",
-        "_started_at",
+        "_head",
+        "_held_body",
+        "_may_start",
+        "_state",
         "_timer",
-        "cors_headers",
-        "done",
+        "failure",
         "max_body",
         "request",
-        "span",
+        "route",
+        "router",
+        "started_at",
         "upstream",
+        "upstreams",
     )
 
-    def __init__(self, request: Request, client: Downstream, recorder: Recorder) -> None:
+    def __init__(
+        self, router: Router, upstreams: Upstreams, request: Request, client: Downstream
+    ) -> None:
+        self.router = router
+        self.upstreams = upstreams
         self.request = request
-        self.upstream: Upstream | None = None
+        self.route: RouteConfig | None = None
+        self.upstream: Upstream | None = None  # a filter may choose it, in place of the route's
+        self.failure: Failure | None = None  # why the gateway itself ended the request
         self.max_body: float = math.inf
-        self.cors_headers: list[Header] | None = None
-        self.span: Callable[[Request], None] | None = None  # ends the request's trace span
-        self.done = False
-        self._client: Downstream | None = client
-        self._recorder = recorder
-        self._started_at = monotonic()
+        self.started_at = monotonic()
+        self._state = FILTERING
+        self._client: Downstream | None = client  # None once it has gone
+        self._chain: FilterChain | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._body_size = 0
-        self._body_complete = self._responded = False
-        recorder.ongoing[request.protocol] += 1
+        self._body_complete = self._may_start = False
+        self._held_body: tuple[bytes, bool] | None = None  # with whether it is the end
+        self._head: tuple[int, Headers] | None = None  # while a filter keeps the body back
+        upstreams.recorder.ongoing[request.protocol] += 1
 
-    # From the client
+    @property
+    def ended(self) -> bool:
+        return self._state is ENDED
 
-    def feed(self, data: bytes, more: bool) -> None:
-        if self.upstream is None:
-            return
-        self._body_size += len(data)
-        self._body_complete = not more
-        if self._body_size > self.max_body:
-            self.refuse_body()
+    # The request's head
+
+    def begin(self, route: RouteConfig | None, filters: Sequence[FilterFactory]) -> None:
+        """Without a route, one of the filters must answer, or redirect the request."""
+        self.route = route
+        if filters:
+            self._chain = FilterChain(filters)
+            self._filter_head(self._chain)
         else:
-            self.upstream.feed(data, more)
+            self._connect()
+        if (self.request.length or 0) > self.max_body:
+            self._refuse_body()
+
+    def redirect(self, target: RouteConfig) -> None:
+        """For a filter: have another application serve the request, whose policies do not run."""
+        assert self._chain is not None
+        self.route = target
+        target.take_over(self.request)
+        self._chain.replace_rest(target.handlers)
+
+    def resume(self, body: bytes | None = None) -> None:
+        """For the filter that holds the request. One that kept the whole body passes it here."""
+        if self._state is ENDED:
+            return
+        if self._state is not HELD or self._chain is None:
+            raise RuntimeError(f"a request that is {self._state.name} cannot resume")
+        held, self._held_body = self._held_body if body is None else (body, True), None
+        reached = self._chain.reached
+        self._state = FILTERING
+        self.resume_reading()
+        self._filter_head(self._chain)
+        if held is not None:
+            self._pass_body(*held, skip=reached)
+        if self._may_start:
+            self._dispatch()
+
+    def _filter_head(self, chain: FilterChain) -> None:
+        try:
+            is_held = chain.request_head(self)
+            if self._state is not FILTERING:
+                return
+            if is_held:
+                self._state = HELD
+            else:
+                self._connect()
+        except Exception:
+            self._crash()
+
+    def _connect(self) -> None:
+        request, route = self.request, self.route
+        if self.upstream is None:
+            assert route is not None
+            if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
+                relay = self.router.fallback.connect(request, self, reason)
+                if isinstance(relay, Failure):
+                    self.fail(relay)
+                    return
+                self.upstream = relay
+            else:
+                self.upstream = UpstreamRequest(self.upstreams, route.app.pool, request, self)
+        self._state = CONNECTED
+
+    # The request's body, and its dispatch
+
+    def on_request_body(self, data: bytes, end_stream: bool) -> None:
+        self._body_size += len(data)
+        self._body_complete = end_stream
+        if self._body_size > self.max_body:
+            self._refuse_body()
+        elif self._chain is not None:
+            self._pass_body(data, end_stream, skip=0)
+        elif self.upstream is not None:
+            self.upstream.on_request_body(data, end_stream)
 
     def start(self) -> None:
-        if self.upstream is None:
+        if self._state is ENDED:
             return
-        timeout = self.request.timeout
-        if timeout is not None and timeout < _LONGEST_TIMEOUT:
-            self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
-        self.upstream.start()
+        self._may_start = True
+        request = self.request
+        if self.route is not None:
+            request.timeout = self.route.timeout_for(request)
+        if request.timeout is not None and request.timeout < _LONGEST_TIMEOUT:
+            self._timer = asyncio.get_running_loop().call_later(request.timeout, self._time_out)
+        self._dispatch()
 
-    def resume(self) -> None:
-        if self.upstream is not None:
-            self.upstream.resume()
-
-    def hang_up(self) -> None:
-        self.cancel()
-
-    def cancel(self) -> None:
-        request, upstream = self.request, self.upstream
-        if upstream is None or self._client is None:
+    def _pass_body(self, data: bytes, end_stream: bool, skip: int) -> None:
+        if self._chain is None:
             return
-        self._client = None
-        if request.protocol == GRPC:
-            request.outcome = request.outcome or "CANCELLED"
-        elif request.protocol == HTTP or not self._responded:
-            request.outcome = "499"
-        # An accepted WebSocket's handler learns of the end from a message, and tidies up itself.
-        is_open_websocket = self._responded and request.protocol not in (HTTP, GRPC)
-        if self._body_complete and (request.outlives_client or is_open_websocket):
+        try:
+            passed = self._chain.request_body(data, end_stream, skip)
+        except Exception:
+            self._crash()
+            return
+        if passed is None:
+            return
+        if self._state is HELD:
+            passed = self._held_body[0] + passed if self._held_body else passed
+            self._held_body = (passed, end_stream)
+            if len(passed) > _HELD_BODY and not end_stream:
+                self.pause_reading()
+        elif self.upstream is not None:
+            self.upstream.on_request_body(passed, end_stream)
+
+    def _dispatch(self) -> None:
+        upstream = self.upstream
+        if self._state is not CONNECTED or upstream is None:
+            return
+        self._state = DISPATCHED
+        upstream.start()
+        if self._client is None and self.upstream is upstream:
             upstream.hang_up()
-            upstream.resume()
-        else:
-            upstream.cancel()
-            self._record(None)
-
-    # From the upstream
-
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
-        if self.done:
-            return
-        if (client := self._client) is not None:
-            if head is not None and self.request.protocol != GRPC:
-                self.request.outcome = str(head[0])
-                head = self._with_our_headers(head)
+        if self._chain is not None:
             try:
-                client.reply(head, data, more)
-            except BadResponse as error:
-                logger.error("%s sent an invalid response: %s.", self.request.app, error)
-                self.fail(HANDLER_FAILED)
-                return
-        self._responded = True
-        if not more:
-            self._record(None)
+                self._chain.dispatch()
+            except Exception:
+                self._crash()
 
-    def fail(self, failure: Failure) -> None:
-        if self.done:
-            return
-        request, client = self.request, self._client
+    # The response
+
+    def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> None:
+        """For a filter: answer in place of the application."""
         if self.upstream is not None:
             self.upstream.cancel()
-        if client is None:
-            pass
-        elif request.protocol == GRPC:
-            request.outcome = failure.reason.grpc_code
-            client.fail(failure)
-        elif self._responded:
-            request.outcome = str(failure.http_status)
-            if request.openai_stream:
-                client.reply(None, b"data: %s\n\n" % failure.openai_body(), True)
-            client.fail(failure)
-        else:
-            request.outcome = str(failure.http_status)
-            headers, body = failure.http_form(request.openai)
-            client.reply(self._with_our_headers((failure.http_status, headers)), body, False)
-        self._record(failure)
+        self.on_response_head(status, headers, body, True)
+
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        if self._chain is None:
+            self._send(status, headers, data, end_stream)
+            return
+        try:
+            self._head = (status, self._chain.response_head(status, headers))
+        except Exception:
+            self._crash()
+        self.on_response_body(data, end_stream)
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
+        if self._chain is None:
+            self._send(0, (), data, end_stream)
+            return
+        try:
+            passed = self._chain.response_body(data, end_stream)
+        except Exception:
+            self._crash()
+            return
+        if passed is not None:
+            (status, headers), self._head = self._head or (0, ()), None
+            self._send(status, headers, passed, end_stream)
+
+    def _send(self, status: int, headers: Headers, data: bytes, end_stream: bool) -> None:
+        """A `status` of 0 means that the head has left already."""
+        if self._state is ENDED:
+            return
+        request, client = self.request, self._client
+        try:
+            if client is None:
+                pass
+            elif status:
+                if request.protocol != GRPC:
+                    request.info.outcome = str(status)
+                    headers = [*headers, (b"x-request-id", request.id.encode())]
+                client.on_response_head(status, headers, data, end_stream)
+            else:
+                client.on_response_body(data, end_stream)
+        except BadResponse as error:
+            logger.error("%s sent an invalid response: %s.", request.info.app, error)
+            self.fail(HANDLER_FAILED)
+        if end_stream:
+            self._end()
+        elif self._state is not ENDED:
+            self._state = RESPONDING
+
+    def report_status(self, status: str) -> None:
+        info = self.request.info
+        # The first counts: after one side has closed a WebSocket, the other's code is an echo.
+        if info.outcome in ("", "101"):
+            info.outcome = status
+
+    # Flow control
 
     def is_writable(self) -> bool:
         return self._client is None or self._client.is_writable()
+
+    def resume_writing(self) -> None:
+        if self.upstream is not None:
+            self.upstream.resume_writing()
 
     def pause_reading(self) -> None:
         if self._client is not None:
@@ -157,31 +293,86 @@ class Exchange:
         if self._client is not None:
             self._client.resume_reading()
 
-    def refuse_body(self) -> None:
+    # The other ways to end
+
+    def on_client_gone(self) -> None:
+        if self._client is None:
+            return
+        self._client = None
+        request, upstream = self.request, self.upstream
+        # An accepted WebSocket's handler learns of the end from a message, and cleans up itself.
+        is_open_websocket = request.protocol == WEBSOCKET and self._state is RESPONDING
+        if request.protocol == GRPC:
+            self.report_status("CANCELLED")
+        elif not is_open_websocket:
+            request.info.outcome = "499"
+        if not (self._body_complete and (request.outlives_client or is_open_websocket)):
+            if upstream is not None:
+                upstream.cancel()
+            self._end()
+        elif upstream is not None:
+            upstream.hang_up()
+            upstream.resume_writing()
+
+    def fail(self, failure: Failure) -> None:
+        """End with an error of the gateway's own, in the form that the client's protocol has."""
+        if self._state is ENDED or self.failure is not None:
+            return
+        self.failure = failure
+        try:
+            if self.upstream is not None:
+                self.upstream.cancel()
+            if self._client is not None:
+                self._send_failure(self._client, failure)
+        finally:
+            self._end()
+
+    on_failure = fail
+
+    def _send_failure(self, client: Downstream, failure: Failure) -> None:
+        request, status = self.request, failure.http_status
+        request.info.outcome = failure.reason.grpc_code if request.protocol == GRPC else str(status)
+        if request.protocol == GRPC:
+            client.on_failure(failure)
+        elif self._state is RESPONDING:
+            try:
+                if event := request.error_format.event:
+                    client.on_response_body(event(failure), False)
+            except BadResponse as error:
+                logger.debug("The error event does not fit the response: %s.", error)
+            client.on_failure(failure)
+        else:
+            headers, body = request.error_format.response(failure)
+            request_id = (b"x-request-id", request.id.encode())
+            try:
+                filtered = self._chain.response_head(status, headers) if self._chain else headers
+                client.on_response_head(status, [*filtered, request_id], body, True)
+            except Exception:
+                logger.exception("A filter failed on an error response; it goes out unfiltered.")
+                client.on_response_head(status, headers, body, True)
+
+    def _refuse_body(self) -> None:
         message = f"The request's body is over the limit of {self.max_body} bytes."
         self.fail(Failure(Reason.BODY_TOO_LARGE, message))
-
-    def _with_our_headers(self, head: ResponseHead) -> ResponseHead:
-        status, headers = head
-        if self.cors_headers is not None:
-            headers = [*without_cors(headers), *self.cors_headers]
-        ours = [*headers, (b"x-request-id", self.request.id.encode())]
-        if self._recorder.server_timing:
-            ours.append(self._recorder.timing_header(self.request, monotonic() - self._started_at))
-        return status, ours
 
     def _time_out(self) -> None:
         request = self.request
         subject = "Request" if request.protocol == GRPC else f"Request {request.id}"
         self.fail(Failure(Reason.TIMEOUT, f"{subject} timed out after {request.timeout}s."))
 
-    def _record(self, failure: Failure | None) -> None:
-        if self.done:
+    def _crash(self) -> None:
+        logger.exception("A filter failed on a request to %s.", self.request.info.app)
+        self.fail(HANDLER_FAILED)
+
+    def _end(self) -> None:
+        """Every request ends here, once."""
+        if self._state is ENDED:
             return
-        self.done = True
-        self.upstream = self._client = None
+        self._state = ENDED
+        chain = self._chain
+        self.upstream = self._client = self._chain = self._held_body = None
         if self._timer is not None:
             self._timer.cancel()
-        if self.span is not None:
-            self.span(self.request)
-        self._recorder.finished(self.request, monotonic() - self._started_at, failure)
+        if chain is not None:
+            chain.end()
+        self.upstreams.recorder.finished(self.request, monotonic() - self.started_at, self.failure)

@@ -42,7 +42,8 @@ class TrustedProxies:
                 scheme = "ws" if request.protocol == WEBSOCKET else "http"
                 request.scheme = scheme + "s" * _SECURE[value]
         if chain:
-            # Each proxy appends its peer. Whatever precedes the first stranger is that one's claim.
+            # Each proxy appends its peer, so the last untrusted address is the client's. What
+            # comes before it may be forged.
             client = next((a for a in reversed(chain) if not self._trusts(a[0])), chain[0])
             if client[0]:
                 request.client = client

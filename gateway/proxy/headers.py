@@ -5,8 +5,8 @@ import math
 import os
 from collections.abc import Iterator
 
+from gateway.base.caller import NAME_HEADER
 from gateway.base.request import GRPC, Request
-from gateway.filters.keys import NAME_HEADER
 from gateway.proxy import forwarded
 
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
@@ -75,7 +75,7 @@ class HeaderReader:
             elif role == _SESSION:
                 request.session_id = text
             elif role == _APPLICATION:
-                request.path = text
+                request.grpc_app = text
             elif role == _TIMEOUT:
                 request.timeout = _timeout(text)
             elif role == _OUTLIVE:

@@ -1,48 +1,76 @@
 """What the configuration and the table say about one application, worked out once."""
 
 import math
-import random
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from urllib.parse import quote
 
+from gateway.base.caller import Caller
+from gateway.base.errors import PLAIN_TEXT
+from gateway.base.request import GRPC, Request
 from gateway.config.schema import Config
-from gateway.filters.cors import Cors
-from gateway.filters.keys import Key
-from gateway.filters.split import Split
+from gateway.control.records import AppRecord, ClusterOptions
+from gateway.proxy.filter import FilterFactory
 from gateway.proxy.table import App
 
 
 def fallback_reason(
-    name: str,
-    app: Mapping[str, Any],
-    options: Mapping[str, Any],
-    config: Config,
-    grpc: bool = False,
+    name: str, app: AppRecord, options: ClusterOptions, config: Config, grpc: bool = False
 ) -> str | None:
     """Why this application's requests go through Serve's proxy, if they do."""
     if config.app(name).via == "proxy":
         return "the configuration says via: proxy"
-    if options.get("has_middleware") and not grpc:
+    if options.has_middleware and not grpc:
         return "Serve's proxy has middleware, which the link would bypass"
-    return app.get("fallback")
+    return app.fallback
 
 
-class Rules:
-    def __init__(self, app: App, options: Mapping[str, Any], config: Config) -> None:
-        own = config.app(app.name)
+class RouteConfig:
+    def __init__(self, app: App, options: ClusterOptions, config: Config) -> None:
         self.app = app
+        self.settings = own = config.app(app.name)
         self.guarded = bool(config.keys) and own.auth != "none"
-        self.http_timeout = own.timeout or options.get("http_timeout")
-        self.grpc_timeout = own.timeout or options.get("grpc_timeout")
-        self.longest_timeout = own.timeout or math.inf
         self.max_body = own.max_body
-        self.cors = Cors(own.cors) if own.cors else None
-        self.split = Split(app.name, own.split, random.random) if own.split else None
-        self.mirrors = [
-            (name, share / 100) for name, share in own.mirror.items() if name != app.name
-        ]
         self.http_fallback = fallback_reason(app.name, app.record, options, config)
         self.grpc_fallback = fallback_reason(app.name, app.record, options, config, grpc=True)
+        # The whole chain: the policies that decide about a request, then the handlers that serve
+        # it. A request that another route redirects here passes only the handlers.
+        self.filters: Sequence[FilterFactory] = ()
+        self.handlers: Sequence[FilterFactory] = ()
+        self._root_path = options.root_path
+        self._http_timeout = own.timeout or options.http_timeout
+        self._grpc_timeout = own.timeout or options.grpc_timeout
+        self._longest_timeout = own.timeout or math.inf
 
-    def admits(self, key: Key | None) -> bool:
-        return not self.guarded or (key is not None and key.may_use(self.app.name))
+    def admits(self, caller: Caller | None) -> bool:
+        return not self.guarded or (caller is not None and caller.may_use(self.app.name))
+
+    def timeout_for(self, request: Request) -> float | None:
+        """A client may replace the cluster's timeout, but only shorten the configuration's."""
+        if request.timeout is None:
+            return self._grpc_timeout if request.protocol == GRPC else self._http_timeout
+        return min(request.timeout, self._longest_timeout)
+
+    def label(self, request: Request) -> None:
+        """Name the request's application, deployment and route."""
+        app, info = self.app, request.info
+        info.app, info.deployment = app.name, app.pool.name
+        if request.protocol == GRPC:
+            info.route = app.name
+            return
+        request.prefix, request.root_path, info.route = app.prefix, self._root_path, app.route
+        if app.templates is not None:
+            template = app.templates.match(request.method, request.path[len(app.prefix) :])
+            if template is not None:
+                info.route = self._root_path + app.prefix + template
+
+    def take_over(self, request: Request) -> None:
+        """Give another route's request the path that it would have under this prefix."""
+        if request.protocol != GRPC:
+            old, new = request.prefix, self.app.prefix
+            rest = request.path[len(old) :]
+            raw = request.raw_path.decode()
+            raw_rest = raw[len(old) :] if raw.startswith(old + "/") else quote(rest)
+            request.path = new + rest or "/"
+            request.raw_path = (quote(new) + raw_rest or "/").encode()
+            request.error_format = PLAIN_TEXT
+        self.label(request)

@@ -1,40 +1,48 @@
-"""A worker's copy of the cluster: applications, deployments and replicas.
-
-The bridge sends changes as (kind, key, record), where a record of None deletes. A change costs
-the same whatever the size of the table. docs/architecture.md lists the records' fields.
-"""
+"""A worker's copy of the table. A change costs the same whatever the table's size."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import GRPC, Request
+from gateway.control.records import (
+    AppRecord,
+    ClusterOptions,
+    DeploymentKey,
+    DeploymentRecord,
+    ReplicaRecord,
+)
+from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, REPLICA, Change
 from gateway.proxy.templates import Templates
 from gateway.routing.context import RoutingContext
-from gateway.routing.pool import Pool
+from gateway.routing.pool import Pool, PoolConfig
+from gateway.routing.replica import Endpoint
 
-Record = Mapping[str, Any]
-Change = tuple[str, Any, Record | None]
+# The gateway answers these itself, as Serve's proxy does.
+OWN_PATHS = ("/-/healthz", "/-/routes")
+NO_TABLE = "Route table is not populated yet."
 
 
 class App:
     __slots__ = ("name", "pool", "prefix", "record", "route", "templates")
 
-    def __init__(self, name: str, record: Record, pool: Pool) -> None:
+    def __init__(self, name: str, record: AppRecord, pool: Pool) -> None:
         self.name = name
         self.record = record
-        self.pool = pool
-        self.route: str = record["route"]
+        self.pool = pool  # of its ingress
+        self.route = record.route
         self.prefix = self.route.rstrip("/")
-        patterns = record.get("patterns")
-        self.templates = Templates(patterns) if patterns else None
+        self.templates = Templates(record.patterns) if record.patterns else None
 
 
 class Table:
-    def __init__(self, site: RoutingContext) -> None:
-        self.site = site
-        self.options: Record = {}  # empty until a bridge has been heard
+    def __init__(self, context: RoutingContext) -> None:
+        self.context = context
+        self.populated = False  # a bridge has been heard
+        self.options = ClusterOptions()
         self.apps: dict[str, App] = {}
-        self.pools: dict[tuple[str, str], Pool] = {}
+        self.deployments: dict[DeploymentKey, DeploymentRecord] = {}
+        self.pools: dict[DeploymentKey, Pool] = {}
         self._by_prefix: dict[str, App] = {}
         self._depths = Counter[int]()
         self._deepest = 0
@@ -53,10 +61,25 @@ class Table:
             path = path[: path.rfind("/")]
         return app
 
+    def not_found(self, request: Request) -> Failure:
+        """What Serve's proxy says to a request that matches no application."""
+        if not self.populated:
+            return Failure(Reason.UNAVAILABLE, NO_TABLE, retry_after=1)
+        if request.protocol != GRPC:
+            problem = f"Path '{self.options.root_path}{request.path}' not found."
+            hint = "Ping http://.../-/routes for available routes."
+        else:
+            name = request.grpc_app[:256]
+            problem = (
+                f"Application '{name}' not found." if name else "Application metadata not set."
+            )
+            hint = "Ping /ray.serve.RayServeAPIService/ListApplications for available applications."
+        return Failure(Reason.NOT_FOUND, f"{problem} {hint}")
+
     def pool(self, app: str, deployment: str) -> Pool:
         pool = self.pools.get((app, deployment))
         if pool is None:
-            pool = Pool(app, deployment, self.site, self._waiting_pools)
+            pool = Pool(app, deployment, self.context, self._waiting_pools)
             self.pools[app, deployment] = pool
         return pool
 
@@ -65,34 +88,46 @@ class Table:
         return list(self._waiting_pools)
 
     def apply(self, changes: Iterable[Change]) -> None:
-        """Kinds that a later release may add are skipped."""
         for kind, key, record in changes:
-            if kind == "replica":
+            if kind == REPLICA:
                 self._put_replica(key, record)
-            elif kind == "deployment":
-                self.pool(*key).update(record)
-                if record is None:
-                    del self.pools[key]
-            elif kind == "app":
+            elif kind == DEPLOYMENT:
+                self._put_deployment(key, record)
+            elif kind == APP:
                 self._put_app(key, record)
-            elif kind == "options":
-                self.options = record or {}
+            elif kind == OPTIONS:
+                self.options, self.populated = record or ClusterOptions(), record is not None
 
-    def _put_replica(self, replica_id: str, record: Record | None) -> None:
+    def _put_deployment(self, key: DeploymentKey, record: DeploymentRecord | None) -> None:
+        pool = self.pool(*key)
+        if record is None:
+            pool.configure(PoolConfig(available=False))
+            del self.pools[key]
+            self.deployments.pop(key, None)
+        else:
+            self.deployments[key] = record
+            pool.configure(
+                PoolConfig(record.available, record.max_queued, record.balance, *record.refusal)
+            )
+
+    def _put_replica(self, replica_id: str, record: ReplicaRecord | None) -> None:
         if record is not None:
-            pool = self._pool_of[replica_id] = self.pool(*record["deployment"])
-            pool.put_replica(replica_id, record)
+            pool = self._pool_of[replica_id] = self.pool(*record.deployment)
+            endpoint = Endpoint(
+                record.host, record.port, record.capacity, record.node, record.zone, record.models
+            )
+            pool.put_replica(replica_id, endpoint)
         elif replica_id in self._pool_of:
             self._pool_of.pop(replica_id).drop_replica(replica_id)
 
-    def _put_app(self, name: str, record: Record | None) -> None:
+    def _put_app(self, name: str, record: AppRecord | None) -> None:
         if old := self.apps.pop(name, None):
             self._depths[old.prefix.count("/")] -= 1
             # Another application may have taken the prefix already.
             if self._by_prefix.get(old.prefix) is old:
                 del self._by_prefix[old.prefix]
         if record is not None:
-            app = App(name, record, self.pool(name, record["ingress"]))
+            app = App(name, record, self.pool(name, record.ingress))
             self.apps[name] = self._by_prefix[app.prefix] = app
             self._depths[app.prefix.count("/")] += 1
         self._deepest = max(+self._depths, default=0)

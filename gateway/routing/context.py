@@ -1,15 +1,20 @@
-"""What all of a worker's pools share: where it is, its bounds, its clock and its dice."""
+"""What all of a process's pools share: where it is, its queue limits, its clock and randomness."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Locality(NamedTuple):
+    node: str | None = None
+    zone: str | None = None
 
 
 @dataclass
 class RoutingContext:
     clock: Callable[[], float]
     random: Callable[[], float]
-    node: str | None = None
-    zone: str | None = None
+    locality: Locality = field(default_factory=Locality)
     max_queued: int = 2048
     queue_timeout: float = 60.0
     # Called when a request starts to wait for a deployment that has no replica.

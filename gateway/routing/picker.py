@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
 
-from gateway.routing.balancers.least_load import LeastLoad
-from gateway.routing.balancers.multiplex import Multiplexer
-from gateway.routing.balancers.prefix import pick_by_prefix
-from gateway.routing.balancers.ring import Ring
-from gateway.routing.balancers.round_robin import RoundRobin
-from gateway.routing.context import RoutingContext
-from gateway.routing.replica import Replica
+from .balancers.least_load import LeastLoad
+from .balancers.multiplex import Multiplexer
+from .balancers.prefix import pick_by_prefix
+from .balancers.ring import Ring
+from .balancers.round_robin import RoundRobin
+from .context import RoutingContext
+from .replica import Replica
 
 
 class Hints(Protocol):
@@ -26,7 +26,7 @@ class Picker:
         self,
         replicas: Sequence[Replica],
         balance: str,
-        site: RoutingContext,
+        context: RoutingContext,
         multiplexer: Multiplexer,
     ) -> None:
         self._replicas = replicas
@@ -34,9 +34,9 @@ class Picker:
         self._sticky = balance in ("session", "prefix")
         self._multiplexer = multiplexer
         self._spread = (
-            RoundRobin(replicas, site.random).pick
+            RoundRobin(replicas, context.random).pick
             if balance == "round-robin"
-            else LeastLoad(replicas, site.node, site.zone, site.random).pick
+            else LeastLoad(replicas, *context.locality, context.random).pick
         )
 
     def pick(self, hints: Hints) -> Replica | None:

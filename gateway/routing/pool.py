@@ -1,19 +1,18 @@
 """One deployment's replicas and its queue.
 
-A waiter that is submitted ends in exactly one way: it is `assigned`, `dismissed` or withdrawn.
+A waiter that is submitted ends in exactly one way: it is assigned, rejected or withdrawn.
 Each assignment holds one slot, until `release`.
 """
 
-from collections.abc import Mapping
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from gateway.routing.balancers.multiplex import Multiplexer
-from gateway.routing.context import RoutingContext
-from gateway.routing.picker import Hints, Picker
-from gateway.routing.queue import WaitQueue
-from gateway.routing.queue_timeout import AdaptiveQueueTimeout
-from gateway.routing.replica import Replica
+from .balancers.multiplex import Multiplexer
+from .context import RoutingContext
+from .picker import Hints, Picker
+from .queue import WaitQueue
+from .queue_timeout import AdaptiveQueueTimeout
+from .replica import Endpoint, Replica
 
 _FIRST_EJECTION = 0.5
 _LONGEST_EJECTION = 8.0
@@ -26,6 +25,16 @@ class RejectReason(Enum):
     UNAVAILABLE = auto()
 
 
+class PoolConfig(NamedTuple):
+    """What the table says about a deployment."""
+
+    available: bool = True
+    max_queued: int = -1  # negative leaves it to the context
+    balance: str = "least-load"
+    reject_status: int | None = None  # how it wants a full queue answered
+    retry_after: float | None = None
+
+
 class Waiter(Protocol):
     arrival: int
     priority: int
@@ -34,26 +43,25 @@ class Waiter(Protocol):
     @property
     def request(self) -> Hints: ...
 
-    def assigned(self, replica: Replica, granted: bool) -> None: ...
+    def on_assigned(self, replica: Replica, granted: bool) -> None: ...
 
-    def dismissed(self, why: RejectReason) -> None: ...
+    def on_rejected(self, why: RejectReason) -> None: ...
 
 
 class Pool:
     def __init__(
-        self, app: str, name: str, site: RoutingContext, waiting_pools: set["Pool"]
+        self, app: str, name: str, context: RoutingContext, waiting_pools: set["Pool"]
     ) -> None:
         self.app = app
         self.name = name
-        self.record: Mapping[str, Any] = {}
-        self.available = True
+        self.config = PoolConfig()
         self.replicas: dict[str, Replica] = {}
         self.queue = WaitQueue[Waiter]()
-        self.patience = AdaptiveQueueTimeout(site.clock)
-        self._site = site
+        self.adaptive_timeout = AdaptiveQueueTimeout(context.clock)
+        self._context = context
         self._waiting_pools = waiting_pools
         self._chosen_balance: str | None = None
-        self._multiplexer = Multiplexer(site.clock)
+        self._multiplexer = Multiplexer(context.clock)
         self._picker: Picker | None = None
         self._arrivals = 0
         self._last_cold = float("-inf")
@@ -62,30 +70,30 @@ class Pool:
 
     def submit(self, waiter: Waiter) -> None:
         self._arrivals = waiter.arrival = self._arrivals + 1
-        waiter.submitted_at = self._site.clock()
+        waiter.submitted_at = self._context.clock()
         if self.queue.size:
-            # Refusing takes time too, so it is done now and not while a freed slot waits.
+            # Reject overdue waiters now, so that a slot that is freed later need not wait for it.
             self._find_next()
-        if not self.available:
-            waiter.dismissed(RejectReason.UNAVAILABLE)
+        if not self.config.available:
+            waiter.on_rejected(RejectReason.UNAVAILABLE)
         elif not self.queue.size and (replica := self._pick(waiter)):
             replica.inflight += 1
-            waiter.assigned(replica, False)
+            waiter.on_assigned(replica, False)
         elif self.queue.size < self.max_queued:
             self._enqueue(waiter)
         elif displaced := self.queue.displace_for(waiter):
             self._enqueue(waiter)
-            displaced.dismissed(RejectReason.QUEUE_FULL)
+            displaced.on_rejected(RejectReason.QUEUE_FULL)
         else:
-            waiter.dismissed(RejectReason.QUEUE_FULL)
+            waiter.on_rejected(RejectReason.QUEUE_FULL)
 
     def resubmit(self, waiter: Waiter) -> None:
         """Take back a waiter that a replica did not serve. It was admitted once, and stays so."""
-        if self.available:
+        if self.config.available:
             self._enqueue(waiter)
             self._dispatch()
         else:
-            waiter.dismissed(RejectReason.UNAVAILABLE)
+            waiter.on_rejected(RejectReason.UNAVAILABLE)
 
     def withdraw(self, waiter: Waiter) -> None:
         self.queue.remove(waiter)
@@ -96,20 +104,24 @@ class Pool:
             self._dispatch()
 
     def expire(self) -> None:
-        """Dismiss those that waited too long. Time spent waiting for a first replica is free."""
-        now = self._site.clock()
+        """Reject those that waited too long. Time spent waiting for a first replica is free."""
+        now = self._context.clock()
         if self._is_cold():
             self._last_cold = now
-        cutoff = now - self._site.queue_timeout
+        cutoff = now - self._context.queue_timeout
         if self._last_cold < cutoff:
             for waiter in [w for w in self.queue if w.submitted_at < cutoff]:
                 if self.queue.remove(waiter):
-                    waiter.dismissed(RejectReason.WAITED_TOO_LONG)
+                    waiter.on_rejected(RejectReason.WAITED_TOO_LONG)
 
     @property
     def max_queued(self) -> int:
-        own: int = self.record.get("max_queued", -1)
-        return self._site.max_queued if own < 0 else own
+        own = self.config.max_queued
+        return self._context.max_queued if own < 0 else own
+
+    @property
+    def balance(self) -> str:
+        return self._chosen_balance or self.config.balance
 
     # What replicas say
 
@@ -122,8 +134,8 @@ class Pool:
         used = replica.usable and self._find_next()
         if used:
             replica.inflight += 1
-            self.patience.started()
-            self.queue.pop().assigned(replica, True)
+            self.adaptive_timeout.started()
+            self.queue.pop().on_assigned(replica, True)
         if more_room or not used or not self.queue.size:
             replica.contended = False
             self._changed(replica)
@@ -148,24 +160,23 @@ class Pool:
 
     # What the table says
 
-    def update(self, record: Mapping[str, Any] | None) -> None:
-        self.record = record or {}
-        self.available = record is not None and record.get("available", True)
+    def configure(self, config: PoolConfig) -> None:
+        self.config = config
         self._picker = None
-        while not self.available and self.queue.size:
-            self.queue.pop().dismissed(RejectReason.UNAVAILABLE)
+        while not self.config.available and self.queue.size:
+            self.queue.pop().on_rejected(RejectReason.UNAVAILABLE)
 
     def set_balance(self, balance: str | None) -> None:
         self._chosen_balance = balance
         self._picker = None
 
-    def put_replica(self, replica_id: str, record: Mapping[str, Any]) -> None:
+    def put_replica(self, replica_id: str, endpoint: Endpoint) -> None:
         replica = self.replicas.get(replica_id)
         if replica is None:
-            replica = self.replicas[replica_id] = Replica(replica_id, record)
+            replica = self.replicas[replica_id] = Replica(replica_id, endpoint)
             self._picker = None
         else:
-            replica.update(record)
+            replica.update(endpoint)
         self._changed(replica)
 
     def drop_replica(self, replica_id: str) -> None:
@@ -176,30 +187,32 @@ class Pool:
 
     def _pick(self, waiter: Waiter) -> Replica | None:
         if self._picker is None:
-            balance = self._chosen_balance or self.record.get("balance", "least-load")
             replicas = list(self.replicas.values())
-            self._picker = Picker(replicas, balance, self._site, self._multiplexer)
+            self._picker = Picker(replicas, self.balance, self._context, self._multiplexer)
         return self._picker.pick(waiter.request)
 
     def _enqueue(self, waiter: Waiter) -> None:
         self.queue.add(waiter)
         self._waiting_pools.add(self)
         if self.queue.size == 1 and self._is_cold():
-            self._last_cold = self._site.clock()
-            self._site.on_cold_start()
+            self._last_cold = self._context.clock()
+            self._context.on_cold_start()
 
     def _dispatch(self) -> None:
         while self._find_next() and (replica := self._pick(self.queue.peek())):
             replica.inflight += 1
-            self.patience.started()
-            self.queue.pop().assigned(replica, False)
+            self.adaptive_timeout.started()
+            self.queue.pop().on_assigned(replica, False)
 
     def _find_next(self) -> bool:
-        """Dismiss those who would leave before their answer. Returns whether any waiter is left."""
-        while self.queue.size and self.patience.is_spent((first := self.queue.peek()).submitted_at):
+        """Reject those who would leave before their answer. Returns whether any waiter is left."""
+        while self.queue.size:
+            first = self.queue.peek()
+            if not self.adaptive_timeout.is_overdue(first.submitted_at):
+                return True
             self.queue.remove(first)
-            first.dismissed(RejectReason.WAITED_TOO_LONG)
-        return bool(self.queue.size)
+            first.on_rejected(RejectReason.WAITED_TOO_LONG)
+        return False
 
     def _changed(self, replica: Replica) -> None:
         replica.refresh()

@@ -1,7 +1,7 @@
 """The requests that wait for one deployment.
 
 Each priority is first in, first out, and higher ones leave first. No priority starves: one that
-has been passed over `_PATIENCE` times goes next, and each can always keep one place in the queue.
+has been passed over eight times goes next, and each can always keep one place in the queue.
 """
 
 from bisect import bisect_left, insort
@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-PRIORITIES = {"high": 0, "normal": 1, "low": 2}
-_PATIENCE = 8
+HIGH, NORMAL, LOW = range(3)
+PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+_MAX_PASSED_OVER = 8
 _arrival = attrgetter("arrival")
 
 
@@ -51,9 +52,9 @@ class WaitQueue(Generic[T]):
 
     def peek(self) -> T:
         high, normal, low = self._lines
-        if low and self._passed_over[2] >= _PATIENCE:
+        if low and self._passed_over[LOW] >= _MAX_PASSED_OVER:
             return low[0]
-        if normal and self._passed_over[1] >= _PATIENCE:
+        if normal and self._passed_over[NORMAL] >= _MAX_PASSED_OVER:
             return normal[0]
         return (high or normal or low)[0]
 

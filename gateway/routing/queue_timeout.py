@@ -17,7 +17,7 @@ _MEMORY_SECONDS = 2.0
 _LASTING_SECONDS = 1.0
 # Bounds on what impatient clients can cost patient ones.
 _SHORTEST_WAIT = 0.1
-_LONGEST_SPELL = 60.0
+_LONGEST_ALARM = 60.0
 
 
 class AdaptiveQueueTimeout:
@@ -28,12 +28,12 @@ class AdaptiveQueueTimeout:
         self._longest_wait = 0.0
         self._until = 0.0  # zero while there is no limit
 
-    def is_spent(self, submitted_at: float) -> bool:
+    def is_overdue(self, submitted_at: float) -> bool:
         """Whether the first in the queue should be refused."""
         if not self._until:
             return False
         now = self._clock()
-        if now > self._until or now > self._alarmed_at + _LONGEST_SPELL:
+        if now > self._until or now > self._alarmed_at + _LONGEST_ALARM:
             self._until = 0.0
         elif now - submitted_at > self._longest_wait:
             self._until = now + self._longest_wait + _MEMORY_SECONDS

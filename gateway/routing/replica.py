@@ -1,7 +1,17 @@
 """What one worker knows about one replica."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
+
+
+class Endpoint(NamedTuple):
+    """What the table says about a replica."""
+
+    host: str
+    port: int
+    capacity: int
+    node: str | None = None
+    zone: str | None = None
+    models: tuple[str, ...] = ()  # multiplexed
 
 
 class Replica:
@@ -23,7 +33,7 @@ class Replica:
         "zone",
     )
 
-    def __init__(self, replica_id: str, record: Mapping[str, Any]) -> None:
+    def __init__(self, replica_id: str, endpoint: Endpoint) -> None:
         self.id = replica_id
         self.inflight = 0  # slots that this worker holds
         self.others = 0  # slots that everyone else held, when the replica last said
@@ -33,15 +43,12 @@ class Replica:
         self.contended = False  # it refused us, and will grant a slot in turn
         self.stopping = False
         self.ejected = False
-        self.update(record)
+        self.update(endpoint)
 
-    def update(self, record: Mapping[str, Any]) -> None:
-        self.host: str = record["host"]
-        self.port: int = record["port"]
-        self.node: str | None = record.get("node")
-        self.zone: str | None = record.get("zone")
-        self.capacity: int = record["capacity"]
-        self.models = frozenset[str](record.get("models", ()))
+    def update(self, endpoint: Endpoint) -> None:
+        self.host, self.port, self.capacity = endpoint.host, endpoint.port, endpoint.capacity
+        self.node, self.zone = endpoint.node, endpoint.zone
+        self.models = frozenset(endpoint.models)
         self.refresh()
 
     def refresh(self) -> None:

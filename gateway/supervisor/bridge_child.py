@@ -3,11 +3,12 @@
 import dataclasses
 import importlib.util
 import socket
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from gateway import bridge
 from gateway.base.errors import UserError
 from gateway.config.settings import TOKEN_VARIABLES, ClusterSettings
+from gateway.control.child_messages import BridgeBootstrap, FromChild, Started
 from gateway.supervisor.child import Child
 
 # Enough for a local cluster to stop.
@@ -15,7 +16,7 @@ STOP_SECONDS = 20.0
 
 
 class BridgeChild(Child):
-    module = "gateway.bridge.main"
+    role = bridge
 
     def __init__(
         self,
@@ -38,15 +39,10 @@ class BridgeChild(Child):
         self._tokens = tokens
         self._taken_ports = taken_ports
 
-    def bootstrap(self) -> dict[str, Any]:
-        return {
-            "settings": dataclasses.asdict(self._settings),
-            "tokens": self._tokens,
-            "listener": self._sock.fileno(),
-            "taken_ports": self._taken_ports,
-        }
+    def bootstrap(self) -> BridgeBootstrap:
+        return BridgeBootstrap(self._settings, self._tokens, self._sock.fileno(), self._taken_ports)
 
-    def on_message(self, message: Mapping[str, Any]) -> None:
-        if message["type"] == "started" and not message["own_cluster"]:
+    def on_message(self, message: FromChild) -> None:
+        if isinstance(message, Started) and not message.own_cluster:
             # A successor waits for the cluster to come back, and must not undo later deploys.
             self._settings = dataclasses.replace(self._settings, deploy=None, cluster_timeout=0)

@@ -7,15 +7,24 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.request import Address
-from gateway.control import untyped as table_records
-from gateway.control.untyped import Records
-from gateway.proxy.table import Change
+from gateway.control import codec
+from gateway.control.bridge_messages import (
+    FromBridge,
+    FullTable,
+    Heartbeat,
+    Hello,
+    Subscribe,
+    TableChanges,
+    ToBridge,
+)
+from gateway.control.records import DeploymentKey
+from gateway.control.snapshot import Change, Snapshot, parse_changes
 from gateway.transport.upstream.link import dial_replica
 from gateway.wire.blocks import MAX_CONTROL_BLOCK
 from gateway.wire.channel import Channel
@@ -35,7 +44,7 @@ _STALE_SECONDS = 15.0
 _ORPHAN_SECONDS = 10.0
 
 
-class Name:
+class BridgeName:
     """A bridge's name. It is looked up again and again, because an upgrade moves it."""
 
     def __init__(self, host: str, port: int) -> None:
@@ -59,19 +68,19 @@ class Name:
             raise UserError(f"{self.host!r} is not a host name; correct --bridge.") from None
 
 
-class Session:
+class BridgeConnection:
     """One connection to one bridge, with that bridge's table."""
 
     def __init__(self, address: Address, channel: Channel, wake: Callable[[], None]) -> None:
         self.address = address
         self.channel = channel
-        self.records: Records = {}
+        self.table = Snapshot()
         self.secret: str | None = None
         self.heard_at = time.monotonic()
         self.contact_at = time.monotonic()
         self.has_table = asyncio.Event()
-        self.listener: Callable[[Mapping[str, Any]], None] | None = None
-        channel.start(self._on_message, wake)
+        self.on_message: Callable[[FromBridge], None] | None = None
+        channel.start(codec.Reader(FromBridge, self._on_message), wake)
 
     @property
     def alive(self) -> bool:
@@ -82,22 +91,24 @@ class Session:
         return self.alive and time.monotonic() - self.contact_at < _STALE_SECONDS
 
     @property
-    def cluster(self) -> Any:
-        return self.records["options", ""]["cluster"]
+    def cluster(self) -> str | None:
+        return self.table.options.cluster if self.table.options else None
 
-    def _on_message(self, message: Mapping[str, Any]) -> None:
+    def send(self, message: ToBridge) -> None:
+        self.channel.send(codec.encode(message))
+
+    def _on_message(self, message: FromBridge) -> None:
         self.heard_at = time.monotonic()
-        if message["type"] == "hello":
-            self.secret = message["secret"]
-        elif message["type"] in ("table", "changes"):
-            table_records.apply(self.records, message["changes"])
-            if message.get("contact_age") is not None:
-                self.contact_at = self.heard_at - message["contact_age"]
+        if isinstance(message, Hello):
+            self.secret = message.secret
+        if isinstance(message, FullTable | TableChanges):
+            message.changes = list(parse_changes(message.changes))
+            self.table.apply(message.changes)
             self.has_table.set()
-        elif message["type"] == "beat" and message["contact_age"] is not None:
-            self.contact_at = self.heard_at - message["contact_age"]
-        if self.listener is not None:
-            self.listener(message)
+        if isinstance(message, FullTable | Heartbeat) and message.contact_age is not None:
+            self.contact_at = self.heard_at - message.contact_age
+        if self.on_message is not None:
+            self.on_message(message)
 
 
 class BridgeClient:
@@ -114,57 +125,56 @@ class BridgeClient:
         gateway_id: str,
         require_tls: bool,
         on_changes: Callable[[Sequence[Change]], None],
-        on_shares: Callable[[Mapping[str, float]], None],
+        on_shares: Callable[[dict[str, float]], None],
     ) -> None:
-        self.session: Session | None = None
-        self._names = [Name(*bridge) for bridge in bridges]
+        self.connection: BridgeConnection | None = None
+        self._names = [BridgeName(*bridge) for bridge in bridges]
         self._stranded = True  # whether the last look found no healthy bridge
         self._tokens = tokens
         self._require_tls = require_tls
         self._on_changes = on_changes
         self._on_shares = on_shares
-        self._subscription: dict[str, Any] = {"type": "subscribe", "gateway": gateway_id}
-        self.subscribe(())
+        self._subscription = Subscribe(gateway_id, deployments=())
         self._wake = asyncio.Event()
         self._problems: dict[str, str] = {}
 
     @property
-    def records(self) -> Records:
-        return self.session.records if self.session else {}
+    def table(self) -> Snapshot:
+        return self.connection.table if self.connection else Snapshot()
 
-    def secrets(self, session: Session) -> Sequence[str]:
+    def secrets(self, connection: BridgeConnection) -> Sequence[str]:
         """What link keys are derived from."""
-        return [session.secret] if session.secret else self._tokens
+        return [connection.secret] if connection.secret else self._tokens
 
-    def subscribe(self, deployments: Sequence[tuple[str, str]]) -> None:
+    def subscribe(self, deployments: Sequence[DeploymentKey]) -> None:
         """Ask for these deployments in the table too, besides those that the bridge finds."""
-        self._subscription["deployments"] = deployments
+        self._subscription.deployments = deployments
         self.send(self._subscription)
 
-    def send(self, message: Mapping[str, Any]) -> None:
-        if self.session is not None and self.session.alive:
-            self.session.channel.send(message)
+    def send(self, message: ToBridge) -> None:
+        if self.connection is not None and self.connection.alive:
+            self.connection.send(message)
 
     async def run(self) -> None:
         try:
             while True:
                 self._wake.clear()
                 await self._look_for_better()
-                settled = self.session is not None and self.session.alive
+                settled = self.connection is not None and self.connection.alive
                 pause = _LOOK_AROUND_SECONDS if settled else _RETRY_SECONDS
                 timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
         finally:
-            if self.session is not None:
-                self.session.channel.close()
+            if self.connection is not None:
+                self.connection.channel.close()
 
     async def _look_for_better(self) -> None:
         leaders, *standbys = await asyncio.gather(*map(self._resolve, self._names))
         candidates = list(dict.fromkeys(itertools.chain(leaders, *standbys)))
         refusals = []
         for address in candidates:
-            current = self.session
+            current = self.connection
             if current and current.address == address and current.alive:
                 if current.healthy:
                     break
@@ -183,31 +193,33 @@ class BridgeClient:
                     unless_adopted.pop_all()
                     self._adopt(candidate)
                     break
-        self._stranded = self.session is None or not self.session.healthy
-        if self.session is None and refusals and len(refusals) == len(candidates):
+        self._stranded = self.connection is None or not self.connection.healthy
+        if self.connection is None and refusals and len(refusals) == len(candidates):
             raise UserError(refusals[0])
 
-    async def _resolve(self, name: Name) -> list[Address]:
+    async def _resolve(self, name: BridgeName) -> list[Address]:
         try:
             await name.look_up()
         except OSError as error:
             self._note(name.host, str(error))
         return name.addresses
 
-    async def _open(self, address: Address) -> Session:
+    async def _open(self, address: Address) -> BridgeConnection:
         keys = [bridge_key(token) for token in self._tokens or [""]]
         opening = dial(*address, keys, MAX_CONTROL_BLOCK, require_tls=self._require_tls)
-        session = Session(address, await asyncio.wait_for(opening, _DIAL_SECONDS), self._wake.set)
-        session.channel.send(self._subscription)
+        connection = BridgeConnection(
+            address, await asyncio.wait_for(opening, _DIAL_SECONDS), self._wake.set
+        )
+        connection.send(self._subscription)
         try:
-            await asyncio.wait_for(session.has_table.wait(), _TABLE_SECONDS)
+            await asyncio.wait_for(connection.has_table.wait(), _TABLE_SECONDS)
         except BaseException:
-            session.channel.close()
+            connection.channel.close()
             raise
-        return session
+        return connection
 
-    async def _is_better(self, candidate: Session, may_change_cluster: bool) -> bool:
-        current = self.session
+    async def _is_better(self, candidate: BridgeConnection, may_change_cluster: bool) -> bool:
+        current = self.connection
         if current is None:
             return True
         if current.alive and not candidate.healthy:
@@ -218,30 +230,28 @@ class BridgeClient:
             return False
         if not current.alive and time.monotonic() - current.heard_at > _ORPHAN_SECONDS:
             return True
-        servable = table_records.servable_apps(candidate.records)
-        kept = table_records.servable_apps(current.records) & {
-            name for kind, name in candidate.records if kind == "app"
-        }
+        servable = candidate.table.servable_apps()
+        kept = current.table.servable_apps() & candidate.table.apps.keys()
         return bool(servable) and kept <= servable and await self._reaches_replicas(candidate)
 
-    async def _reaches_replicas(self, candidate: Session) -> bool:
+    async def _reaches_replicas(self, candidate: BridgeConnection) -> bool:
         """Half of each deployment's will do, or one bad node would hold up an upgrade."""
-        replicas = table_records.of_kind(candidate.records, "replica")
+        replicas = candidate.table.replicas
         secrets = self.secrets(candidate)
         problems: dict[str, OSError] = {}
 
         async def try_host(host: str, replica_id: str) -> None:
-            port = replicas[replica_id]["port"]
+            port = replicas[replica_id].port
             try:
                 (await dial_replica(replica_id, host, port, secrets, self._require_tls)).close()
             except OSError as error:
                 problems[host] = error
 
-        one_per_host = {record["host"]: id for id, record in replicas.items()}
+        one_per_host = {record.host: id for id, record in replicas.items()}
         await asyncio.gather(*itertools.starmap(try_host, one_per_host.items()))
         margins = Counter[Any]()
         for record in replicas.values():
-            margins[record["deployment"]] += -1 if record["host"] in problems else 1
+            margins[record.deployment] += -1 if record.host in problems else 1
         if min(margins.values(), default=0) >= 0:
             return True
         host = min(problems)
@@ -249,25 +259,25 @@ class BridgeClient:
         self._note(addresses.join(*candidate.address), problem)
         return False
 
-    def _adopt(self, session: Session) -> None:
-        name = addresses.join(*session.address)
-        changes = table_records.difference(self.records, session.records)
-        if self.session is not None:
-            self.session.listener = None
-            self.session.channel.close()
-            whose = "" if session.cluster == self.session.cluster else ", in another cluster"
+    def _adopt(self, connection: BridgeConnection) -> None:
+        name = addresses.join(*connection.address)
+        changes = connection.table.changes_since(self.table)
+        if self.connection is not None:
+            self.connection.on_message = None
+            self.connection.channel.close()
+            whose = "" if connection.cluster == self.connection.cluster else ", in another cluster"
             logger.info("Now following the bridge at %s%s.", name, whose)
         self._problems.pop(name, None)
-        self.session = session
-        session.listener = self._on_message
+        self.connection = connection
+        connection.on_message = self._on_message
         self.send(self._subscription)
         self._on_changes(changes)
 
-    def _on_message(self, message: Mapping[str, Any]) -> None:
-        if message["type"] == "changes":
-            self._on_changes(message["changes"])
-        elif message["type"] == "beat":
-            self._on_shares(message["shares"])
+    def _on_message(self, message: FromBridge) -> None:
+        if isinstance(message, TableChanges):
+            self._on_changes(message.changes)
+        elif isinstance(message, Heartbeat):
+            self._on_shares(message.shares)
 
     def _note(self, name: str, problem: str) -> None:
         if self._problems.get(name) != problem:

@@ -8,12 +8,14 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from types import ModuleType
 
 import msgspec
 
 from gateway.base.errors import UserError
+from gateway.control.child_messages import FromChild, GaveUp, Started
+from gateway.control.codec import Reader
 from gateway.control.parent import Parent
 from gateway.wire.blocks import MAX_CONTROL_BLOCK
 from gateway.wire.channel import Channel
@@ -25,9 +27,9 @@ _STABLE_SECONDS = 30.0
 
 
 class Child:
-    """A subclass says what to run. Failing before the first "started" message is fatal."""
+    """A subclass says what to run. Failing before the first `Started` is fatal."""
 
-    module: ClassVar[str]
+    role: ModuleType  # the package whose `main.main` the child runs
 
     def __init__(self, name: str, descriptors: Sequence[int], hidden_variables: Sequence[str]):
         self.name = name
@@ -37,16 +39,16 @@ class Child:
         self._descriptors = descriptors
         self._environment = {k: v for k, v in os.environ.items() if k not in hidden_variables}
         self._process: asyncio.subprocess.Process | None = None
-        self._complaint: str | None = None
+        self._gave_up_because: str | None = None
         self._retiring = False
 
-    def bootstrap(self) -> Any:
+    def bootstrap(self) -> msgspec.Struct:
         raise NotImplementedError
 
     def on_spawn(self, channel: Channel) -> None:
         pass
 
-    def on_message(self, message: Mapping[str, Any]) -> None:
+    def on_message(self, message: FromChild) -> None:
         pass
 
     def on_exit(self) -> None:
@@ -60,7 +62,7 @@ class Child:
             if self._retiring:
                 return
             ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            problem = self._complaint or f"The {self.name} {ending}."
+            problem = self._gave_up_because or f"The {self.name} {ending}."
             if not self.started.is_set():
                 raise UserError(problem)
             if time.monotonic() - spawned_at > _STABLE_SECONDS:
@@ -86,7 +88,7 @@ class Child:
 
     async def _run_once(self) -> int:
         ours, theirs = socket.socketpair()
-        self._complaint = None
+        self._gave_up_because = None
         with theirs:
             descriptors = [theirs.fileno(), *self._descriptors]
             parent = Parent(os.getpid(), theirs.fileno(), descriptors, self.bootstrap())
@@ -107,13 +109,13 @@ class Child:
             lambda: Channel(MAX_CONTROL_BLOCK), sock=ours
         )
         closed = asyncio.Event()
-        channel.start(self._on_frame, closed.set)
+        channel.start(Reader(FromChild, self._on_message), closed.set)
         self.channel = channel
         self.on_spawn(channel)
         code = await process.wait()
         self.kill()
         self._process = None
-        # Its last words may still be unread.
+        # A `GaveUp` may still be unread.
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(closed.wait(), 1)
         channel.abort()
@@ -123,14 +125,15 @@ class Child:
 
     def _program(self) -> str:
         # With `-m`, a gateway.py or random.py in the working directory would hide the real one.
-        return f"import sys; sys.path[0] = {sys.path[0]!r}; from {self.module} import main; main()"
+        module = f"{self.role.__name__}.main"
+        return f"import sys; sys.path[0] = {sys.path[0]!r}; from {module} import main; main()"
 
-    def _on_frame(self, message: Mapping[str, Any]) -> None:
-        if message["type"] == "gave up":
-            self._complaint = message["message"]
+    def _on_message(self, message: FromChild) -> None:
+        if isinstance(message, GaveUp):
+            self._gave_up_because = message.message
             return
         self.on_message(message)
-        if message["type"] == "started":
+        if isinstance(message, Started):
             self.started.set()
 
     def kill(self) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from gateway.base import addresses
 from gateway.config.schema import Config
-from gateway.control.untyped import Records, of_kind
+from gateway.control.snapshot import Snapshot
 from gateway.llm.catalog import problems
 
 
-def warnings(config: Config, records: Records, fallbacks: Mapping[str, str]) -> list[str]:
-    options = records.get(("options", ""))
+def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> list[str]:
+    options = table.options
     if options is None:
         return []
-    apps = of_kind(records, "app")
+    apps = table.apps
     found = [
         f"{name} goes through Serve's proxy, because {why}." for name, why in fallbacks.items()
     ]
@@ -23,13 +23,13 @@ def warnings(config: Config, records: Records, fallbacks: Mapping[str, str]) -> 
         found.append(
             f"The configuration names {name}, but the cluster has no such application{hint}"
         )
-    proxy = options["proxy"]
-    if config.keys and proxy["nodes"]:
-        address = addresses.join(proxy["host"], proxy["http_port"])
+    proxy = options.proxy
+    if config.keys and proxy.nodes:
+        address = addresses.join(proxy.host, proxy.http_port)
         found.append(
             f"Serve's own proxy still listens on {address} "
             "and checks no key; firewall it, or set proxy_location: Disabled."
         )
-    if error := options["grpc"].get("error"):
+    if error := options.grpc.error:
         found.append(f"gRPC is unavailable, because {error}.")
-    return found + problems(config, records)
+    return found + problems(config, table)

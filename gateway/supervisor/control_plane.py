@@ -10,8 +10,7 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from gateway.admin.overview import Overview
 from gateway.admin.server import Admin
@@ -19,17 +18,17 @@ from gateway.base import addresses
 from gateway.config.load import to_plain
 from gateway.config.settings import Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
-from gateway.control import untyped as records
-from gateway.filters.keys import limit_names
+from gateway.control import child_messages as control
+from gateway.control.bridge_messages import Load
+from gateway.control.records import ClusterOptions, DeploymentKey
+from gateway.control.snapshot import REPLICA, Change
 from gateway.proxy.route import fallback_reason
-from gateway.proxy.table import Change
 from gateway.supervisor import config_warnings
 from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
 from gateway.supervisor.bridge_client import BridgeClient
 
 logger = logging.getLogger(__name__)
 
-Message = Mapping[str, Any]
 
 _LOAD_SECONDS = 0.5
 _STATE_SECONDS = 1.0
@@ -37,10 +36,10 @@ _DEMAND_MEMORY = 0.5  # how much of the demand so far counts in the next report
 
 
 @dataclasses.dataclass
-class _Member:
-    send: Callable[[Message], None]
-    queued: Sequence[Any] = ()
-    state: Message | None = None
+class _Worker:
+    send: Callable[[control.ToWorker], None]
+    queued: Sequence[tuple[DeploymentKey, int]] = ()
+    state: control.WorkerState | None = None
     answered: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
 
 
@@ -52,10 +51,10 @@ class ControlPlane:
         self.draining = False
         self.worker_restarts: Callable[[], int] = lambda: 0
         self.admin = Admin(self.is_ready, self.overview)
-        self._members: dict[int, _Member] = {}
+        self._workers: dict[int, _Worker] = {}
         self._serving: set[int] = set()
-        self._slots: dict[str, int] = {}
-        self._shares: Mapping[str, float] = {}
+        self._buckets: dict[str, int] = {}
+        self._shares: dict[str, float] = {}
         self._asked = Counter[str]()
         self._demand: dict[str, float] = {}
         self._warnings: list[str] = []
@@ -101,64 +100,64 @@ class ControlPlane:
     def is_ready(self) -> bool:
         return self.servable.is_set() and bool(self._serving) and not self.draining
 
-    def attach(self, worker: int, send: Callable[[Message], None]) -> None:
+    def attach(self, number: int, send: Callable[[control.ToWorker], None]) -> None:
         """A new worker gets the last table, even while no bridge is up."""
-        self._members[worker] = _Member(send)
+        self._workers[number] = _Worker(send)
         send(self._config_message())
-        send({"type": "shares", "shares": self._shares})
-        if self.bridge.session is not None:
-            send(self._table_message(records.difference({}, self.bridge.records)))
-        send({"type": "serve"})
+        send(control.Shares(self._shares))
+        if self.bridge.connection is not None:
+            send(self._table_message(self.bridge.table.changes_since()))
+        send(control.StartServing())
         if self.draining:
-            send({"type": "drain"})
+            send(control.Drain())
 
-    def detach(self, worker: int) -> None:
-        del self._members[worker]
-        self._serving.discard(worker)
+    def detach(self, number: int) -> None:
+        del self._workers[number]
+        self._serving.discard(number)
 
-    def broadcast(self, message: Message) -> None:
-        for member in self._members.values():
-            member.send(message)
+    def broadcast(self, message: control.ToWorker) -> None:
+        for worker in self._workers.values():
+            worker.send(message)
 
     def drain(self) -> None:
         self.draining = True
-        self.broadcast({"type": "drain"})
+        self.broadcast(control.Drain())
 
-    def on_message(self, worker: int, message: Message) -> None:
-        member = self._members[worker]
-        if message["type"] == "started":
-            self._serving.add(worker)
-        elif message["type"] == "report":
-            member.queued = message["queued"]
-            self._asked.update(message["demand"])
-            self.admin.add_report(worker, message["measured"])
-            if message["urgent"]:
+    def on_message(self, number: int, message: control.FromChild) -> None:
+        worker = self._workers[number]
+        if isinstance(message, control.Started):
+            self._serving.add(number)
+        elif isinstance(message, control.Report):
+            worker.queued = message.queued
+            self._asked.update(message.demand)
+            self.admin.add_report(message.measured)
+            if message.urgent:
                 self._send_load()
-        elif message["type"] == "state":
-            member.state = message["state"]
-            member.answered.set()
+        elif isinstance(message, control.WorkerState):
+            worker.state = message
+            worker.answered.set()
 
     async def overview(self) -> Overview:
-        members = [self._members[worker] for worker in sorted(self._serving)]
-        for member in members:
-            member.answered.clear()
-            member.send({"type": "describe"})
+        workers = [self._workers[number] for number in sorted(self._serving)]
+        for worker in workers:
+            worker.answered.clear()
+            worker.send(control.Describe())
         # A worker that is too busy to answer is shown as it last was.
         with contextlib.suppress(asyncio.TimeoutError):
-            answers = asyncio.gather(*(member.answered.wait() for member in members))
+            answers = asyncio.gather(*(worker.answered.wait() for worker in workers))
             await asyncio.wait_for(answers, _STATE_SECONDS)
-        session = self.bridge.session
+        connection = self.bridge.connection
         return Overview(
             gateway_id=self.id,
             ready=self.is_ready(),
             draining=self.draining,
-            bridge=addresses.join(*session.address) if session and session.alive else None,
-            contact_age=time.monotonic() - session.contact_at if session else None,
-            records=self.bridge.records,
+            bridge=addresses.join(*connection.address) if connection and connection.alive else None,
+            contact_age=time.monotonic() - connection.contact_at if connection else None,
+            table=self.bridge.table,
             fallbacks=self._fallbacks(),
             warnings=[*filter(None, [self.config.problem]), *self._warnings],
             worker_restarts=self.worker_restarts(),
-            workers=[member.state for member in members if member.state is not None],
+            workers=[worker.state for worker in workers if worker.state is not None],
         )
 
     async def _follow_bridge(self) -> None:
@@ -169,10 +168,14 @@ class ControlPlane:
     def _on_config(self) -> None:
         config = self.config.config
         # A key keeps its place in shared memory, so that a reload does not refill its bucket.
-        kept = {key.name: self._slots[key.name] for key in config.keys if key.name in self._slots}
+        kept = {
+            key.name: self._buckets[key.name] for key in config.keys if key.name in self._buckets
+        }
         taken = set(kept.values())
-        free = (slot for slot in itertools.count() if slot not in taken)
-        self._slots = {k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys}
+        free = (place for place in itertools.count() if place not in taken)
+        self._buckets = {
+            k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys
+        }
         self.broadcast(self._config_message())
         self.bridge.subscribe(
             [
@@ -185,47 +188,46 @@ class ControlPlane:
         self._review()
 
     def _on_changes(self, changes: Sequence[Change]) -> None:
-        if not self.servable.is_set() and records.servable_apps(self.bridge.records):
+        if not self.servable.is_set() and self.bridge.table.servable_apps():
             self.servable.set()
         self.broadcast(self._table_message(changes))
-        if any(kind != "replica" for kind, _, _ in changes):
+        if any(change.kind != REPLICA for change in changes):
             self._review()
 
-    def _on_shares(self, shares: Mapping[str, float]) -> None:
+    def _on_shares(self, shares: dict[str, float]) -> None:
         if shares != self._shares:
             self._shares = shares
-            self.broadcast({"type": "shares", "shares": shares})
+            self.broadcast(control.Shares(shares))
 
-    def _config_message(self) -> Message:
-        return {"type": "config", "config": to_plain(self.config.config), "slots": self._slots}
+    def _config_message(self) -> control.ConfigUpdate:
+        return control.ConfigUpdate(to_plain(self.config.config), self._buckets)
 
-    def _table_message(self, changes: Sequence[Change]) -> Message:
-        session = self.bridge.session
-        assert session is not None
-        return {
-            "type": "table",
-            "changes": changes,
-            "ready": self.servable.is_set(),
-            "secrets": self.bridge.secrets(session),
-            "encrypt": self._encrypt,
-            "own_bridge": self._own_bridge is not None,
-            "bridge_is_local": addresses.is_loopback(session.address[0]),
-        }
+    def _table_message(self, changes: Sequence[Change]) -> control.TableUpdate:
+        connection = self.bridge.connection
+        assert connection is not None
+        return control.TableUpdate(
+            changes,
+            ready=self.servable.is_set(),
+            secrets=self.bridge.secrets(connection),
+            encrypt=self._encrypt,
+            own_bridge=self._own_bridge is not None,
+            bridge_is_local=addresses.is_loopback(connection.address[0]),
+        )
 
     def _fallbacks(self) -> dict[str, str]:
-        table = self.bridge.records
-        options = table.get(("options", ""), {})
+        table = self.bridge.table
+        options = table.options or ClusterOptions()
         reasons = {
             name: fallback_reason(name, app, options, self.config.config)
-            for name, app in records.of_kind(table, "app").items()
+            for name, app in table.apps.items()
         }
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _review(self) -> None:
-        options = self.bridge.records.get(("options", ""), {})
-        self.config.cluster_certificates = options.get("tls_files") or ()
+        options = self.bridge.table.options or ClusterOptions()
+        self.config.cluster_certificates = options.tls_files or ()
         warnings = config_warnings.warnings(
-            self.config.config, self.bridge.records, self._fallbacks()
+            self.config.config, self.bridge.table, self._fallbacks()
         )
         for warning in warnings:
             if warning not in self._warnings:
@@ -235,7 +237,7 @@ class ControlPlane:
     async def _report_load(self) -> None:
         while True:
             await asyncio.sleep(_LOAD_SECONDS)
-            names = (name for key in self.config.config.keys for name in limit_names(key))
+            names = (name for key in self.config.config.keys for name in key.limit_names())
             self._demand = {
                 name: round(_DEMAND_MEMORY * self._demand.get(name, 0) + self._asked[name], 3)
                 for name in names
@@ -245,6 +247,6 @@ class ControlPlane:
 
     def _send_load(self) -> None:
         queued = Counter[tuple[str, str]]()
-        for member in self._members.values():
-            queued.update(dict(member.queued))
-        self.bridge.send({"type": "load", "queued": list(queued.items()), "demand": self._demand})
+        for worker in self._workers.values():
+            queued.update(dict(worker.queued))
+        self.bridge.send(Load(list(queued.items()), self._demand))

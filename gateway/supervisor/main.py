@@ -6,11 +6,12 @@ import logging
 import signal
 import socket
 import tempfile
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from typing import Any
 
 import click
 
+import gateway.worker
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.rates import BUCKETS_SIZE
@@ -20,7 +21,8 @@ from gateway.config.settings import (
     Settings,
     tokens_from_environment,
 )
-from gateway.control import untyped as records
+from gateway.control import codec
+from gateway.control.child_messages import FromChild, Started, Stop, WorkerBootstrap
 from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
 from gateway.supervisor.child import Child
 from gateway.supervisor.control_plane import ControlPlane
@@ -33,33 +35,35 @@ _EXIT_SECONDS = 5.0
 
 
 class WorkerChild(Child):
-    module = "gateway.worker.main"
+    role = gateway.worker
 
-    def __init__(self, number: int, coordinator: ControlPlane, orders: dict[str, Any]) -> None:
+    def __init__(
+        self, number: int, control_plane: ControlPlane, bootstrap: WorkerBootstrap
+    ) -> None:
         super().__init__(
-            f"worker {number}", [orders["listener"], orders["buckets"]], TOKEN_VARIABLES
+            f"worker {number}", [bootstrap.listener, bootstrap.buckets], TOKEN_VARIABLES
         )
         self._environment.setdefault("GRPC_VERBOSITY", "ERROR")
         # Otherwise glibc returns each large body's pages to the kernel, and faults them in again.
         self._environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
         self._environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(16 * 2**20))
         self._number = number
-        self._coordinator = coordinator
-        self._orders = orders
+        self._control_plane = control_plane
+        self._bootstrap = bootstrap
 
-    def bootstrap(self) -> dict[str, Any]:
-        return self._orders
+    def bootstrap(self) -> WorkerBootstrap:
+        return self._bootstrap
 
     def on_spawn(self, channel: Channel) -> None:
-        self._coordinator.attach(self._number, channel.send)
+        self._control_plane.attach(self._number, codec.sender(channel))
 
-    def on_message(self, message: Mapping[str, Any]) -> None:
-        if message["type"] == "started" and self._number == 0 and not self.restarts:
-            logger.info("The HTTP engine is %s.", message["engine"])
-        self._coordinator.on_message(self._number, message)
+    def on_message(self, message: FromChild) -> None:
+        if isinstance(message, Started) and self._number == 0 and not self.restarts:
+            logger.info("The HTTP engine is %s.", message.engine)
+        self._control_plane.on_message(self._number, message)
 
     def on_exit(self) -> None:
-        self._coordinator.detach(self._number)
+        self._control_plane.detach(self._number)
 
 
 class Signals:
@@ -95,67 +99,69 @@ async def run_gateway(settings: Settings) -> None:
     settings = dataclasses.replace(
         settings, port=_port(http), grpc_port=grpc_port, admin_port=_port(admin)
     )
-    coordinator = ControlPlane(settings, (settings.port, grpc_port, settings.admin_port))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, coordinator.config.reload)
+    control_plane = ControlPlane(settings, (settings.port, grpc_port, settings.admin_port))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, control_plane.config.reload)
 
     with tempfile.TemporaryFile() as buckets:
         buckets.truncate(BUCKETS_SIZE)
-        orders = {
-            "settings": {k: v for k, v in vars(settings).items() if k != "cluster"},
-            "listener": http.fileno(),
-            "buckets": buckets.fileno(),
-            "grpc_address": addresses.join(settings.host, grpc_port),
-            "tls": bool(coordinator.config.config.tls),
-        }
-        workers = [WorkerChild(number, coordinator, orders) for number in range(settings.workers)]
-        coordinator.worker_restarts = lambda: sum(worker.restarts for worker in workers)
-        await coordinator.admin.start(admin)
-        coordinating = asyncio.create_task(coordinator.run())
+        bootstrap = WorkerBootstrap(
+            settings,
+            listener=http.fileno(),
+            buckets=buckets.fileno(),
+            grpc_address=addresses.join(settings.host, grpc_port),
+            tls=bool(control_plane.config.config.tls),
+        )
+        workers = [
+            WorkerChild(number, control_plane, bootstrap) for number in range(settings.workers)
+        ]
+        control_plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
+        await control_plane.admin.start(admin)
+        controlling = asyncio.create_task(control_plane.run())
         working = [asyncio.create_task(worker.keep_running()) for worker in workers]
-        announcing = asyncio.create_task(_announce(settings, coordinator, workers))
+        announcing = asyncio.create_task(_announce(settings, control_plane, workers))
         try:
-            await _first_of(signals.first, coordinating, *working)
-            draining = asyncio.create_task(_drain(settings, coordinator, workers, http, signals))
+            await _first_of(signals.first, controlling, *working)
+            draining = asyncio.create_task(_drain(settings, control_plane, workers, http, signals))
             await _first_of(draining, signals.second)
             draining.cancel()
         finally:
             await asyncio.gather(*(worker.retire(0) for worker in workers))
-            for task in (announcing, coordinating, *working):
+            for task in (announcing, controlling, *working):
                 task.cancel()
-            signals.second.add_done_callback(lambda _: coordinator.kill_bridge())
-            await asyncio.gather(coordinating, *working, return_exceptions=True)
-            await coordinator.admin.stop()
+            signals.second.add_done_callback(lambda _: control_plane.kill_bridge())
+            await asyncio.gather(controlling, *working, return_exceptions=True)
+            await control_plane.admin.stop()
 
 
 async def _drain(
     settings: Settings,
-    coordinator: ControlPlane,
+    control_plane: ControlPlane,
     workers: list[WorkerChild],
     http: socket.socket,
     signals: Signals,
 ) -> None:
-    was_ready = coordinator.servable.is_set()
-    coordinator.drain()
+    was_ready = control_plane.servable.is_set()
+    control_plane.drain()
     if signals.first.result() == signal.SIGTERM and was_ready:
         logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
         await asyncio.sleep(settings.drain_delay)
     logger.info("Stopping; open requests have %g s.", settings.drain_timeout)
     http.close()
-    coordinator.broadcast({"type": "stop"})
+    control_plane.broadcast(Stop())
     await asyncio.gather(*(w.retire(settings.drain_timeout + _EXIT_SECONDS) for w in workers))
 
 
 async def _announce(
-    settings: Settings, coordinator: ControlPlane, workers: list[WorkerChild]
+    settings: Settings, control_plane: ControlPlane, workers: list[WorkerChild]
 ) -> None:
     for worker in workers:
         await worker.started.wait()
-    await coordinator.servable.wait()
+    await control_plane.servable.wait()
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
-    scheme = "https" if coordinator.config.config.tls else "http"
+    scheme = "https" if control_plane.config.config.tls else "http"
     url = f"{scheme}://{addresses.join(host, settings.port)}"
-    apps = records.of_kind(coordinator.bridge.records, "app").values()
-    route = min((app["route"] for app in apps), default="/-/routes")
+    apps = control_plane.bridge.table.apps.values()
+    route = min((app.route for app in apps), default="/-/routes")
     click.echo(
         f"HTTP    {url}\n"
         f"gRPC    {addresses.join(host, settings.grpc_port)}\n"

@@ -1,1 +1,1 @@
-"""Metrics, logs, traces and the status page."""
+"""What a worker measures: the recorder, the metrics' names, the access log and spans."""

@@ -37,7 +37,7 @@ class AccessLog:
         self._writer.start()
 
     def add(self, request: Request, seconds: float, failure: Failure | None) -> None:
-        if request.route and not request.app:
+        if request.info.route and not request.info.app:
             return  # /-/healthz or /-/routes
         self._lines.append(self._format(_fields(request, seconds, failure)))
         if len(self._lines) >= _LINES_PER_BATCH:
@@ -103,27 +103,27 @@ def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[s
         "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         "method": printable(method, 32),
         "path": printable(path, 512),
-        "status": request.outcome,
+        "status": request.info.outcome,
         "ms": round(seconds * 1000, 2),
     }
     trace = _TRACEPARENT.match(request.header(b"traceparent") or b"")
     texts = {
-        "application": request.app,
-        "route": request.route,
-        "replica": request.replica_id,
+        "application": request.info.app,
+        "route": request.info.route,
+        "replica": request.info.replica_id,
         "request_id": request.id,
         "client": addresses.join(*request.client) if request.client else "",
-        "key": request.key_name,
+        "key": request.caller.name if request.caller else "",
         "model_id": request.model_id,
         "trace_id": trace[1].decode() if trace else "",
         "reason": failure.reason.name.lower() if failure else "",
     }
     fields |= {name: printable(text, 128) for name, text in texts.items() if text}
-    if request.replica_id:
-        fields["queue_ms"] = round(request.queue_seconds * 1000, 2)
-    if request.replica_seconds is not None:
-        fields["replica_ms"] = round(request.replica_seconds * 1000, 2)
-    for name, value in (request.facts or {}).items():
+    if request.info.replica_id:
+        fields["queue_ms"] = round(request.info.queue_seconds * 1000, 2)
+    if request.info.replica_seconds is not None:
+        fields["replica_ms"] = round(request.info.replica_seconds * 1000, 2)
+    for name, value in (request.info.log_fields or {}).items():
         if value is not None:
             plain = value if isinstance(value, int | float) else printable(str(value), 128)
             fields.setdefault(name, plain)

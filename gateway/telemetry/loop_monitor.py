@@ -15,7 +15,7 @@ class LoopMonitor:
         self._probing = False
         self._readings = deque([_read_clocks()])
 
-    def take(self) -> None:
+    def sample(self) -> None:
         """Called on the loop, a few times a second."""
         readings = self._readings
         readings.append(_read_clocks())

@@ -48,13 +48,7 @@ METRICS: dict[str, Metric] = {
     "routed": Metric(
         "ray_serve_num_router_requests_total",
         "Requests that reached a replica over the link.",
-        (
-            "application",
-            "deployment",
-            "route",
-            "handle",
-            "actor_id",
-        ),  # `Snapshot` adds the last two
+        ("application", "deployment", "route", "handle", "actor_id"),  # /metrics adds the last two
     ),
     "total": Metric("gateway_request_seconds", "A request's whole time.", _APP, _SECONDS),
     "queue": Metric("gateway_queue_wait_seconds", "The wait for a replica.", _APP, _SECONDS),

@@ -13,6 +13,11 @@ def method_label(protocol: str, method: str) -> str:
     return method if protocol == GRPC or method in _METHODS else "other"
 
 
+def close_label(code: int) -> str:
+    """For a WebSocket that its client closed. A client's own codes would be unbounded."""
+    return str(int(code)) if code < 3000 else "other"
+
+
 def is_error(protocol: str, outcome: str) -> bool:
     if protocol == GRPC:
         return outcome != "OK"

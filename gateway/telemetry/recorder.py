@@ -6,8 +6,9 @@ from time import monotonic
 from typing import Any, Protocol
 
 from gateway.base.errors import Failure
-from gateway.base.request import GRPC, HTTP, WEBSOCKET, Header, Request
+from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.settings import Settings
+from gateway.control.child_messages import Measurements
 from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.loop_monitor import LoopMonitor
 from gateway.telemetry.metric import Labels, fold
@@ -28,14 +29,13 @@ class Tracer(Protocol):
 class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.ongoing = {HTTP: 0, WEBSOCKET: 0, GRPC: 0}
-        self.server_timing = settings.server_timing
         self.tracer: Tracer | None = None
         if settings.trace:
             # Imported late: the libraries are optional, and large.
             from gateway.telemetry.tracing import SpanExporter
 
             self.tracer = SpanExporter()
-        self.pulse = LoopMonitor(lambda lag: self.observe("loop_lag", (), lag))
+        self.loop_monitor = LoopMonitor(lambda lag: self.observe("loop_lag", (), lag))
         self._log = None if settings.access_log == "off" else AccessLog(settings.access_log)
         self._counts: defaultdict[tuple[str, Labels], float] = defaultdict(int)
         self._values: defaultdict[tuple[str, Labels], list[float]] = defaultdict(list)
@@ -44,18 +44,12 @@ class Recorder:
 
     def finished(self, request: Request, seconds: float, failure: Failure | None) -> None:
         """Called exactly once for every request."""
-        protocol = request.protocol
+        protocol, info = request.protocol, request.info
         self.ongoing[protocol] -= 1
-        self._timings[
-            protocol,
-            request.app,
-            request.deployment,
-            request.route,
-            request.method,
-            request.outcome,
-        ].extend((seconds, request.queue_seconds, request.replica_seconds, monotonic()))
+        key = (protocol, info.app, info.deployment, info.route, request.method, info.outcome)
+        self._timings[key].extend((seconds, info.queue_seconds, info.replica_seconds, monotonic()))
         if failure is not None:
-            self._counts["refusals", (request.app, failure.reason.name.lower())] += 1
+            self._counts["refusals", (request.info.app, failure.reason.name.lower())] += 1
         if self._log is not None:
             self._log.add(request, seconds, failure)
 
@@ -67,26 +61,15 @@ class Recorder:
         self._counts["refusals", ("", failure.reason.name.lower())] += 1
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
-        """`name` is a key of `catalog.METRICS`. No label may be text that a client chose."""
+        """`name` is a key of `METRICS`. No label may be text that a client chose."""
         self._counts[name, labels] += amount
 
     def observe(self, name: str, labels: Labels, value: float) -> None:
         self._values[name, labels].append(value)
 
-    def timing_header(self, request: Request, seconds: float) -> Header:
-        """For the time up to the response's head, when a stream's replica is still at work."""
-        queue, replica = request.queue_seconds, request.replica_seconds
-        parts = {"total": seconds}
-        if request.replica_id:
-            parts["queue"] = queue
-        if replica is not None:
-            parts |= {"replica": replica, "gateway": max(0, seconds - queue - replica)}
-        text = ", ".join(f"{name};dur={value * 1000:.2f}" for name, value in parts.items())
-        return b"server-timing", text.encode()
-
-    def take_report(self) -> dict[str, Any]:
-        """Plain data on what happened since the last call. Called twice a second."""
-        self.pulse.take()
+    def take_report(self) -> Measurements:
+        """What happened since the last call. Called twice a second."""
+        self.loop_monitor.sample()
         if self._log is not None and (dropped := self._log.flush()):
             self.count("log_dropped", (), dropped)
         errors = Counter[str]()
@@ -101,15 +84,15 @@ class Recorder:
                 self._add_phases(key, timings)
                 last = timings[-4 * _INTERVALS_PER_REPORT :]
                 intervals[app] += zip(last[3::4], last[::4], strict=True)
-        report = {
-            "counts": [(*key, amount) for key, amount in self._counts.items()],
-            "histograms": [
+        report = Measurements(
+            counts=[(*key, amount) for key, amount in self._counts.items()],
+            histograms=[
                 (name, labels, *fold(values, METRICS[name].buckets))
                 for (name, labels), values in self._values.items()
             ],
-            "errors": dict(errors),
-            "intervals": {app: sorted(i)[-_INTERVALS_PER_REPORT:] for app, i in intervals.items()},
-        }
+            errors=dict(errors),
+            intervals={app: sorted(i)[-_INTERVALS_PER_REPORT:] for app, i in intervals.items()},
+        )
         self._timings.clear()
         self._counts.clear()
         self._values.clear()

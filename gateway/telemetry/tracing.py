@@ -53,26 +53,26 @@ class SpanExporter:
 def _name(request: Request) -> str:
     if request.protocol == GRPC:
         return request.method.removeprefix("/")
-    return f"{method_label(request.protocol, request.method)} {request.route}"
+    return f"{method_label(request.protocol, request.method)} {request.info.route}"
 
 
 def _end(span: trace.Span, request: Request) -> None:
     if span.is_recording():
-        outcome = request.outcome
+        outcome = request.info.outcome
         if request.protocol == GRPC:
             span.set_attributes({"rpc.system": "grpc", "rpc.response.status_code": outcome})
         else:
             span.set_attribute("http.request.method", printable(request.method, 32))
-            span.set_attribute("http.route", request.route)
+            span.set_attribute("http.route", request.info.route)
             if len(outcome) == 3:
                 span.set_attribute("http.response.status_code", int(outcome))
-        span.set_attribute("gateway.application", request.app)
+        span.set_attribute("gateway.application", request.info.app)
         span.set_attribute("gateway.request_id", printable(request.id, 128))
-        if request.replica_id:
-            span.set_attribute("gateway.replica", request.replica_id)
-            span.set_attribute("gateway.queue_ms", request.queue_seconds * 1000)
-        if request.replica_seconds is not None:
-            span.set_attribute("gateway.replica_ms", request.replica_seconds * 1000)
+        if request.info.replica_id:
+            span.set_attribute("gateway.replica", request.info.replica_id)
+            span.set_attribute("gateway.queue_ms", request.info.queue_seconds * 1000)
+        if request.info.replica_seconds is not None:
+            span.set_attribute("gateway.replica_ms", request.info.replica_seconds * 1000)
         if outcome.startswith("5") or outcome in _GRPC_FAULTS:
             span.set_status(trace.StatusCode.ERROR)
     span.end()

@@ -11,7 +11,7 @@ class BufferAccount:
     queued_bytes: int = 0
     response_bytes: int = 0
 
-    def welcomes_more(self, buffered: int) -> bool:
+    def has_room(self, buffered: int) -> bool:
         """Whether a response that has `buffered` bytes waiting for its client may run on."""
         # Half is kept for what replicas have already been allowed to send.
         return (

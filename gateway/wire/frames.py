@@ -158,7 +158,3 @@ def decode_head(array: Sequence[Any]) -> RequestHead:
     if len(array) < _HEAD_FIELDS:
         raise ProtocolError("a request's head is cut short")
     return build(RequestHead, array[:_HEAD_FIELDS])
-
-
-OPEN, DATA, CANCEL, WANT, RETURN, CREDIT, REPLY, REFUSED, GRANT, STOPPING, VITALS = range(1, 12)
-HEAD_FIELDS = 15

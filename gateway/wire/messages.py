@@ -1,19 +1,30 @@
 """Messages inside a stream's bytes, for WebSockets and gRPC.
 
-A record is a type, a length and a payload. The link sees only bytes, so it cuts and joins
+A message is a type, a length and a payload. The link sees only bytes, so it cuts and joins
 messages of any size under the same flow control as an HTTP body.
 """
 
 import struct
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import msgpack
 
 BINARY: Final = 0
 TEXT: Final = 1
 CLOSE: Final = 2  # a WebSocket's close code and reason
-STATUS: Final = 3  # msgpack: a gRPC call's code name, details and trailers
+STATUS: Final = 3  # a `Status`, in msgpack
 COMPRESSION: Final = 4  # one byte: the gRPC algorithm; it counts only before the first message
 
 _START = struct.Struct(">BI")
+
+
+class Status(NamedTuple):
+    """The end of a gRPC call."""
+
+    code: str  # its name
+    details: str
+    trailers: Sequence[tuple[str, str | bytes]]
 
 
 def encode(kind: int, payload: bytes) -> bytes:
@@ -26,6 +37,10 @@ def encode_close(code: int, reason: str = "") -> bytes:
 
 def decode_close(payload: bytes) -> tuple[int, str]:
     return int.from_bytes(payload[:2], "big"), payload[2:].decode()
+
+
+def decode_status(payload: bytes) -> Status:
+    return Status(*msgpack.unpackb(payload, use_list=False)[:3])
 
 
 class MessageDecoder:
@@ -42,7 +57,7 @@ class MessageDecoder:
             data = b"".join(self._parts)
             self._parts.clear()
 
-        records = []
+        messages = []
         position, end = 0, len(data)
         while position < end:
             kind, size = _START.unpack_from(data, position) if end - position >= 5 else (0, 0)
@@ -51,6 +66,6 @@ class MessageDecoder:
                 self._parts.append(data[position:])
                 self._missing = stop - end
                 break
-            records.append((kind, data[position + 5 : stop]))
+            messages.append((kind, data[position + 5 : stop]))
             position = stop
-        return records
+        return messages

@@ -1,121 +1,141 @@
-"""A worker without its listeners: the table, the links and the pipeline."""
+"""A worker without its listeners: the table, the links and the filters, kept up to date."""
 
 import asyncio
 import random
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
 
-from gateway.base import addresses
-from gateway.base.rates import Buckets, Limit
+from gateway.base.rates import Buckets
+from gateway.base.stream import Handler
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
+from gateway.control import child_messages as control
+from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, parse_changes
+from gateway.filters.endpoints import Directory
 from gateway.filters.keys import Keyring
-from gateway.proxy.router import Pipeline
+from gateway.filters.mirror import Mirrors
+from gateway.proxy import exchange
+from gateway.proxy.router import Router
 from gateway.proxy.table import Table
-from gateway.routing.context import RoutingContext
+from gateway.routing.context import Locality, RoutingContext
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.link import Links
 from gateway.transport.upstream.request import Upstreams
 from gateway.worker import state
-
-Message = Mapping[str, Any]
+from gateway.worker.chains import Chains
 
 _TICK_SECONDS = 0.5
 
 
 class DataPlane:
     def __init__(
-        self, settings: Settings, buckets: Buckets, send: Callable[[Message], None]
+        self, settings: Settings, buckets: Buckets, send: Callable[[control.FromChild], None]
     ) -> None:
-        """`send` reaches the coordinator, whose messages come to `on_message`."""
+        """`send` reaches the control plane, whose messages come to `on_message`."""
         self.config = Config()
-        self.budget = BufferAccount(self.config.limits)
+        self.buffers = BufferAccount(self.config.limits)
         self.recorder = Recorder(settings)
         self.links = Links()
         self.table = Table(
             RoutingContext(time.monotonic, random.random, on_cold_start=self._report_soon)
         )
-        self.pipeline = Pipeline(self.table, Upstreams(self.links, self.budget, self.recorder))
+        self.router = Router(self.table)
+        self.directory = Directory(self.router)
+        self.refuses_plaintext = False
+        upstreams = Upstreams(self.links, self.buffers, self.recorder)
+        self.handle: Handler = partial(exchange.handle, self.router, upstreams)
+        self._mirrors = Mirrors(self.router, upstreams)
         self._settings = settings
         self._buckets = buckets
         self._send = send
-        self._keyring: Keyring | None = None
-        self._limits: dict[str, Limit] = {}
+        self._keyring = Keyring((), buckets, {})
         self._shares: Mapping[str, float] = {}
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._configure_routes()
 
-    def on_message(self, message: Message) -> None:
-        kind = message["type"]
-        if kind == "table":
-            self._apply_table(message)
-        elif kind == "config":
-            self._apply_config(message)
-        elif kind == "shares":
-            self._apply_shares(message["shares"])
-        elif kind == "drain":
-            self.pipeline.draining = True
-        elif kind == "describe":
-            self._report()
-            described = state.describe(self.table, self.links, self.recorder, self.connections())
-            self._send({"type": "state", "state": described})
+    def on_message(self, message: control.ToWorker) -> None:
+        match message:
+            case control.TableUpdate():
+                self._apply_table(message)
+            case control.ConfigUpdate():
+                self._apply_config(message)
+            case control.Shares():
+                self._apply_shares(message.shares)
+            case control.Drain():
+                self.directory.draining = True
+            case control.Describe():
+                self._report()
+                self._send(
+                    state.describe(self.table, self.links, self.recorder, self.connections())
+                )
 
     def connections(self) -> int:
         return 0
 
     def settings_changed(self) -> None:
         """The configuration or the cluster's options have changed."""
-        self.pipeline.configure(self.config, self._keyring)
+        self._configure_routes()
 
     async def close(self) -> None:
         self._timer.cancel()
         self.links.close()
-        await self.pipeline.close()
+        await self.router.fallback.close()
         self._report()
         self.recorder.close()
 
-    def _apply_table(self, message: Message) -> None:
-        table, changes = self.table, message["changes"]
-        self.links.secrets = message["secrets"]
+    def _configure_routes(self) -> None:
+        chains = Chains(
+            self._settings,
+            self.config,
+            self.table,
+            self.directory,
+            self._keyring,
+            self._mirrors,
+            self.recorder.tracer,
+            self.refuses_plaintext,
+        )
+        self.directory.identify = self._keyring.identify
+        self.router.configure(self.config, chains)
+
+    def _apply_table(self, update: control.TableUpdate) -> None:
+        table, changes = self.table, list(parse_changes(update.changes))
+        self.links.secrets = update.secrets
+        self.router.fallback.bridge_is_local = update.bridge_is_local
+        # Before the table, because a new replica is given waiting requests at once.
         for kind, key, record in changes:
-            if kind == "options" and record is not None:
-                self.links.require_tls = message["encrypt"] or record["encrypt"]
-                self.pipeline.proxy_hosts = _proxy_hosts(
-                    record["proxy"], message["bridge_is_local"]
-                )
+            if kind == OPTIONS and record is not None:
+                self.links.require_tls = update.encrypt or record.encrypt
                 # Only a bridge of our own is known to share our node.
-                place = record if message["own_bridge"] else {}
-                table.site.node = place.get("node")
-                table.site.zone = self._settings.zone or place.get("zone")
-            elif kind == "deployment" and record is not None:
+                node, zone = (record.node, record.zone) if update.own_bridge else (None, None)
+                table.context.locality = Locality(node, self._settings.zone or zone)
+            elif kind == DEPLOYMENT and record is not None:
                 table.pool(*key).set_balance(self.config.app(key[0]).balance)
         table.apply(changes)
-        self.pipeline.forget(key for kind, key, _ in changes if kind == "app")
-        self.pipeline.forget(key[0] for kind, key, _ in changes if kind == "deployment")
-        self.pipeline.ready = message["ready"]
-        if any(kind == "options" for kind, _, _ in changes):
+        self.router.forget(key for kind, key, _ in changes if kind == APP)
+        self.router.forget(key[0] for kind, key, _ in changes if kind == DEPLOYMENT)
+        self.directory.ready = update.ready
+        if any(change.kind == OPTIONS for change in changes):
             self.settings_changed()
 
-    def _apply_config(self, message: Message) -> None:
-        config = self.config = Config.model_validate(message["config"])
-        self.budget.limits = config.limits
-        self.table.site.max_queued = config.limits.max_queued
-        self.table.site.queue_timeout = config.limits.queue_timeout
+    def _apply_config(self, update: control.ConfigUpdate) -> None:
+        config = self.config = Config.model_validate(update.config)
+        self.buffers.limits = config.limits
+        self.table.context.max_queued = config.limits.max_queued
+        self.table.context.queue_timeout = config.limits.queue_timeout
         for pool in self.table.pools.values():
             pool.set_balance(config.app(pool.app).balance)
-        keyring = Keyring(config.keys, self._buckets, message["slots"])
-        self._keyring = keyring if config.keys else None
-        self._limits = {name: limit for key in keyring.keys for name, limit in key.limits.items()}
+        self._keyring = Keyring(config.keys, self._buckets, update.buckets)
         self._apply_shares(self._shares)
         self.settings_changed()
 
     def _apply_shares(self, shares: Mapping[str, float]) -> None:
         self._shares = shares
         for name, share in shares.items():
-            if name in self._limits:
-                self._limits[name].set_share(share)
+            if limit := self._keyring.limits.get(name):
+                limit.set_share(share)
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
@@ -128,22 +148,9 @@ class DataPlane:
         self._loop.call_soon(self._report, True)
 
     def _report(self, urgent: bool = False) -> None:
-        demand = {name: limit.demand for name, limit in self._limits.items() if limit.demand}
+        limits = self._keyring.limits
+        demand = {name: limit.demand for name, limit in limits.items() if limit.demand}
         for name in demand:
-            self._limits[name].demand = 0
-        self._send(
-            {
-                "type": "report",
-                "urgent": urgent,
-                "queued": [((p.app, p.name), p.queue.size) for p in self.table.waiting_pools()],
-                "demand": demand,
-                "measured": self.recorder.take_report(),
-            }
-        )
-
-
-def _proxy_hosts(proxy: Mapping[str, Any], bridge_is_local: bool) -> list[str]:
-    if not addresses.is_loopback(proxy["host"]):
-        return list(proxy["nodes"])
-    # Otherwise we would dial our own loopback, and might well reach ourselves.
-    return [proxy["host"]] if proxy["nodes"] and bridge_is_local else []
+            limits[name].demand = 0
+        queued = state.queue_lengths(self.table)
+        self._send(control.Report(urgent, queued, demand, self.recorder.take_report()))

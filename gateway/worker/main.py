@@ -1,4 +1,4 @@
-"""A worker's process: the core, with HTTP and gRPC listeners. It never imports Ray."""
+"""A worker's process: the data plane, with HTTP and gRPC listeners. It never imports Ray."""
 
 import asyncio
 import gc
@@ -9,44 +9,40 @@ import socket
 import uvloop
 
 from gateway.base.certificates import server_context
-from gateway.base.errors import Failure, Reason, UserError
+from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
-from gateway.control.child_messages import WorkerBootstrap
+from gateway.control import child_messages as control
+from gateway.control import codec
 from gateway.control.parent import Parent, read_parent
+from gateway.filters.plaintext import PLAINTEXT_REFUSED
 from gateway.transport.downstream import engines
 from gateway.transport.downstream.grpc.server import GrpcServer
 from gateway.transport.downstream.http1.server import HttpServer
 from gateway.wire.channel import Channel
-from gateway.worker.data_plane import DataPlane, Message
+from gateway.worker.data_plane import DataPlane
 
 logger = logging.getLogger("gateway.worker")
 
-_PLAINTEXT_REFUSED = Failure(
-    Reason.UNAVAILABLE,
-    "Serve is set up for HTTPS, and the gateway cannot load its certificate. Give the gateway's "
-    "configuration a `tls` section, or `tls: off`.",
-)
-
 
 class Worker(DataPlane):
-    def __init__(self, bootstrap: WorkerBootstrap, channel: Channel) -> None:
+    def __init__(self, bootstrap: control.WorkerBootstrap, channel: Channel) -> None:
         settings = bootstrap.settings
-        super().__init__(settings, Buckets(bootstrap.buckets), channel.send)
+        super().__init__(settings, Buckets(bootstrap.buckets), codec.sender(channel))
         engine, self._engine_note = engines.create(settings.engine, bootstrap.tls)
         self._grpc_address = bootstrap.grpc_address
         self._http = HttpServer(
             socket.socket(fileno=bootstrap.listener),
             engine,
-            self.pipeline.handle,
-            self.budget,
+            self.handle,
+            self.buffers,
             self.recorder.refused,
             self.recorder.open_requests,
         )
-        self._grpc = GrpcServer(self.pipeline.handle, self.pipeline, self.budget)
+        self._grpc = GrpcServer(self.handle, self.directory, self.buffers)
         self._may_serve = asyncio.Event()
         self._must_stop = asyncio.Event()
         # Without its supervisor, a worker has nobody to stop it.
-        channel.start(self.on_message, lambda: os._exit(1))
+        channel.start(codec.Reader(control.ToWorker, self.on_message), lambda: os._exit(1))
 
     async def run(self) -> None:
         await self._may_serve.wait()
@@ -56,44 +52,45 @@ class Worker(DataPlane):
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
-        self._send({"type": "started", "engine": self._engine_note})
+        self._send(control.Started(engine=self._engine_note))
         await self._must_stop.wait()
         timeout = self._settings.drain_timeout
         await asyncio.gather(self._http.stop(timeout), self._grpc.stop(timeout))
         await self.close()
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: control.ToWorker) -> None:
         super().on_message(message)
-        if message["type"] == "serve":
-            self._may_serve.set()
-        elif message["type"] == "drain":
-            self._http.draining = True
-        elif message["type"] == "stop":
-            self._must_stop.set()
+        match message:
+            case control.StartServing():
+                self._may_serve.set()
+            case control.Drain():
+                self._http.draining = True
+            case control.Stop():
+                self._must_stop.set()
 
     def connections(self) -> int:
         return len(self._http.connections)
 
     def settings_changed(self) -> None:
-        super().settings_changed()
         options = self.table.options
-        self._http.keep_alive = self.config.limits.keep_alive or options.get("keep_alive", 90)
-        if options:
-            self._grpc.set_services(options["grpc"], options["reflection"])
+        self._http.keep_alive = self.config.limits.keep_alive or options.keep_alive
+        if self.table.populated:
+            self._grpc.set_services(options.grpc, options.reflection)
         try:
-            self._load_certificates(options.get("tls_files"))
+            self._load_certificates(options.tls_files)
         except OSError as error:
             if self._http.tls is not None:
                 logger.error("Keeping the old certificate, as the new one fails to load: %s", error)
             elif self.config.tls:
                 raise
             else:
-                logger.error("%s (%s)", _PLAINTEXT_REFUSED.message, error)
-                self.pipeline.refusal = _PLAINTEXT_REFUSED
+                logger.error("%s (%s)", PLAINTEXT_REFUSED.message, error)
+                self.refuses_plaintext = True
+        super().settings_changed()
 
     def _load_certificates(self, clusters_files: tuple[str, str] | None) -> None:
         tls = self.config.tls
-        self.pipeline.refusal = None
+        self.refuses_plaintext = False
         if tls:
             self._http.use_tls(server_context(tls.cert, tls.key, tls.client_ca))
             self._grpc.set_certificates(tls)
@@ -103,14 +100,14 @@ class Worker(DataPlane):
             self._http.use_tls(None)
 
 
-async def _run(parent: Parent[WorkerBootstrap]) -> None:
+async def _run(parent: Parent[control.WorkerBootstrap]) -> None:
     channel = await parent.connect()
     await Worker(parent.bootstrap, channel).run()
     channel.flush()
 
 
 def main() -> None:
-    parent = read_parent(f"worker {os.getpid()}", WorkerBootstrap)
+    parent = read_parent(f"worker {os.getpid()}", control.WorkerBootstrap)
     try:
         uvloop.run(_run(parent))
     except UserError as error:

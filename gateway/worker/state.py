@@ -1,32 +1,33 @@
 """A worker's present state, for the status page and the gauges."""
 
 import os
-from typing import Any
 
+from gateway.control.child_messages import LinkState, WorkerState
+from gateway.control.records import DeploymentKey
 from gateway.proxy.table import Table
 from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.upstream.link import Link, Links
 
 
-def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> dict[str, Any]:
+def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> WorkerState:
     """Leaves out what the table says, so its size follows the traffic and not the cluster."""
-    return {
-        "pid": os.getpid(),
-        "busy": recorder.pulse.busy,
-        "memory_bytes": _resident_bytes(),
-        "ongoing": dict(recorder.ongoing),
-        "connections": connections,
-        "queued": [((p.app, p.name), p.queue.size) for p in table.waiting_pools()],
-        "links": {
-            replica.id: {
-                "state": _link_state(replica, link),
-                "ongoing": replica.inflight,
-                "vitals": link.vitals,
-            }
+    return WorkerState(
+        pid=os.getpid(),
+        busy=recorder.loop_monitor.busy,
+        memory_bytes=_resident_bytes(),
+        ongoing=dict(recorder.ongoing),
+        connections=connections,
+        queued=queue_lengths(table),
+        links={
+            replica.id: LinkState(_link_state(replica, link), replica.inflight, link.stats)
             for replica, link in links.by_replica.items()
         },
-    }
+    )
+
+
+def queue_lengths(table: Table) -> list[tuple[DeploymentKey, int]]:
+    return [((pool.app, pool.name), pool.queue.size) for pool in table.waiting_pools()]
 
 
 def _link_state(replica: Replica, link: Link) -> str:

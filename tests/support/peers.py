@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.control import untyped as records
+from gateway.control.snapshot import REPLICA
 from gateway.wire.blocks import MAX_CONTROL_BLOCK, MAX_LINK_BLOCK
 from gateway.wire.handshake import bridge_key, dial, link_key
 from tests.support.gateways import TOKEN
@@ -43,8 +43,8 @@ async def to_agent(replica, token=TOKEN, key_for=None):
 
 async def replicas_of(bridge):
     """One replica's record for each application."""
-    peer, table = await to_bridge(bridge), {}
-    records.apply(table, (await peer.next("table"))["changes"])
+    peer = await to_bridge(bridge)
+    changes = (await peer.next("table"))["changes"]
     peer.channel.close()
-    replicas = records.of_kind(table, "replica")
+    replicas = {key: record for kind, key, record in changes if kind == REPLICA}
     return {record["deployment"][0]: {**record, "id": id} for id, record in replicas.items()}

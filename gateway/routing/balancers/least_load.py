@@ -1,9 +1,9 @@
-"""The less loaded of two random replicas: on this node first, then in this zone, then anywhere."""
+"""Power of two choices: on this node first, then in this zone, then anywhere."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from gateway.routing.replica import Replica
+from ..replica import Replica
 
 _load = attrgetter("load")
 

@@ -6,9 +6,9 @@ sent each model. Ties are broken by hash, so that separate workers make the same
 
 from collections.abc import Callable, Sequence
 
-from gateway.routing.balancers.least_load import least_loaded
-from gateway.routing.balancers.ring import stable_hash
-from gateway.routing.replica import Replica
+from ..replica import Replica
+from .least_load import least_loaded
+from .ring import stable_hash
 
 _MEMORY_SECONDS = 10.0
 _MAX_REMEMBERED = 256

@@ -7,9 +7,9 @@ It spills by the second, so a popular prefix spreads evenly and each conversatio
 import math
 from collections.abc import Sequence
 
-from gateway.routing.balancers.least_load import least_loaded
-from gateway.routing.balancers.ring import Ring
-from gateway.routing.replica import Replica
+from ..replica import Replica
+from .least_load import least_loaded
+from .ring import Ring
 
 # Tighter than for sessions, because one system prompt may be all of the traffic.
 _LOAD_FACTOR = 1.15

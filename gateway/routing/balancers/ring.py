@@ -9,8 +9,8 @@ import struct
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 
-from gateway.routing.balancers.least_load import least_loaded
-from gateway.routing.replica import Replica
+from ..replica import Replica
+from .least_load import least_loaded
 
 _POINTS = struct.Struct(">256I")
 _LOAD_FACTOR = 1.25

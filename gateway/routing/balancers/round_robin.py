@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gateway.routing.replica import Replica
+from ..replica import Replica
 
 
 class RoundRobin:

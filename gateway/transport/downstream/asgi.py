@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 from urllib.parse import quote
 
-from gateway.base.request import HTTP, WEBSOCKET, Call, Handler, Request, ResponseHead
+from gateway.base.request import HTTP, WEBSOCKET, Request
+from gateway.base.stream import ClientStream, Handler, Headers
+from gateway.telemetry.outcomes import close_label
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.http1.response import header_line
 from gateway.transport.downstream.response_queue import ResponseQueue
@@ -42,97 +44,106 @@ def _make_request(scope: Scope) -> Request:
     return request
 
 
-class AsgiCall(ResponseQueue):
-    def __init__(self, budget: BufferAccount, scope: Scope, receive: Receive, send: Send) -> None:
-        super().__init__(budget)
+class AsgiDownstream(ResponseQueue):
+    def __init__(self, buffers: BufferAccount, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(buffers)
         self._request = _make_request(scope)
         self._can_deny = "websocket.http.response" in (scope.get("extensions") or {})
         self._receive = receive
         self._send = send
 
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
-        if head is not None:
-            for name, value in head[1]:
-                header_line(name, value)  # Not every server checks.
-            head = (head[0], [(n.lower(), v) for n, v in head[1] if n.lower() not in _SERVERS_OWN])
-        super().reply(head, data, more)
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        for name, value in headers:
+            header_line(name, value)  # Not every server checks.
+        kept = [
+            (name.lower(), value) for name, value in headers if name.lower() not in _SERVERS_OWN
+        ]
+        super().on_response_head(status, kept, data, end_stream)
 
     async def run(self, handler: Handler) -> None:
         is_http = self._request.protocol == HTTP
-        call = self.call = handler(self._request, self)
+        stream = self.stream = handler(self._request, self)
         reading = asyncio.create_task(
-            self._read_body(call) if is_http else self._read_messages(call)
+            self._read_body(stream) if is_http else self._read_messages(stream)
         )
         try:
-            while self.head is None and not self.ended:
+            while not self.status and not self.ended:
                 await self.arrival()
-            if self.head is None:
+            if not self.status:
                 return
-            if self.head[0] == 101:
-                await self._write_messages(self.head)
+            if self.status == 101:
+                await self._write_messages()
             elif is_http or self._can_deny:
-                await self._write_body(self.head, "http" if is_http else "websocket.http")
+                await self._write_body("http" if is_http else "websocket.http")
             else:
                 await self._send({"type": "websocket.close"})
         finally:
             reading.cancel()
             self.close()
 
-    async def _read_body(self, call: Call) -> None:
+    async def _read_body(self, stream: ClientStream) -> None:
         started = False
         while not self.ended:
             message = await self._receive()
             if message["type"] == "http.disconnect":
-                self._client_left(call)
+                self._client_left(stream)
                 return
-            call.feed(message.get("body", b""), message.get("more_body", False))
+            stream.on_request_body(message.get("body", b""), not message.get("more_body"))
             if not started:
                 started = True
-                call.start()
-            await self.body_is_welcome()
+                stream.start()
+            await self.wait_until_reading()
 
-    async def _read_messages(self, call: Call) -> None:
+    async def _read_messages(self, stream: ClientStream) -> None:
         while True:
             message = await self._receive()
             if message["type"] == "websocket.connect":
-                call.start()
+                stream.start()
             elif message["type"] == "websocket.disconnect":
                 code = message.get("code") or 1005
-                if self.head is not None and not self.ended:
-                    self._request.outcome = str(int(code)) if code < 3000 else "other"
-                    call.feed(messages.encode_close(code, message.get("reason") or ""), False)
-                self._client_left(call)
+                if self.status and not self.ended:
+                    stream.report_status(close_label(code))
+                    stream.on_request_body(
+                        messages.encode_close(code, message.get("reason") or ""), True
+                    )
+                self._client_left(stream)
                 return
             elif message.get("text") is not None:
-                call.feed(messages.encode(messages.TEXT, message["text"].encode()), True)
+                stream.on_request_body(
+                    messages.encode(messages.TEXT, message["text"].encode()), False
+                )
             else:
-                call.feed(messages.encode(messages.BINARY, message["bytes"]), True)
-            await self.body_is_welcome()
+                stream.on_request_body(messages.encode(messages.BINARY, message["bytes"]), False)
+            await self.wait_until_reading()
 
-    def _client_left(self, call: Call) -> None:
+    def _client_left(self, stream: ClientStream) -> None:
         if not self.ended:
-            call.cancel()
+            stream.on_client_gone()
             self.close()
-            super().reply(None, b"", False)
+            self.on_response_body(b"", True)
 
-    async def _write_body(self, head: ResponseHead, kind: str) -> None:
-        await self._send({"type": f"{kind}.response.start", "status": head[0], "headers": head[1]})
+    async def _write_body(self, kind: str) -> None:
+        await self._send(
+            {"type": f"{kind}.response.start", "status": self.status, "headers": self.headers}
+        )
         more = True
         while more:
             data = await self.take()
             if data is None and self.failure is not None:
                 raise BrokenResponse(self.failure.message)
-            if self.call is None:
+            if self.stream is None:
                 return
-            more = not self.is_spent or self.failure is not None
+            more = not self.is_drained or self.failure is not None
             await self._send(
                 {"type": f"{kind}.response.body", "body": data or b"", "more_body": more}
             )
 
-    async def _write_messages(self, head: ResponseHead) -> None:
-        headers = dict(head[1])
+    async def _write_messages(self) -> None:
+        headers = dict(self.headers)
         subprotocol = headers.pop(b"sec-websocket-protocol", b"").decode() or None
-        others = [header for header in head[1] if header[0] in headers]
+        others = [header for header in self.headers if header[0] in headers]
         await self._send(
             {"type": "websocket.accept", "subprotocol": subprotocol, "headers": others}
         )

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gateway.routing.pool import Pool
@@ -23,21 +23,21 @@ _STABLE_SECONDS = 30.0
 
 
 class Stream(Protocol):
-    """One request on a link. It hears exactly one of `ended`, `refused` and `lost`."""
+    """One request on a link. It hears exactly one of `on_end`, `on_refused` and `on_lost`."""
 
-    def opened(self, channel: Channel, stream_id: int, granted: bool) -> bool:
+    def on_open(self, channel: Channel, stream_id: int, granted: bool) -> bool:
         """Send the request. False means that it was cancelled meanwhile, and needs no more."""
 
-    def credited(self, size: int) -> None: ...
+    def on_credit(self, size: int) -> None: ...
 
-    def replied(self, head: Any, data: bytes, finish: Sequence[Any] | None) -> None: ...
+    def on_reply(self, reply: frames.Reply) -> None: ...
 
-    def ended(self) -> None: ...
+    def on_end(self) -> None: ...
 
-    def refused(self) -> None:
+    def on_refused(self) -> None:
         """No user code ran."""
 
-    def lost(self) -> None:
+    def on_lost(self) -> None:
         """The link broke, and user code may have run."""
 
 
@@ -80,7 +80,7 @@ class Link:
         self.pool = pool
         self.replica = replica
         self.channel: Channel | None = None
-        self.vitals: Mapping[str, float] = {}
+        self.stats: dict[str, float] = {}
         self._links = links
         self._streams: dict[int, Stream] = {}
         self._waiting: list[Stream] = []
@@ -94,7 +94,7 @@ class Link:
             self._waiting.append(stream)
         else:
             self._last_id = stream_id = self._last_id + 1
-            if stream.opened(self.channel, stream_id, granted):
+            if stream.on_open(self.channel, stream_id, granted):
                 self._streams[stream_id] = stream
 
     def check(self, now: float) -> None:
@@ -134,13 +134,13 @@ class Link:
                 delay = self._eject(f"cannot be reached at {replica.host}:{replica.port}: {error}")
                 waiting, self._waiting = self._waiting, []
                 for stream in waiting:
-                    stream.refused()
+                    stream.on_refused()
         self.channel, self._opened_at = channel, time.monotonic()
         channel.start(self._on_frame, self._on_close)
         waiting, self._waiting = self._waiting, []
         for stream in waiting:
             if replica.stopping:
-                stream.refused()
+                stream.on_refused()
             else:
                 self.open(stream, False)
         self.pool.restore(replica)
@@ -151,48 +151,47 @@ class Link:
             logger.warning("Replica %s of %s %s.", replica.id, self.pool.app, problem)
         return self.pool.eject(replica)
 
-    def _on_frame(self, frame: Sequence[Any]) -> None:
-        kind, replica = frame[0], self.replica
-        if kind == frames.REPLY:
-            _, stream_id, head, data, finish, end = frame[:6]
-            stream = self._streams[stream_id]
-            stream.replied(head, data, finish)
-            if end is not None:
-                del self._streams[stream_id]
-                others = end[0] - replica.inflight + 1
+    def _on_frame(self, array: Any) -> None:
+        frame, replica = frames.decode(array), self.replica
+        if type(frame) is frames.Reply:
+            stream = self._streams[frame.stream]
+            stream.on_reply(frame)
+            if frame.end is not None:
+                del self._streams[frame.stream]
+                others = frame.end[0] - replica.inflight + 1
                 replica.others = others if others > 0 else 0
-                stream.ended()
-        elif kind == frames.CREDIT:
-            self._streams[frame[1]].credited(frame[2])
-        elif kind == frames.REFUSED:
-            replica.others = max(0, frame[2] - replica.inflight + 1)
+                stream.on_end()
+        elif type(frame) is frames.Credit:
+            self._streams[frame.stream].on_credit(frame.size)
+        elif type(frame) is frames.Refused:
+            replica.others = max(0, frame.load - replica.inflight + 1)
             self.pool.refused(replica)
-            self._streams.pop(frame[1]).refused()
-        elif kind == frames.GRANT:
-            self._use_grant(frame[2], frame[3])
-        elif kind == frames.STOPPING:
+            self._streams.pop(frame.stream).on_refused()
+        elif type(frame) is frames.Grant:
+            self._use_grant(frame)
+        elif type(frame) is frames.Stopping:
             self.pool.stopping(replica)
-            for stream_id in [i for i in self._streams if i > frame[1]]:
-                self._streams.pop(stream_id).refused()
-        elif kind == frames.VITALS:
-            self.vitals = frame[2]
+            for stream_id in [i for i in self._streams if i > frame.last_stream]:
+                self._streams.pop(stream_id).on_refused()
+        elif type(frame) is frames.Stats:
+            self.stats = frame.stats
             # Long streams send no other news of the replica's load.
-            replica.others = max(0, frame[3] - replica.inflight)
+            replica.others = max(0, frame.load - replica.inflight)
 
-    def _use_grant(self, load: int, more_room: bool) -> None:
+    def _use_grant(self, grant: frames.Grant) -> None:
         assert self.channel is not None
-        self.replica.others = max(0, load - self.replica.inflight - 1)
-        if not self.pool.granted(self.replica, more_room):
-            self.channel.send((frames.RETURN, 0))
+        self.replica.others = max(0, grant.load - self.replica.inflight - 1)
+        if not self.pool.granted(self.replica, grant.more_room):
+            self.channel.send(frames.encode(frames.Return()))
         if self.replica.contended:
-            self.channel.send((frames.WANT, 0))
+            self.channel.send(frames.encode(frames.Want()))
 
     def _on_close(self) -> None:
-        self.channel, self.vitals = None, {}
+        self.channel, self.stats = None, {}
         if not self._closed:
             delay = self._eject("lost its link")
             if not self.replica.stopping:
                 self._dialling = asyncio.create_task(self._dial(delay))
         streams, self._streams = self._streams, {}
         for stream in streams.values():
-            stream.lost()
+            stream.on_lost()

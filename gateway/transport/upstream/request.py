@@ -1,20 +1,32 @@
-"""A request's way to a replica: wait in the queue, travel on a link, go again if that is safe."""
+"""A request's way to a replica: wait in the queue, travel on a link, and retry if that is safe."""
 
-from collections import deque
-from collections.abc import Sequence
+import logging
+from enum import Enum, auto
 from time import monotonic
-from typing import Any
 
 from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, TOO_MANY_QUEUED_BYTES, Failure, Reason
-from gateway.base.request import Downstream, Request
+from gateway.base.request import Request
+from gateway.base.stream import Downstream
 from gateway.routing.pool import Pool, RejectReason
 from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.link import Links
-from gateway.wire import frames
+from gateway.transport.upstream.send_buffer import SendBuffer
 from gateway.wire.channel import Channel
-from gateway.wire.frames import BULK_PIECE, PIECE, WINDOW
+from gateway.wire.frames import (
+    PIECE,
+    WINDOW,
+    Cancel,
+    Credit,
+    Open,
+    Reply,
+    RequestHead,
+    build,
+    encode,
+)
+
+logger = logging.getLogger(__name__)
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _REPLAY_SHARE, _MIN_REPLAYS = 0.2, 3
@@ -24,142 +36,157 @@ _READ_AHEAD_WHILE_QUEUED = 8 * 1024 * 1024
 _RETRY_AFTER = 1.0
 
 
-class Upstreams:
-    """What a worker's trips share."""
+class State(Enum):
+    """A retry leads from ASSIGNED or SENT back to QUEUED. From ASSIGNED on, it holds a slot."""
 
-    def __init__(self, links: Links, budget: BufferAccount, recorder: Recorder) -> None:
+    NEW = auto()
+    QUEUED = auto()
+    ASSIGNED = auto()  # to a replica, whose link may still be opening
+    SENT = auto()  # but the agent has not answered, so it can still be sent again
+    ACCEPTED = auto()
+    DONE = auto()
+
+
+# Module names, because looking up an enum's member is slow.
+NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = State
+
+
+class Upstreams:
+    """What a worker's upstream requests share."""
+
+    def __init__(self, links: Links, buffers: BufferAccount, recorder: Recorder) -> None:
         self.links = links
-        self.budget = budget
+        self.buffers = buffers
         self.recorder = recorder
         self.replaying = 0
 
     def may_replay(self) -> bool:
+        """A retry buffers, so that lost links cannot multiply the load."""
         return self.replaying < max(_MIN_REPLAYS, _REPLAY_SHARE * self.recorder.open_requests())
 
 
 class UpstreamRequest:
-    """An `Upstream` to its receiver, a `Waiter` to its pool and a `Stream` to its link."""
+    """An `Upstream` to its downstream, a `Waiter` to its pool and a `Stream` to its link."""
+
+    __slots__ = (
+        "_body",
+        "_channel",
+        "_downstream",
+        "_hung_up",
+        "_kind",
+        "_paused",
+        "_pool",
+        "_queued_bytes",
+        "_replayed",
+        "_replica",
+        "_state",
+        "_stream_id",
+        "_unacked_bytes",
+        "_upstreams",
+        "arrival",
+        "priority",
+        "request",
+        "submitted_at",
+    )
 
     def __init__(
-        self, trips: Upstreams, pool: Pool, request: Request, receiver: Downstream, kind: str = ""
+        self,
+        upstreams: Upstreams,
+        pool: Pool,
+        request: Request,
+        downstream: Downstream,
+        kind: str = "",
     ) -> None:
         """`kind` names the agent's class of call, if that is not the request's protocol."""
         self.request = request
         self.priority = request.priority
-        self._trips = trips
-        self._pool = pool
-        self._receiver: Downstream | None = receiver
-        self._kind = kind or request.protocol
-        self._unsent: deque[bytes] = deque()
-        # Kept until the replica is known to have taken the request; at most one window.
-        self._sent: list[bytes] | None = []
         self.arrival = 0
         self.submitted_at = 0.0
+        self._upstreams = upstreams
+        self._pool = pool
+        self._downstream: Downstream | None = downstream  # None once it has heard its last call
+        self._kind = kind or request.protocol
+        self._state = NEW
+        self._body = SendBuffer()
         self._replica: Replica | None = None  # set while a slot is held
         self._channel: Channel | None = None  # set while a stream is open
         self._stream_id = 0
-        self._more = True
-        self._end_sent = False
-        self._held = 0  # bytes in `_unsent`
-        self._charged = 0  # of those, bytes counted against the queues' budget
-        self._credit = WINDOW
-        self._owed = 0  # response bytes that the agent has no credit back for
-        self._queued = False
-        self._paused = False
-        self._hung_up = False
-        self._replayed = False
+        self._queued_bytes = 0  # of the body, counted against the queues' limit
+        self._unacked_bytes = 0  # of the response, for which the agent has no credit back
+        self._paused = self._hung_up = self._replayed = False
 
-    # From the receiver
+    # From the downstream
 
-    def feed(self, data: bytes, more: bool) -> None:
-        if self._receiver is None:
+    def on_request_body(self, data: bytes, end_stream: bool) -> None:
+        if self._downstream is None:
             return
-        if data:
-            self._unsent.append(data)
-            self._held += len(data)
-        self._more = more
+        self._body.add(data, end_stream)
         if self._channel is not None:
             self._send_body(self._channel)
-        elif self._queued:
-            self._charge()
-        if more and self._held > (_READ_AHEAD_WHILE_QUEUED if self._queued else PIECE):
-            self._pause()
+        elif self._state is QUEUED:
+            self._count_queued_bytes()
+        if not end_stream:
+            limit = _READ_AHEAD_WHILE_QUEUED if self._state is QUEUED else PIECE
+            if self._body.size > limit:
+                self._set_paused(True)
 
     def start(self) -> None:
-        self._queued = True
+        self._state = QUEUED
         self._pool.submit(self)
-        if self._queued:
-            self._charge()
+        if self._state is QUEUED:
+            self._count_queued_bytes()
 
-    def resume(self) -> None:
-        if self._owed and self._channel is not None:
-            self._channel.send((frames.CREDIT, self._stream_id, self._owed))
-            self._owed = 0
+    def resume_writing(self) -> None:
+        if self._unacked_bytes and self._channel is not None:
+            self._channel.send(encode(Credit(self._stream_id, self._unacked_bytes)))
+            self._unacked_bytes = 0
 
     def hang_up(self) -> None:
         self._hung_up = True
         if self._channel is not None:
-            self._channel.send((frames.CANCEL, self._stream_id, False))
+            self._channel.send(encode(Cancel(self._stream_id, interrupt=False)))
 
     def cancel(self) -> None:
-        if self._let_go() is None:
+        if self._detach() is None:
             return
-        if self._queued:
-            self._leave_queue()
+        if self._state is QUEUED:
+            self._leave_queue(DONE)
             self._pool.withdraw(self)
         elif self._channel is not None:
-            if self._sent is not None:
-                self._pool.patience.abandoned(self.submitted_at, self.request.queue_seconds)
+            if self._state is SENT:
+                waited = self.request.info.queue_seconds
+                self._pool.adaptive_timeout.abandoned(self.submitted_at, waited)
             # The slot stays taken until the handler has really stopped.
-            self._channel.send((frames.CANCEL, self._stream_id, True))
+            self._channel.send(encode(Cancel(self._stream_id, interrupt=True)))
 
     # From the pool
 
-    def assigned(self, replica: Replica, granted: bool) -> None:
-        self._leave_queue()
+    def on_assigned(self, replica: Replica, granted: bool) -> None:
+        self._leave_queue(ASSIGNED)
         self._replica = replica
-        self._trips.links.to(self._pool, replica).open(self, granted)
+        self._upstreams.links.to(self._pool, replica).open(self, granted)
 
-    def dismissed(self, why: RejectReason) -> None:
-        self._leave_queue()
-        self._fail(_dismissal(self._pool, why))
+    def on_rejected(self, why: RejectReason) -> None:
+        self._leave_queue(DONE)
+        self._fail(_rejection(self._pool, why))
 
     # From the link
 
-    def opened(self, channel: Channel, stream_id: int, granted: bool) -> bool:
+    def on_open(self, channel: Channel, stream_id: int, granted: bool) -> bool:
         assert self._replica is not None
-        if self._receiver is None:
+        if self._downstream is None:
             self._release()
             return False
-        request = self.request
-        request.replica_id = self._replica.id
-        request.queue_seconds = monotonic() - self.submitted_at
-        self._channel, self._stream_id = channel, stream_id
-        root = request.root_path
-        head = (
-            request.method,
-            request.route,
-            request.id,
-            request.model_id,
-            request.session_id,
-            request.headers,
-            request.client,
-            request.server,
-            request.version,
-            request.scheme,
-            root + request.prefix,
-            root + request.path,
-            root.encode() + request.raw_path if root else request.raw_path,
-            request.query,
-            request.extra,
-        )
-        data = self._next_piece() if self._unsent and len(self._unsent[0]) < BULK_PIECE else b""
-        self._end_sent = not self._more and not self._unsent
-        # A replica with no other work from us may be idle, so company is not worth waiting for.
+        info, body = self.request.info, self._body
+        info.replica_id = self._replica.id
+        info.queue_seconds = monotonic() - self.submitted_at
+        self._state, self._channel, self._stream_id = SENT, channel, stream_id
+        head, data = _head(self.request), body.take_first()
+        frame = encode(build(Open, (stream_id, granted, self._kind, head, data, not body.end_sent)))
+        # Flush at once if the replica has nothing else from us: batching would only add delay.
         alone = self._replica.inflight == 1
-        send = channel.add if alone else channel.send
-        send((frames.OPEN, stream_id, granted, self._kind, head, data, not self._end_sent))
-        if not self._end_sent:
+        (channel.add if alone else channel.send)(frame)
+        if not body.end_sent:
             self._send_body(channel)
         if self._hung_up:
             self.hang_up()
@@ -167,139 +194,154 @@ class UpstreamRequest:
             channel.flush()
         return True
 
-    def credited(self, size: int) -> None:
+    def on_credit(self, size: int) -> None:
         assert self._channel is not None
-        self._sent = None
-        self._credit += size
-        if self._receiver is not None:
+        self._accept()
+        self._body.add_credit(size)
+        if self._downstream is not None:
             self._send_body(self._channel)
 
-    def replied(self, head: Any, data: bytes, finish: Sequence[Any] | None) -> None:
-        self._sent = None
-        receiver = self._receiver
-        if receiver is None:
+    def on_reply(self, reply: Reply) -> None:
+        _, head, data, finish, _ = reply
+        downstream, end_stream = self._downstream, finish is not None
+        if finish is not None and downstream is not None:
+            info = self.request.info
+            info.replica_seconds, info.log_fields, *_ = finish
+            self._detach()
+        elif self._state is SENT:
+            self._accept()
+        if downstream is None:
             return
-        if finish is not None:
-            self.request.replica_seconds, self.request.facts = finish[:2]
-            self._let_go()
-            receiver.reply(head, data, False)
-        elif head is not None or data:
-            receiver.reply(head, data, True)
-            self._owed += len(data)
-            if self._owed >= WINDOW // 4 and self._receiver is not None and receiver.is_writable():
-                self.resume()
+        try:
+            if head is not None:
+                status, headers, *_ = head
+                downstream.on_response_head(status, headers, data, end_stream)
+            elif data or end_stream:
+                downstream.on_response_body(data, end_stream)
+        except Exception:
+            # Caught here, or it would end every stream on the link.
+            logger.exception("Could not relay a response of %s.", self._pool.app)
+            self.cancel()
+            downstream.on_failure(HANDLER_FAILED)
+        if self._downstream is not None:
+            self._unacked_bytes += len(data)
+            if self._unacked_bytes >= WINDOW // 4 and downstream.is_writable():
+                self.resume_writing()
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         self._release()
-        if self._receiver is not None:
+        if self._downstream is not None:
             self._fail(HANDLER_FAILED)
 
-    def refused(self) -> None:
-        self._go_again("refused")
+    def on_refused(self) -> None:
+        self._retry("refused")
 
-    def lost(self) -> None:
+    def on_lost(self) -> None:
         if (
-            self._receiver is not None
-            and self._sent is not None
+            self._downstream is not None
+            and self._state is SENT
             and self.request.method in _IDEMPOTENT
             and not self._replayed
-            and self._trips.may_replay()
+            and self._upstreams.may_replay()
         ):
             self._replayed = True
-            self._trips.replaying += 1
-            self._go_again("replayed")
+            self._upstreams.replaying += 1
+            self._retry("replayed")
         else:
             self._release()
             self._fail(REPLICA_LOST)
 
-    def _go_again(self, why: str) -> None:
+    def _accept(self) -> None:
+        self._state = ACCEPTED
+        self._body.forget_sent()
+
+    def _retry(self, why: str) -> None:
         self._release()
-        if self._receiver is None:
+        if self._downstream is None:
             return
-        assert self._sent is not None
-        self._trips.recorder.count("retries", (self._pool.app, why))
-        self._unsent.extendleft(reversed(self._sent))
-        self._held += sum(map(len, self._sent))
-        self._sent, self._credit = [], WINDOW
-        self._queued = True
+        self._upstreams.recorder.count("retries", (self._pool.app, why))
+        self._body.rewind()
+        self._state = QUEUED
         self._pool.resubmit(self)
-        if self._queued:
-            self._charge()
-            self._unpause()
+        if self._state is QUEUED:
+            self._count_queued_bytes()
+            self._set_paused(False)
 
     def _send_body(self, channel: Channel) -> None:
-        while not self._end_sent and (self._credit if self._unsent else not self._more):
-            data = self._next_piece() if self._unsent else b""
-            self._end_sent = not self._more and not self._unsent
-            channel.send_data(self._stream_id, data, not self._end_sent)
-        if self._held <= PIECE:
-            self._unpause()
+        body = self._body
+        while body.can_send():
+            channel.send_data(self._stream_id, body.take(), not body.end_sent)
+        if body.size <= PIECE:
+            self._set_paused(False)
 
-    def _next_piece(self) -> bytes:
-        piece = self._unsent.popleft()
-        size = min(self._credit, PIECE)
-        if len(piece) > size:
-            # Views, so that cutting a large message does not copy the rest of it each time.
-            view: Any = memoryview(piece)
-            piece = view[:size]
-            self._unsent.appendleft(view[size:])
-        self._credit -= len(piece)
-        self._held -= len(piece)
-        if self._sent is not None:
-            self._sent.append(piece)
-        return piece
-
-    def _charge(self) -> None:
-        budget = self._trips.budget
-        budget.queued_bytes += self._held - self._charged
-        self._charged = self._held
-        if self._held and budget.queued_bytes > budget.limits.max_queued_bytes:
-            self._leave_queue()
+    def _count_queued_bytes(self) -> None:
+        buffers, size = self._upstreams.buffers, self._body.size
+        buffers.queued_bytes += size - self._queued_bytes
+        self._queued_bytes = size
+        if size and buffers.queued_bytes > buffers.limits.max_queued_bytes:
+            self._leave_queue(DONE)
             self._pool.withdraw(self)
             self._fail(TOO_MANY_QUEUED_BYTES)
 
-    def _leave_queue(self) -> None:
-        self._queued = False
-        if self._charged:
-            self._trips.budget.queued_bytes -= self._charged
-            self._charged = 0
+    def _leave_queue(self, state: State) -> None:
+        self._state = state
+        if self._queued_bytes:
+            self._upstreams.buffers.queued_bytes -= self._queued_bytes
+            self._queued_bytes = 0
 
-    def _pause(self) -> None:
-        if not self._paused and self._receiver is not None:
-            self._paused = True
-            self._receiver.pause_reading()
-
-    def _unpause(self) -> None:
-        if self._paused and self._receiver is not None:
-            self._paused = False
-            self._receiver.resume_reading()
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self._paused and (downstream := self._downstream) is not None:
+            self._paused = paused
+            (downstream.pause_reading if paused else downstream.resume_reading)()
 
     def _release(self) -> None:
         replica, self._replica, self._channel = self._replica, None, None
         assert replica is not None
+        self._state = DONE
         self._pool.release(replica)
 
     def _fail(self, failure: Failure) -> None:
-        if receiver := self._let_go():
-            receiver.fail(failure)
+        if downstream := self._detach():
+            downstream.on_failure(failure)
 
-    def _let_go(self) -> Downstream | None:
-        """The receiver is about to hear its last. Returns it, unless it already has."""
-        receiver, self._receiver = self._receiver, None
-        if receiver is not None:
-            self._unsent.clear()
+    def _detach(self) -> Downstream | None:
+        """Detach the downstream, and return it unless it is already detached."""
+        downstream, self._downstream = self._downstream, None
+        if downstream is not None:
+            if self._body.size:
+                self._body.clear()
             if self._replayed:
-                self._trips.replaying -= 1
-        return receiver
+                self._upstreams.replaying -= 1
+        return downstream
 
 
-def _dismissal(pool: Pool, why: RejectReason) -> Failure:
+def _head(request: Request) -> RequestHead:
+    root = request.root_path
+    return RequestHead(
+        request.method,
+        request.info.route,
+        request.id,
+        request.model_id,
+        request.session_id,
+        request.headers,
+        request.client,
+        request.server,
+        request.version,
+        request.scheme,
+        root + request.prefix,
+        root + request.path,
+        root.encode() + request.raw_path if root else request.raw_path,
+        request.query,
+        request.extra,
+    )
+
+
+def _rejection(pool: Pool, why: RejectReason) -> Failure:
     if why is RejectReason.UNAVAILABLE:
         deployment = f"Deployment(name='{pool.name}', app='{pool.app}')"
         return Failure(
             Reason.UNAVAILABLE, f"{deployment} is unavailable because it failed to deploy."
         )
-    status, retry_after = pool.record.get("refusal", (None, None))
     if why is RejectReason.QUEUE_FULL:
         message = (
             f"Request dropped due to backpressure (num_queued_requests={pool.queue.size}, "
@@ -307,5 +349,6 @@ def _dismissal(pool: Pool, why: RejectReason) -> Failure:
         )
     else:
         message = "Request dropped because no replica had room for it in time."
-    retry_after = _RETRY_AFTER if retry_after is None else retry_after
-    return Failure(Reason.OVERLOADED, message, retry_after, status)
+    config = pool.config
+    retry_after = _RETRY_AFTER if config.retry_after is None else config.retry_after
+    return Failure(Reason.OVERLOADED, message, retry_after, config.reject_status)

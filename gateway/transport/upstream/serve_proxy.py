@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -15,7 +15,9 @@ from yarl import URL
 
 from gateway.base import addresses
 from gateway.base.errors import REPLICA_LOST, Failure, Reason
-from gateway.base.request import GRPC, HTTP, Downstream, Header, Request, ResponseHead, Upstream
+from gateway.base.request import GRPC, HTTP, Header, Request
+from gateway.base.stream import Downstream, Headers, Upstream
+from gateway.control.records import ClusterOptions
 from gateway.wire import messages
 from gateway.wire.frames import WINDOW
 
@@ -49,14 +51,14 @@ class ProxyClient:
     def relay(
         self,
         request: Request,
-        receiver: Downstream,
+        downstream: Downstream,
         hosts: Sequence[str],
-        options: Mapping[str, Any],
+        options: ClusterOptions,
     ) -> Upstream:
-        port = options["proxy"]["grpc_port" if request.protocol == GRPC else "http_port"]
+        port = options.proxy.grpc_port if request.protocol == GRPC else options.proxy.http_port
         address = addresses.join(random.choice(hosts), port)
         kind = {HTTP: _HttpRelay, GRPC: _GrpcRelay}.get(request.protocol, _WebSocketRelay)
-        return kind(self, request, receiver, address, options)
+        return kind(self, request, downstream, address, options)
 
     def channel(self, address: str) -> Any:
         if address not in self._channels:
@@ -78,14 +80,14 @@ class _Relay:
         self,
         client: ProxyClient,
         request: Request,
-        receiver: Downstream,
+        downstream: Downstream,
         address: str,
-        options: Mapping[str, Any],
+        options: ClusterOptions,
     ) -> None:
-        self._client, self._request, self._receiver = client, request, receiver
+        self._client, self._request, self._downstream = client, request, downstream
         self._address, self._options = address, options
         self._body: deque[bytes] = deque()
-        self._held = 0
+        self._buffered_bytes = 0
         self._more = True
         self._fed = asyncio.Event()
         self._room = asyncio.Event()
@@ -95,18 +97,18 @@ class _Relay:
     async def relay(self) -> None:
         raise NotImplementedError
 
-    def feed(self, data: bytes, more: bool) -> None:
+    def on_request_body(self, data: bytes, end_stream: bool) -> None:
         self._body.append(data)
-        self._held += len(data)
-        self._more = more
+        self._buffered_bytes += len(data)
+        self._more = not end_stream
         self._fed.set()
-        if self._held > WINDOW and more:
-            self._receiver.pause_reading()
+        if self._buffered_bytes > WINDOW and not end_stream:
+            self._downstream.pause_reading()
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._run())
 
-    def resume(self) -> None:
+    def resume_writing(self) -> None:
         self._room.set()
 
     def hang_up(self) -> None:
@@ -124,38 +126,45 @@ class _Relay:
             message = "This application needs Serve's proxy, which is out of reach."
             self._fail(Failure(Reason.UNAVAILABLE, message, retry_after=1))
         except Exception as error:
-            logger.warning("Serve's proxy failed on a request to %s: %r", self._request.app, error)
+            logger.warning(
+                "Serve's proxy failed on a request to %s: %r", self._request.info.app, error
+            )
             self._fail(REPLICA_LOST)
 
     def _fail(self, failure: Failure) -> None:
         if not self._finished:
             self._finished = True
-            self._receiver.fail(failure)
+            self._downstream.on_failure(failure)
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         while self._body or self._more:
             if self._body:
                 data = self._body.popleft()
-                self._held -= len(data)
+                self._buffered_bytes -= len(data)
                 yield data
             else:
                 self._fed.clear()
                 if not self._finished:
-                    self._receiver.resume_reading()
+                    self._downstream.resume_reading()
                 await self._fed.wait()
 
-    async def _records(self) -> AsyncIterator[tuple[int, bytes]]:
+    async def _messages(self) -> AsyncIterator[tuple[int, bytes]]:
         decoder = messages.MessageDecoder()
         async for data in self._chunks():
-            for record in decoder.feed(data):
-                yield record
+            for message in decoder.feed(data):
+                yield message
 
-    async def _reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
+    def _send_head(self, status: int, headers: Headers, end_stream: bool = False) -> None:
+        if not self._finished:
+            self._finished = end_stream
+            self._downstream.on_response_head(status, headers, b"", end_stream)
+
+    async def _send(self, data: bytes, end_stream: bool = False) -> None:
         if self._finished:
             return
-        self._finished = not more
-        self._receiver.reply(head, data, more)
-        while not self._finished and not self._receiver.is_writable():
+        self._finished = end_stream
+        self._downstream.on_response_body(data, end_stream)
+        while not self._finished and not self._downstream.is_writable():
             self._room.clear()
             await self._room.wait()
 
@@ -169,7 +178,7 @@ class _Relay:
         else:
             path = quote(request.path)
         query = "?" + quote(request.query, safe="%!$&'()*+,/:;=?@[]") if request.query else ""
-        scheme = "https" if self._options.get("tls_files") else "http"
+        scheme = "https" if self._options.tls_files else "http"
         return URL(f"{scheme}://{self._address}{path}{query}", encoded=True)
 
     def _headers(self) -> list[tuple[str, str]]:
@@ -195,10 +204,10 @@ class _HttpRelay(_Relay):
             allow_redirects=False,
         ) as response:
             headers = _returned(response.raw_headers, _NOT_RETURNED)
-            await self._reply((response.status, headers), b"", True)
+            self._send_head(response.status, headers)
             async for data in response.content.iter_any():
-                await self._reply(None, data, True)
-            await self._reply(None, b"", False)
+                await self._send(data)
+            await self._send(b"", end_stream=True)
 
 
 class _WebSocketRelay(_Relay):
@@ -212,35 +221,33 @@ class _WebSocketRelay(_Relay):
                 max_msg_size=0,
             )
         except aiohttp.WSServerHandshakeError as refusal:
-            await self._reply((refusal.status, ()), b"", False)
+            self._send_head(refusal.status, (), end_stream=True)
             return
         sending = asyncio.create_task(self._send_all(socket))
         try:
             # aiohttp has no public way to the handshake's headers.
             headers = _returned(socket._response.raw_headers, _NOT_RETURNED | _HANDSHAKE)
-            await self._reply((101, headers), b"", True)
+            self._send_head(101, headers)
             while True:
                 message = await socket.receive()
                 if message.type is aiohttp.WSMsgType.TEXT:
-                    await self._reply(
-                        None, messages.encode(messages.TEXT, message.data.encode()), True
-                    )
+                    await self._send(messages.encode(messages.TEXT, message.data.encode()))
                 elif message.type is aiohttp.WSMsgType.BINARY:
-                    await self._reply(None, messages.encode(messages.BINARY, message.data), True)
+                    await self._send(messages.encode(messages.BINARY, message.data))
                 else:
                     break
             said_why = message.type is aiohttp.WSMsgType.CLOSE
             close = (message.data or 1000, message.extra or "") if said_why else (1011, "")
             if not self._more:
                 await sending
-            await self._reply(None, messages.encode_close(*close), False)
+            await self._send(messages.encode_close(*close), end_stream=True)
         finally:
             sending.cancel()
             await socket.close()
 
     async def _send_all(self, socket: aiohttp.ClientWebSocketResponse[Any]) -> None:
         try:
-            async for kind, payload in self._records():
+            async for kind, payload in self._messages():
                 if kind == messages.TEXT:
                     await socket.send_str(payload.decode())
                 elif kind == messages.BINARY:
@@ -257,28 +264,28 @@ class _WebSocketRelay(_Relay):
 class _GrpcRelay(_Relay):
     async def relay(self) -> None:
         request = self._request
-        ours = {b"application": request.app, b"request_id": request.id}
+        ours = {b"application": request.info.app, b"request_id": request.id}
         metadata: list[tuple[str, str | bytes]] = [
             (name.decode(), value if name.endswith(b"-bin") else value.decode())
             for name, value in request.headers
             if name not in ours and name != b"user-agent"
         ]
         metadata += [(name.decode(), value) for name, value in ours.items()]
-        requests = (payload async for _, payload in self._records())
+        requests = (payload async for _, payload in self._messages())
         # On the wire, every shape of call is a pair of streams.
         method = self._client.channel(self._address).stream_stream(request.method)
         call = method(requests, metadata=metadata)
         try:
-            await self._reply((200, ()), b"", True)
+            self._send_head(200, ())
             try:
                 async for message in call:
-                    await self._reply(None, messages.encode(messages.BINARY, message), True)
+                    await self._send(messages.encode(messages.BINARY, message))
             except grpc.aio.AioRpcError as error:
                 code, details, trailers = error.code(), error.details(), error.trailing_metadata()
             else:
                 code, details = await call.code(), await call.details()
                 trailers = await call.trailing_metadata()
-            status = msgpack.packb((code.name, details or "", list(trailers or ())))
-            await self._reply(None, messages.encode(messages.STATUS, status), False)
+            status = msgpack.packb(messages.Status(code.name, details or "", list(trailers or ())))
+            await self._send(messages.encode(messages.STATUS, status), end_stream=True)
         finally:
             call.cancel()

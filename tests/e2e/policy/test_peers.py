@@ -14,6 +14,8 @@ from tests.support.gateways import TOKEN, Gateway
 from tests.support.peers import replicas_of, to_agent, to_bridge
 from tests.support.process import eventually
 
+OPEN, DATA, CREDIT = (frames.NUMBERS[c] for c in (frames.Open, frames.Data, frames.Credit))
+
 
 def block(*messages):
     packed = [msgpack.packb(message) for message in messages]
@@ -23,7 +25,7 @@ def block(*messages):
 def opening(stream):
     """A POST whose body is still to come."""
     head = ("POST", "/", "id", "", "", (), None, None, "1.1", "http", "", "/", b"/", b"", None)
-    return (frames.OPEN, stream, False, "http", head, b"", True)
+    return (OPEN, stream, False, "http", head, b"", True)
 
 
 NOT_FRAMES = {
@@ -33,11 +35,11 @@ NOT_FRAMES = {
     "not a frame": block(7),
 }
 FOR_AN_AGENT = NOT_FRAMES | {
-    "too few fields": block((frames.OPEN, 1)),
-    "unknown call": block((frames.OPEN, 1, False, "other", (), b"", False)),
+    "too few fields": block((OPEN, 1)),
+    "unknown call": block((OPEN, 1, False, "other", (), b"", False)),
     "stream used twice": block(opening(1), opening(1)),
-    "credit is text": block(opening(1), (frames.CREDIT, 1, "x")),
-    "over the window": block(opening(1), (frames.DATA, 1, bytes(frames.WINDOW + 1), True)),
+    "credit is text": block(opening(1), (CREDIT, 1, "x")),
+    "over the window": block(opening(1), (DATA, 1, bytes(frames.WINDOW + 1), True)),
 }
 FOR_THE_BRIDGE = NOT_FRAMES | {
     "too few fields": block({"type": "load"}),

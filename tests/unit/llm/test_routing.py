@@ -1,30 +1,21 @@
 """Which model and which replica a request goes to."""
 
-import asyncio
-import pickle
-import random
-import time
 from collections import Counter
-from unittest.mock import Mock
 
 import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.base.request import HTTP, Request
-from gateway.bridge.llm_pickles import Outline
-from gateway.config.schema import Config, Limits
+from gateway.config.schema import Config
+from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp
+from gateway.control.snapshot import Snapshot
 from gateway.llm import inference, prompts
-from gateway.llm.catalog import Catalog, problems
-from gateway.llm.ingress import ingress_for
-from gateway.proxy.table import Table
+from gateway.llm.catalog import ModelCatalog, problems
 from gateway.routing.balancers.prefix import pick_by_prefix
 from gateway.routing.balancers.ring import Ring
-from gateway.routing.context import RoutingContext
-from gateway.routing.replica import Replica
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.request import Upstreams
+from gateway.routing.replica import Endpoint, Replica
+from tests.unit.plane import Plane, on_a_loop
 
 FIELDS = st.sampled_from(["messages", "prompt", "input", "tools", "role", "content"])
 JSON = st.recursive(
@@ -67,7 +58,7 @@ def test_the_estimate_counts_text_and_token_ids_but_not_images():
 
 
 def replicas(count=8):
-    return [Replica(f"r{n}", {"host": "", "port": 0, "capacity": 1000}) for n in range(count)]
+    return [Replica(f"r{n}", Endpoint("", 0, capacity=1000)) for n in range(count)]
 
 
 def test_one_popular_prefix_spreads_within_the_bound():
@@ -103,74 +94,51 @@ def configured(*ids, **fields):
 
 
 def test_an_id_may_hold_a_colon():
-    catalog = Catalog("app", {}, configured("llama", "llama:8b"))
+    catalog = ModelCatalog("app", None, configured("llama", "llama:8b"))
     found = [catalog.find(name).id for name in ("llama:8b", "llama:8b:poet", "llama:a:b")]
     assert found == ["llama:8b", "llama:8b", "llama"]
 
 
 def test_a_configured_id_that_is_also_discovered_is_reported():
-    llm = {"models": [{"id": "m", "server": "Server", "has_adapters": False}], "customised": False}
-    records = {("app", "app"): {"llm": llm}, ("deployment", ("app", "Server")): {}}
-    assert Catalog("app", {"llm": llm}, configured("m")).find("m").http_status == 500
-    (problem,) = problems(configured("m"), records)
+    llm = LlmApp((DiscoveredModel("m", "Server", has_adapters=False),), customised=False)
+    table = Snapshot(
+        apps={"app": AppRecord("/", "Server", llm=llm)},
+        deployments={("app", "Server"): DeploymentRecord()},
+    )
+    assert ModelCatalog("app", llm, configured("m")).find("m").http_status == 500
+    (problem,) = problems(configured("m"), table)
     assert problem.startswith("Two models of app have the id m")
-    assert not problems(configured("other"), records)
+    assert not problems(configured("other"), table)
 
 
-def test_reading_a_pickle_runs_nothing(tmp_path):
-    class Toucher:
-        def __reduce__(self):
-            return open, (str(tmp_path / "made"), "w")
-
-    outline = Outline(pickle.dumps({"it": Toucher()}))
-    assert outline.root["it"].arguments == (str(tmp_path / "made"), "w")
-    assert not (tmp_path / "made").exists()
-
-
-class ColdModel:
+def cold_model(**limits):
     """A model with no replica, so that requests wait."""
-
-    def __init__(self, **limits):
-        table = Table(RoutingContext(time.monotonic, random.random, on_cold_start=lambda: None))
-        app = {"route": "/", "ingress": "Server"}
-        table.apply([("deployment", ("app", "Server"), {}), ("app", "app", app)])
-        self.pool, self.budget = table.pool("app", "Server"), BufferAccount(Limits(**limits))
-        trips = Upstreams(Mock(), self.budget, Mock())
-        self._ingress = ingress_for(table.apps["app"], configured("m"), table, trips)
-
-    def post(self, body, more=False):
-        request = Request(HTTP, "POST", b"", b"", [], "1.1", "http", None, None)
-        request.path, receiver = "/v1/completions", Mock()
-        upstream = self._ingress.open(request, receiver, None)
-        upstream.start()
-        upstream.feed(body, more)
-        return upstream, receiver
+    return Plane({"models": [{"id": "m", "app": "app", "server": "Model"}], "limits": limits})
 
 
-def failure_status(receiver):
-    receiver.fail.assert_called_once()
-    return receiver.fail.call_args.args[0].http_status
+def post(plane, body, end_stream=True):
+    client = plane.open("/app/v1/completions", "POST")
+    client.stream.start()
+    client.stream.on_request_body(body, end_stream)
+    return client
 
 
-def test_no_first_item_in_time_is_a_408(monkeypatch):
+@on_a_loop
+async def test_no_first_item_in_time_is_a_408(monkeypatch):
     monkeypatch.setattr(inference, "FIRST_ITEM_SECONDS", 0.01)
-
-    async def wait():
-        model = ColdModel()
-        _, receiver = model.post(b"{}")
-        assert model.pool.queue.size == 1
-        await asyncio.sleep(0.05)
-        assert failure_status(receiver) == 408
-        assert (model.pool.queue.size, model.budget.queued_bytes) == (0, 0)
-
-    asyncio.run(wait())
+    plane = cold_model()
+    client = post(plane, b"{}")
+    assert plane.pool.queue.size == 1
+    await client.ended.wait()
+    assert client.status == 408
+    assert (plane.pool.queue.size, plane.buffers.queued_bytes) == (0, 0)
 
 
 @pytest.mark.parametrize(("size", "code"), [(600, 503), (inference.MAX_BODY + 1, 413)])
-def test_bodies_that_are_being_read_are_bounded(size, code):
-    model = ColdModel(max_queued_bytes=1000)
-    first, _ = model.post(bytes(600), more=True)
-    _, receiver = model.post(bytes(size), more=True)
-    assert failure_status(receiver) == code
-    first.cancel()
-    assert model.budget.queued_bytes == 0
+@on_a_loop
+async def test_bodies_that_are_being_read_are_bounded(size, code):
+    plane = cold_model(max_queued_bytes=1000)
+    first = post(plane, bytes(600), end_stream=False)
+    assert post(plane, bytes(size), end_stream=False).status == code
+    first.stream.on_client_gone()
+    assert plane.buffers.queued_bytes == 0

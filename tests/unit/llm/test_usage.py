@@ -6,6 +6,7 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.base.request import StreamInfo
 from gateway.llm.usage import UsageTracker
 from gateway.telemetry import llm_metrics
 from tests.unit.chunks import ROLE, USAGE, event, token
@@ -14,18 +15,18 @@ DONE = "data: [DONE]\n\n"
 
 
 def measure(pieces):
-    meter, request = UsageTracker(), Mock(facts=None)
+    tracker, info = UsageTracker(), StreamInfo()
     for piece in pieces:
-        meter.read_events(piece)
-        meter.read_usage(piece)
-    return meter.close(request, Mock(), None, ""), request.facts
+        tracker.read_events(piece)
+        tracker.read_usage(piece)
+    return tracker.close(info, Mock(), None, ""), info.log_fields
 
 
 @given(st.integers(1, 400))
 def test_usage_is_found_however_the_stream_is_cut(size):
     data = "".join(map(event, [ROLE, token("a"), USAGE, token('"prompt_tokens": 1,')])).encode()
-    tokens, facts = measure(data[at : at + size] for at in range(0, len(data), size))
-    assert tokens == (120, 34) and "time_to_first_token_ms" in facts
+    tokens, fields = measure(data[at : at + size] for at in range(0, len(data), size))
+    assert tokens == (120, 34) and "time_to_first_token_ms" in fields
 
 
 def test_the_role_is_no_token():

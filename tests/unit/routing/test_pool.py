@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
-from gateway.proxy.templates import Templates
 from gateway.routing.balancers.least_load import LeastLoad
 from gateway.routing.context import RoutingContext
 from gateway.routing.pool import RejectReason
@@ -14,8 +14,8 @@ from gateway.routing.replica import Replica
 KEY = ("app", "Model")
 
 
-def record(**fields):
-    return {"deployment": KEY, "host": "", "port": 0, "capacity": 2, **fields}
+def record(capacity=2, **fields):
+    return ReplicaRecord(KEY, "", 0, capacity, **fields)
 
 
 class Waiter:
@@ -23,10 +23,10 @@ class Waiter:
     request = SimpleNamespace(model_id="", session_id="", affinity=())
     outcome = None
 
-    def assigned(self, replica, _granted):
+    def on_assigned(self, replica, _granted):
         self.outcome = replica.id
 
-    def dismissed(self, why):
+    def on_rejected(self, why):
         self.outcome = why
 
 
@@ -38,45 +38,8 @@ def clock():
 @pytest.fixture
 def table(clock):
     table = Table(RoutingContext(lambda: clock.now, random.Random(0).random))
-    table.apply([("deployment", KEY, {})])
+    table.apply([("deployment", KEY, DeploymentRecord())])
     return table
-
-
-def route(table, name, prefix):
-    table.apply([("app", name, prefix and {"route": prefix, "ingress": "Model"})])
-
-
-@pytest.mark.parametrize(
-    ("path", "expected"),
-    [
-        ("/m", "m"),
-        ("/m/", "m"),
-        ("/model", "root"),
-        ("/m/x/y/z", "deep"),
-        ("/m/xy", "m"),
-        ("//m", "root"),
-        ("/m" + "/" * 10_000, "m"),
-        ("*", None),
-    ],
-    ids=lambda value: str(value)[:12],
-)
-def test_the_longest_prefix_wins_on_a_segment_boundary(table, path, expected):
-    for name, prefix in (("root", "/"), ("m", "/m"), ("deep", "/m/x")):
-        route(table, name, prefix)
-    assert getattr(table.match(path), "name", None) == expected
-
-
-def test_a_prefix_that_changes_hands_stays_with_its_new_owner(table):
-    route(table, "old", "/m")
-    route(table, "new", "/m")
-    route(table, "old", None)
-    assert table.match("/m").name == "new"
-
-
-def test_templates_name_paths():
-    templates = Templates([(["GET"], "/a/{n:int}"), (None, "/a/{rest:path}"), (["GET"], "/a/1")])
-    names = [templates.match("GET", path) for path in ("/a/1", "/a/2", "/a/b/c", "/b")]
-    assert names == ["/a/1", "/a/{n:int}", "/a/{rest:path}", None]
 
 
 def take(balancer, count):

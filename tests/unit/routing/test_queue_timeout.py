@@ -9,6 +9,7 @@ import pytest
 from gateway.base.request import HTTP, Request
 from gateway.proxy.table import Table
 from gateway.routing.context import RoutingContext
+from gateway.routing.replica import Endpoint
 
 
 class World:
@@ -17,7 +18,7 @@ class World:
         self.now = 0.0
         self.ends = []
         self.pool = Table(RoutingContext(lambda: self.now, lambda: 0.5)).pool("app", "Model")
-        self.pool.put_replica("replica", {"host": "", "port": 0, "capacity": 4})
+        self.pool.put_replica("replica", Endpoint("", 0, capacity=4))
         self._events, self._order = [], itertools.count()
 
     def at(self, when, action):
@@ -43,17 +44,17 @@ class Client:
     def __init__(self, world):
         self.world = world
 
-    def assigned(self, replica, _granted):
+    def on_assigned(self, replica, _granted):
         world = self.world
         self.replica, self.waited = replica, world.now - self.submitted_at
         world.at(world.now + world.handler_seconds, lambda: self.end("served"))
 
-    def dismissed(self, _why):
+    def on_rejected(self, _why):
         self.end("refused")
 
     def give_up(self):
         if self.outcome is None and self.replica is not None:
-            self.world.pool.patience.abandoned(self.submitted_at, self.waited)
+            self.world.pool.adaptive_timeout.abandoned(self.submitted_at, self.waited)
         self.world.pool.withdraw(self)
         self.end("left")
 
@@ -92,5 +93,5 @@ def test_many_that_leave_in_one_moment_cost_the_others_nothing():
     world = World(handler_seconds=0.1)
     world.arrivals(start=0, count=200, rate=1000, patience=600)
     for _ in range(100):
-        world.at(1, lambda: world.pool.patience.abandoned(submitted_at=0, waited=0.9))
+        world.at(1, lambda: world.pool.adaptive_timeout.abandoned(submitted_at=0, waited=0.9))
     assert world.outcomes(0, 600) == {"served": 200}

@@ -10,7 +10,10 @@ import threading
 import pytest
 
 from gateway.base.errors import UserError
-from gateway.control.untyped import difference
+from gateway.control.bridge_messages import FullTable
+from gateway.control.codec import encode
+from gateway.control.records import AppRecord, ClusterOptions, DeploymentRecord, ReplicaRecord
+from gateway.control.snapshot import Snapshot
 from gateway.supervisor import bridge_client
 from gateway.supervisor.bridge_client import BridgeClient
 from gateway.wire.blocks import MAX_CONTROL_BLOCK
@@ -38,17 +41,16 @@ class World:
         self._port = self._sock.getsockname()[1]
 
     def bridge(self, number, cluster, replicas=(), reachable=None, token=TOKEN):
-        records = {
-            ("options", ""): {"cluster": cluster},
-            ("deployment", ("app", "Model")): {},
-            ("app", "app"): {"route": "/", "ingress": "Model"},
-        }
-        for replica in replicas:
-            place = {"host": f"127.0.0.{replica}", "port": self._port}
-            records["replica", str(replica)] = {"deployment": ("app", "Model"), **place}
+        key = ("app", "Model")
+        snapshot = Snapshot(
+            ClusterOptions(cluster),
+            {key: DeploymentRecord()},
+            {str(n): ReplicaRecord(key, f"127.0.0.{n}", self._port, capacity=1) for n in replicas},
+            {"app": AppRecord("/", "Model")},
+        )
         for replica in replicas if reachable is None else reachable:
             self.replica(replica)
-        table = {"type": "table", "changes": difference({}, records), "contact_age": 0}
+        table = encode(FullTable(snapshot.changes_since(), contact_age=0))
         self._listen(number, bridge_key(token), table)
 
     def replica(self, number):
@@ -62,7 +64,7 @@ class World:
 
     def follow(self, *names):
         def on_changes(_):
-            self.followed.append(int(client.session.address[0].rpartition(".")[2]))
+            self.followed.append(int(client.connection.address[0].rpartition(".")[2]))
 
         bridges = [(name, self._port) for name in names]
         client = BridgeClient(bridges, [TOKEN], "id", False, on_changes, lambda _: None)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gateway.wire import messages
 from gateway.wire.blocks import BlockDecoder, encode_block, encode_bulk_start
-from gateway.wire.frames import DATA, ProtocolError
+from gateway.wire.frames import NUMBERS, Data, ProtocolError
 from tests.unit.splits import splits
 
 fields = st.none() | st.booleans() | st.integers(0, 2**63) | st.text() | st.binary()
@@ -40,7 +40,7 @@ def test_a_bulk_block_reads_as_data_frames_under_any_split(body, more, data):
     pieces = data.draw(splits(block([("before",)]) + start + body + block([("after",)])))
     first, *middle, last = decode(pieces)
     assert (first, last) == (("before",), ("after",))
-    assert {frame[:2] for frame in middle} == {(DATA, 2**40)}
+    assert {frame[:2] for frame in middle} == {(NUMBERS[Data], 2**40)}
     assert b"".join(frame[2] for frame in middle) == body
     assert [frame[3] for frame in middle] == [True] * (len(middle) - 1) + [more]
 

@@ -9,11 +9,11 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-import msgpack
 
 from gateway.base import addresses
 from gateway.base.errors import Failure, Reason
-from gateway.base.request import GRPC, Address, Handler, Request, ResponseHead
+from gateway.base.request import GRPC, Address, Request
+from gateway.base.stream import Handler
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.grpc.methods import Context, Metadata
 from gateway.transport.downstream.response_queue import ResponseQueue
@@ -47,27 +47,28 @@ def _address(peer: str) -> Address | None:
         return None
 
 
-class GrpcCall(ResponseQueue):
-    def __init__(self, budget: BufferAccount, request: Request, context: Context) -> None:
-        super().__init__(budget)
+class GrpcDownstream(ResponseQueue):
+    def __init__(self, buffers: BufferAccount, request: Request, context: Context) -> None:
+        super().__init__(buffers)
         self._request = request
         self._context = context
         self._decoder = messages.MessageDecoder()
-        self._status: tuple[str, str, Any] | None = None
+        self._status: messages.Status | None = None
         self._has_message = False
 
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
         for kind, payload in self._decoder.feed(data):
             if kind == messages.BINARY:
                 self._has_message = True
                 self.put(payload)
             elif kind == messages.STATUS:
-                self._status = msgpack.unpackb(payload, use_list=False)
-                self._request.outcome = self._status[0]
+                self._status = messages.decode_status(payload)
+                if self.stream is not None:
+                    self.stream.report_status(self._status.code)
             elif kind == messages.COMPRESSION and not self._has_message:
                 # The head names the algorithm, and leaves with the first message.
                 self._context.set_compression(grpc.Compression(payload[0]))
-        super().reply(head, b"", more)
+        super().on_response_body(b"", end_stream)
 
     async def run(
         self, handler: Handler, client_streams: bool, server_streams: bool
@@ -75,18 +76,18 @@ class GrpcCall(ResponseQueue):
         """Returns the response, if the method has just one."""
         context, reading, response = self._context, None, b""
         # Keys and limits are checked before any message is read.
-        call = self.call = handler(self._request, self)
+        stream = self.stream = handler(self._request, self)
         try:
             if self.ended:
                 pass
             elif client_streams:
-                call.start()
+                stream.start()
                 reading = asyncio.create_task(self._read_all())
             elif (message := await context.read()) is grpc.aio.EOF:
-                call.fail(_NO_MESSAGE)
+                stream.fail(_NO_MESSAGE)
             else:
-                call.feed(messages.encode(messages.BINARY, message), False)
-                call.start()
+                stream.on_request_body(messages.encode(messages.BINARY, message), end_stream=True)
+                stream.start()
             while (message := await self.take()) is not None:
                 if server_streams:
                     await context.write(message)
@@ -96,21 +97,21 @@ class GrpcCall(ResponseQueue):
             if reading is not None:
                 reading.cancel()
             if not self.ended and context.time_remaining() == 0:
-                self._request.outcome = "DEADLINE_EXCEEDED"
+                stream.report_status("DEADLINE_EXCEEDED")
             self.close()
         self._set_status()
         return None if server_streams else response
 
     async def _read_all(self) -> None:
-        call, context = self.call, self._context
-        assert call is not None
+        stream, context = self.stream, self._context
+        assert stream is not None
         while (message := await context.read()) is not grpc.aio.EOF:
-            call.feed(messages.encode(messages.BINARY, message), True)
-            await self.body_is_welcome()
+            stream.on_request_body(messages.encode(messages.BINARY, message), end_stream=False)
+            await self.wait_until_reading()
         # A cancelled call also reads as an end, just before grpcio cancels its handler. Reading
         # once more lets that news arrive first, so a broken upload does not look complete.
         await context.read()
-        call.feed(b"", False)
+        stream.on_request_body(b"", end_stream=True)
 
     def _set_status(self) -> None:
         if self._status is not None:
@@ -132,7 +133,7 @@ class GrpcCall(ResponseQueue):
         good = [trailer for trailer in trailers if _is_legal(*trailer)]
         if len(good) < len(trailers):
             names = [name for name, value in trailers if not _is_legal(name, value)]
-            logger.warning("gRPC forbids the trailers %.200r of %s.", names, self._request.app)
+            logger.warning("gRPC forbids the trailers %.200r of %s.", names, self._request.info.app)
         return good
 
 

@@ -54,7 +54,7 @@ class Method(NamedTuple):
     server_streams: bool
 
 
-class Listener(Protocol):
+class GrpcListener(Protocol):
     def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
         """Raises RuntimeError if the address is not to be had."""
 

@@ -1,23 +1,24 @@
 """The gRPC listener. Its methods come from the table, and change without a restart."""
 
 import logging
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from gateway.base.errors import UserError
-from gateway.base.request import Handler
+from gateway.base.stream import Handler
 from gateway.config.schema import Tls
+from gateway.control.records import GrpcMethod, GrpcServices
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.grpc.aio import AioListener
 from gateway.transport.downstream.grpc.builtin import BuiltinServices, Directory
-from gateway.transport.downstream.grpc.call import GrpcCall, make_request
+from gateway.transport.downstream.grpc.call import GrpcDownstream, make_request
 from gateway.transport.downstream.grpc.methods import (
     Context,
     FindMethod,
-    Listener,
+    GrpcListener,
     Method,
     Options,
     set_status,
@@ -27,23 +28,23 @@ logger = logging.getLogger(__name__)
 
 
 class GrpcServer:
-    def __init__(self, handler: Handler, directory: Directory, budget: BufferAccount) -> None:
+    def __init__(self, handler: Handler, directory: Directory, buffers: BufferAccount) -> None:
         self._handler = handler
         self._directory = directory
-        self._budget = budget
-        self._listener: Listener
+        self._buffers = buffers
+        self._listener: GrpcListener
         self._certificates: Any = None
         self._wants_client_certificate = False
         self._methods: dict[str, Method] = {}
         self._problem: str | None = None
-        self.set_services({"error": "Route table is not populated yet."}, False)
+        self.set_services(GrpcServices(error="Route table is not populated yet."), False)
 
-    def set_services(self, services: Mapping[str, Any], with_reflection: bool) -> None:
-        methods = services.get("methods", {})
-        builtin = BuiltinServices(self._directory, methods, services.get("files", ()))
+    def set_services(self, services: GrpcServices, with_reflection: bool) -> None:
+        methods = services.methods
+        builtin = BuiltinServices(self._directory, methods, services.files)
         relays = {path: self._relay(path, shape) for path, shape in methods.items()}
         self._methods = relays | builtin.methods(with_reflection)
-        self._problem = services.get("error")
+        self._problem = services.error
 
     def set_certificates(self, tls: Tls) -> None:
         """New connections use these; open ones carry on."""
@@ -53,7 +54,7 @@ class GrpcServer:
         self._wants_client_certificate = authority is not None
 
     async def start(self, address: str) -> None:
-        limits = self._budget.limits
+        limits = self._buffers.limits
         options = {
             "grpc.so_reuseport": 1,
             "grpc.enable_channelz": 0,
@@ -94,18 +95,18 @@ class GrpcServer:
         set_status(context, grpc.StatusCode.UNAVAILABLE, self._problem or "")
         return b""
 
-    def _relay(self, path: str, shape: Mapping[str, Any]) -> Method:
-        client_streams, server_streams = shape["client_streams"], shape["server_streams"]
+    def _relay(self, path: str, shape: GrpcMethod) -> Method:
+        client_streams, server_streams = shape.client_streams, shape.server_streams
 
         def relay(context: Context) -> Awaitable[bytes | None]:
             request = make_request(path, context, self._certificates is not None)
-            call = GrpcCall(self._budget, request, context)
+            call = GrpcDownstream(self._buffers, request, context)
             return call.run(self._handler, client_streams, server_streams)
 
         return Method(relay, server_streams)
 
 
-def _make_listener(find: FindMethod, options: Options) -> Listener:
+def _make_listener(find: FindMethod, options: Options) -> GrpcListener:
     try:
         from gateway.transport.downstream.grpc.core.listener import CoreListener
 

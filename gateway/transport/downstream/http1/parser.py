@@ -13,7 +13,7 @@ MALFORMED = Failure(Reason.BAD_REQUEST, "Invalid HTTP request received.")
 _FIELD_OVERHEAD = len(b": \r\n")
 
 
-class Message:
+class ParsedRequest:
     """A request, and what has arrived of its body since the body was last taken."""
 
     __slots__ = ("body", "complete", "expects_continue", "keep_alive", "request")
@@ -32,14 +32,14 @@ class _Refused(Exception):
 
 class RequestParser:
     def __init__(self, limits: Limits, scheme: str, client: Address, server: Address) -> None:
-        self.messages: deque[Message] = deque()
+        self.requests: deque[ParsedRequest] = deque()
         self.failure: Failure | None = None  # where the bytes stopped making sense
         self.in_head = False
         self.upgrade_data: bytes | None = None  # what followed a WebSocket's handshake
         self._limits = limits
         self._scheme, self._client, self._server = scheme, client, server
         self._parser = httptools.HttpRequestParser(self)
-        self._message: Message | None = None
+        self._parsed: ParsedRequest | None = None
         self._target = b""
         self._headers: list[Header] = []
         self._head_size = 0
@@ -135,23 +135,25 @@ class RequestParser:
         if version == "1.0" and request.header(b"transfer-encoding"):
             self._refuse(MALFORMED)
         keep_alive = version == "1.1" and parser.should_keep_alive()
-        self._message = Message(request, keep_alive, self._expects_continue and version == "1.1")
-        self.messages.append(self._message)
+        self._parsed = ParsedRequest(
+            request, keep_alive, self._expects_continue and version == "1.1"
+        )
+        self.requests.append(self._parsed)
         self.in_head = False
         self._unaccounted = 0
         self._body_left = self._length or 0
 
     def on_body(self, data: bytes) -> None:
-        assert self._message is not None
-        self._message.body.append(data)
+        assert self._parsed is not None
+        self._parsed.body.append(data)
         if self._body_left:
             self._body_left -= len(data)
         self._unaccounted = 0
 
     def on_message_complete(self) -> None:
-        assert self._message is not None
-        self._message.complete = True
-        self._message = None
+        assert self._parsed is not None
+        self._parsed.complete = True
+        self._parsed = None
         self._unaccounted = self._body_left = 0
 
     def _split_unusual_target(self) -> tuple[bytes, bytes]:
@@ -172,9 +174,9 @@ class RequestParser:
 
     def _after_upgrade_head(self, rest: bytes) -> bytes:
         """Returns what is still to be parsed."""
-        request = self.messages[-1].request
+        request = self.requests[-1].request
         if request.method == "CONNECT":
-            self.messages.pop()
+            self.requests.pop()
             self.failure = MALFORMED
         elif (request.header(b"upgrade") or b"").strip().lower() == b"websocket":
             request.protocol, request.scheme = WEBSOCKET, self._scheme.replace("http", "ws")
@@ -182,7 +184,7 @@ class RequestParser:
         else:
             # An upgrade that we decline, such as h2c. httptools has skipped the body, so
             # parse the request again without the offer.
-            self.messages.pop()
+            self.requests.pop()
             lines = [
                 f"{request.method} ".encode() + self._target + b" HTTP/" + request.version.encode()
             ]

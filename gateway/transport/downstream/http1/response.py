@@ -1,10 +1,10 @@
 """Turns a response into HTTP/1.1 bytes."""
 
 import re
-from collections.abc import Sequence
 from http import HTTPStatus
 
-from gateway.base.request import BadResponse, Header, ResponseHead
+from gateway.base.request import Header
+from gateway.base.stream import BadResponse, Headers
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {
@@ -43,8 +43,9 @@ class ResponseEncoder:
     def ends_by_closing(self) -> bool:
         return not self._chunked and self._remaining is None
 
-    def start(self, head: ResponseHead, common_lines: bytes, data: bytes, more: bool) -> bytes:
-        status, headers = head
+    def start(
+        self, status: int, headers: Headers, common_lines: bytes, data: bytes, end_stream: bool
+    ) -> bytes:
         if not 200 <= status <= 599:
             raise BadResponse(f"the status {status} is not a final one")
         parts = [STATUS_LINES[status], common_lines]
@@ -52,7 +53,7 @@ class ResponseEncoder:
         if status == 204 or status == 304:
             self._bodiless = True
         elif self._remaining is None and not self._bodiless:
-            if not more:
+            if end_stream:
                 self._remaining = len(data)
             elif self._speaks_chunked:
                 self._chunked = True
@@ -62,22 +63,22 @@ class ResponseEncoder:
         if self._remaining is not None and status != 204:
             parts.append(b"content-length: %d\r\n" % self._remaining)
         parts.append(b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n")
-        parts.append(self.body(data, more))
+        parts.append(self.body(data, end_stream))
         return b"".join(parts)
 
-    def body(self, data: bytes, more: bool) -> bytes:
+    def body(self, data: bytes, end_stream: bool) -> bytes:
         if self._bodiless:
             return b""
         if self._chunked:
-            last = b"" if more else b"0\r\n\r\n"
+            last = b"0\r\n\r\n" if end_stream else b""
             return b"%x\r\n%s\r\n%s" % (len(data), data, last) if data else last
         if self._remaining is not None:
             self._remaining -= len(data)
-            if self._remaining < 0 or (self._remaining and not more):
+            if self._remaining < 0 or (self._remaining and end_stream):
                 raise BadResponse("the body does not match its Content-Length")
         return data
 
-    def _add_headers(self, headers: Sequence[Header], parts: list[bytes]) -> None:
+    def _add_headers(self, headers: Headers, parts: list[bytes]) -> None:
         for header in headers:
             line = _lines.get(header)
             if line is None:

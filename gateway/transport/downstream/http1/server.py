@@ -11,7 +11,7 @@ from collections.abc import Callable
 from email.utils import formatdate
 
 from gateway.base.errors import Failure
-from gateway.base.request import Handler
+from gateway.base.stream import Handler
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.engines import Engine
 from gateway.transport.downstream.engines.uvloop import UvloopEngine
@@ -41,12 +41,12 @@ class HttpServer:
         sock: socket.socket,
         engine: Engine,
         handler: Handler,
-        budget: BufferAccount,
+        buffers: BufferAccount,
         on_refusal: Callable[[Failure], None],
         open_requests: Callable[[], int],
     ) -> None:
         self.handler = handler
-        self.budget = budget
+        self.buffers = buffers
         self.writes = WriteBatch(open_requests)
         self.on_refusal = on_refusal
         self.tls: ssl.SSLContext | None = None
@@ -106,7 +106,7 @@ class HttpServer:
             connection.check(now)
 
     def _has_room(self) -> bool:
-        limit = self.budget.limits.max_connections or self._default_max_connections
+        limit = self.buffers.limits.max_connections or self._default_max_connections
         return len(self.connections) < limit
 
     def _update_accepting(self) -> None:

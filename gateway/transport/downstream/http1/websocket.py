@@ -1,4 +1,4 @@
-"""A WebSocket on a client's connection: frames on one side, records on the other."""
+"""A WebSocket on a client's connection: frames on one side, the link's messages on the other."""
 
 import base64
 import binascii
@@ -11,8 +11,10 @@ from websockets.protocol import Protocol, Side, State
 from websockets.utils import accept_key
 
 from gateway.base.errors import Failure, Reason
-from gateway.base.request import BadResponse, Call, Downstream, Handler, Request, ResponseHead
+from gateway.base.request import Request
+from gateway.base.stream import BadResponse, ClientStream, Downstream, Handler, Headers
 from gateway.config.schema import Limits
+from gateway.telemetry.outcomes import close_label
 from gateway.transport.downstream.http1.response import STATUS_LINES, header_line
 from gateway.transport.downstream.http1.write_buffer import WriteBuffer
 from gateway.wire import messages
@@ -37,14 +39,14 @@ class WebSocket:
     """The `Downstream` of one WebSocket request. A refusal goes out as plain HTTP."""
 
     def __init__(
-        self, http: Downstream, outlet: WriteBuffer, limits: Limits, close: Callable[[bool], None]
+        self, http: Downstream, writer: WriteBuffer, limits: Limits, close: Callable[[bool], None]
     ) -> None:
         self._http = http
-        self._outlet = outlet
+        self._writer = writer
         self._close = close
         self._protocol = Protocol(Side.SERVER, max_size=limits.max_websocket_message)
         self._decoder = messages.MessageDecoder()
-        self._call: Call | None = None
+        self._stream: ClientStream | None = None
         self._accepted = self._client_closed = self._application_is_behind = False
         self._early = b""
         self._message = bytearray()
@@ -53,12 +55,12 @@ class WebSocket:
         self._pinged = False
 
     def start(self, request: Request, handler: Handler, common_lines: bytes, early: bytes) -> None:
-        self._request, self._common_lines, self._early = request, common_lines, early
+        self._common_lines, self._early = common_lines, early
         self._key = _valid_key(request)
-        self._call = handler(request, self)
+        self._stream = handler(request, self)
         if self._key is None:
-            self._call.fail(_BAD_HANDSHAKE)
-        self._call.start()
+            self._stream.fail(_BAD_HANDSHAKE)
+        self._stream.start()
 
     # From the connection
 
@@ -67,7 +69,7 @@ class WebSocket:
         if not self._accepted:
             self._early += data
             if len(self._early) > _MAX_EARLY_BYTES:
-                self._outlet.reset()
+                self._writer.reset()
             return
         self._protocol.receive_data(data)
         for frame in self._protocol.events_received():
@@ -76,27 +78,27 @@ class WebSocket:
         if self._protocol.parser_exc is not None and (sent := self._protocol.close_sent):
             self._client_left(sent.code, sent.reason)
         self._flush()
-        if self._outlet.paused:
+        if self._writer.paused:
             # Each ping earns a pong, so a client that does not read must not be read either.
             self._http.pause_reading()
 
     def drained(self) -> None:
         if not self._application_is_behind:
             self._http.resume_reading()
-        if self._call is not None:
-            self._call.resume()
+        if self._stream is not None:
+            self._stream.resume_writing()
 
     def connection_lost(self) -> None:
         if self._accepted:
             self._client_left(CloseCode.ABNORMAL_CLOSURE, "")
-        elif self._call is not None:
-            self._call.cancel()
+        elif self._stream is not None:
+            self._stream.on_client_gone()
 
     def check(self, now: float) -> None:
         if not self._accepted or self._application_is_behind:
             self._heard_at = now
         elif now - self._heard_at > 2 * _PING_SECONDS:
-            self._outlet.reset()
+            self._writer.reset()
         elif now - self._heard_at > _PING_SECONDS and not self._pinged:
             self._pinged = True
             if self._protocol.state is State.OPEN:
@@ -107,15 +109,22 @@ class WebSocket:
         if self._accepted:
             self._send_close(CloseCode.GOING_AWAY, "The gateway is stopping.")
             self._client_left(CloseCode.GOING_AWAY, "")
-        self._outlet.close()
+        self._writer.close()
 
     # From the exchange
 
-    def reply(self, head: ResponseHead | None, data: bytes, more: bool) -> None:
-        if head is not None and head[0] == 101:
-            self._accept(head)
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        if status == 101:
+            self._accept(headers)
+            self.on_response_body(data, end_stream)
+        else:
+            self._http.on_response_head(status, headers, data, end_stream)
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
         if not self._accepted:
-            self._http.reply(head, data, more)
+            self._http.on_response_body(data, end_stream)
             return
         for kind, payload in self._decoder.feed(data):
             if self._protocol.state is not State.OPEN:
@@ -127,18 +136,18 @@ class WebSocket:
             else:
                 self._send_close(*messages.decode_close(payload))
         self._flush()
-        if self._early and more:
+        if self._early and not end_stream:
             early, self._early = self._early, b""
             self.data_received(early)
 
-    def fail(self, failure: Failure) -> None:
+    def on_failure(self, failure: Failure) -> None:
         if self._accepted:
             self._send_close(CloseCode.INTERNAL_ERROR, failure.message)
         else:
-            self._http.fail(failure)
+            self._http.on_failure(failure)
 
     def is_writable(self) -> bool:
-        return self._outlet.is_writable()
+        return self._writer.is_writable()
 
     def pause_reading(self) -> None:
         self._application_is_behind = True
@@ -148,15 +157,15 @@ class WebSocket:
         self._application_is_behind = False
         self._http.resume_reading()
 
-    def _accept(self, head: ResponseHead) -> None:
-        lines = [header_line(name, value) for name, value in head[1]]
+    def _accept(self, headers: Headers) -> None:
+        lines = [header_line(name, value) for name, value in headers]
         lines.append(b"upgrade: websocket\r\nconnection: Upgrade\r\n")
         lines.append(b"sec-websocket-accept: %s\r\n\r\n" % accept_key(str(self._key)).encode())
-        self._outlet.write(b"".join([STATUS_LINES[101], self._common_lines, *lines]))
+        self._writer.write(b"".join([STATUS_LINES[101], self._common_lines, *lines]))
         self._accepted = True
 
     def _on_frame(self, frame: Frame) -> None:
-        assert self._call is not None
+        assert self._stream is not None
         if frame.opcode is Opcode.CLOSE and (close := self._protocol.close_rcvd):
             self._client_left(close.code, close.reason)
         if frame.opcode not in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
@@ -171,17 +180,15 @@ class WebSocket:
             self._protocol.fail(CloseCode.INVALID_DATA, "invalid UTF-8")
             self._client_left(CloseCode.INVALID_DATA, "invalid UTF-8")
         else:
-            self._call.feed(messages.encode(self._message_kind, payload), True)
+            self._stream.on_request_body(messages.encode(self._message_kind, payload), False)
 
     def _client_left(self, code: int, reason: str) -> None:
-        if self._client_closed or self._call is None:
+        if self._client_closed or self._stream is None:
             return
         self._client_closed = True
-        if self._request.outcome == "101":
-            # A client's own codes would be an unbounded metric label.
-            self._request.outcome = str(int(code)) if code < 3000 else "other"
-        self._call.feed(messages.encode_close(code, reason), False)
-        self._call.cancel()
+        self._stream.report_status(close_label(code))
+        self._stream.on_request_body(messages.encode_close(code, reason), True)
+        self._stream.on_client_gone()
 
     def _send_close(self, code: int, reason: str) -> None:
         if self._protocol.state is not State.OPEN:
@@ -190,11 +197,12 @@ class WebSocket:
             self._protocol.send_close(code, reason.encode()[:_MAX_REASON].decode(errors="ignore"))
         except ProtocolError as error:
             raise BadResponse(f"the close code {code} is not allowed") from error
-        self._request.outcome = str(int(code))
+        if self._stream is not None:
+            self._stream.report_status(str(int(code)))
         self._flush()
 
     def _flush(self) -> None:
-        self._outlet.write(b"".join(self._protocol.data_to_send()))
+        self._writer.write(b"".join(self._protocol.data_to_send()))
         if self._protocol.state is not State.OPEN:
             # Linger if the client's own close frame is still to come.
             self._close(self._protocol.close_rcvd is None)

@@ -1,4 +1,4 @@
-"""The writing side of a client's connection: its buffer's accounts, and how it ends."""
+"""The writing side of a client's connection: what is buffered, and how it ends."""
 
 import asyncio
 import contextlib
@@ -24,26 +24,26 @@ class WriteBatch:
     def __init__(self, open_requests: Callable[[], int]) -> None:
         self._open_requests = open_requests
         self._loop = asyncio.get_running_loop()
-        self._outlets: list[WriteBuffer] = []
+        self._writers: list[WriteBuffer] = []
 
-    def join(self, outlet: "WriteBuffer") -> None:
-        if not self._outlets:
+    def join(self, writer: "WriteBuffer") -> None:
+        if not self._writers:
             if self._open_requests() <= 1:
-                outlet.flush()
+                writer.flush()
                 return
             self._loop.call_soon(self._end)
-        self._outlets.append(outlet)
+        self._writers.append(writer)
 
     def _end(self) -> None:
-        outlets, self._outlets = self._outlets, []
-        for outlet in outlets:
-            outlet.flush()
+        writers, self._writers = self._writers, []
+        for writer in writers:
+            writer.flush()
 
 
 class WriteBuffer:
     __slots__ = (
         "_batch",
-        "_budget",
+        "_buffers",
         "_descriptor",
         "_held",
         "_written",
@@ -57,7 +57,7 @@ class WriteBuffer:
         self,
         transport: asyncio.Transport,
         descriptor: int,
-        budget: BufferAccount,
+        buffers: BufferAccount,
         batch: WriteBatch,
     ) -> None:
         self.transport = transport
@@ -65,7 +65,7 @@ class WriteBuffer:
         self.closing = False
         self.backlog = 0  # bytes charged to the budget
         self._descriptor = descriptor
-        self._budget = budget
+        self._buffers = buffers
         self._batch = batch
         self._held = b""  # until the batch ends
         self._written = 0
@@ -89,7 +89,7 @@ class WriteBuffer:
                 self._charge(self.transport.get_write_buffer_size())
 
     def is_writable(self) -> bool:
-        return not self.paused or self._budget.welcomes_more(self.backlog)
+        return not self.paused or self._buffers.has_room(self.backlog)
 
     def pause(self) -> None:
         self.paused = True
@@ -130,5 +130,5 @@ class WriteBuffer:
         self.transport.abort()
 
     def _charge(self, backlog: int) -> None:
-        self._budget.response_bytes += backlog - self.backlog
+        self._buffers.response_bytes += backlog - self.backlog
         self.backlog = backlog

@@ -1,4 +1,4 @@
-"""Upstreams, links and a pool, under every order of cancel, refuse, finish and table change."""
+"""Upstream requests and a pool, under every order of cancel, refuse, finish and table change."""
 
 import random
 from types import SimpleNamespace
@@ -9,10 +9,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from gateway.base.request import HTTP, Request
 from gateway.config.schema import Limits
+from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
 from gateway.routing.context import RoutingContext
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+from gateway.wire.frames import Reply
 
 KEY = ("app", "Model")
 any_one = st.integers(0, 1000)
@@ -22,10 +24,10 @@ class Client:
     def __init__(self):
         self.endings = []
 
-    def reply(self, head, data, more):
+    def on_response_head(self, status, headers, data, end_stream):
         self.endings.append("answered")
 
-    def fail(self, failure):
+    def on_failure(self, failure):
         self.endings.append(failure.reason.name)
 
 
@@ -34,23 +36,23 @@ class Routing(RuleBasedStateMachine):
         super().__init__()
         self.now = 0.0
         self.table = Table(RoutingContext(lambda: self.now, random.Random(0).random, max_queued=4))
-        self.table.apply([("deployment", KEY, {})])
+        self.table.apply([("deployment", KEY, DeploymentRecord())])
         self.pool = self.table.pool(*KEY)
-        self.budget = BufferAccount(Limits(max_queued_bytes=30))
+        self.buffers = BufferAccount(Limits(max_queued_bytes=30))
         recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
-        self.trips = Upstreams(SimpleNamespace(to=self.link_to), self.budget, recorder)
+        self.upstreams = Upstreams(SimpleNamespace(to=self.link_to), self.buffers, recorder)
         self.clients = {}
-        self.streams = []  # (replica, trip), for those that a replica has not yet ended
+        self.streams = []  # (replica, upstream), for those that a replica has not yet ended
         self.replicas = []
         self.runs = {}
 
     def link_to(self, _pool, replica):
-        def open_stream(trip, granted):
+        def open_stream(upstream, granted):
             assert replica.usable
             assert granted or replica.inflight <= replica.capacity
             channel = SimpleNamespace(send=lambda _: None, add=lambda _: None, flush=lambda: None)
-            if trip.opened(channel, 1, granted):
-                self.streams.append((replica, trip))
+            if upstream.on_open(channel, 1, granted):
+                self.streams.append((replica, upstream))
 
         return SimpleNamespace(open=open_stream)
 
@@ -63,35 +65,35 @@ class Routing(RuleBasedStateMachine):
         request = Request(HTTP, method, b"/", b"", [], "1.1", "http", None, None, **hints)
         request.priority = priority
         client = Client()
-        trip = UpstreamRequest(self.trips, self.pool, request, client)
-        self.clients[trip] = client
-        trip.feed(bytes(10), False)
-        trip.start()
+        upstream = UpstreamRequest(self.upstreams, self.pool, request, client)
+        self.clients[upstream] = client
+        upstream.on_request_body(bytes(10), True)
+        upstream.start()
 
     @precondition(lambda self: self.clients)
     @rule(which=any_one)
     def cancel(self, which):
-        trip, client = list(self.clients.items())[which % len(self.clients)]
-        trip.cancel()
+        upstream, client = list(self.clients.items())[which % len(self.clients)]
+        upstream.cancel()
         client.endings = client.endings or ["cancelled"]
 
     @precondition(lambda self: self.streams)
     @rule(which=any_one, how=st.sampled_from(["finish", "crash", "refuse", "lose"]))
     def end_a_stream(self, which, how):
-        replica, trip = self.streams.pop(which % len(self.streams))
+        replica, upstream = self.streams.pop(which % len(self.streams))
         if how == "refuse":
             self.pool.refused(replica)
-            trip.refused()
+            upstream.on_refused()
             return
-        self.runs[trip] = self.runs.get(trip, 0) + 1
+        self.runs[upstream] = self.runs.get(upstream, 0) + 1
         if how == "finish":
-            trip.replied((200, ()), b"", (0.0, None))
-        trip.lost() if how == "lose" else trip.ended()
+            upstream.on_reply(Reply(1, (200, ()), b"", (0.0, None), None))
+        upstream.on_lost() if how == "lose" else upstream.on_end()
 
     @rule(capacity=st.integers(1, 2))
     def add_a_replica(self, capacity):
         name = f"r{len(self.replicas)}"
-        record = {"deployment": KEY, "host": "", "port": 0, "capacity": capacity}
+        record = ReplicaRecord(KEY, "", 0, capacity)
         self.table.apply([("replica", name, record)])
         self.replicas.append(self.pool.replicas[name])
 
@@ -110,7 +112,7 @@ class Routing(RuleBasedStateMachine):
         available=st.booleans(), balance=st.sampled_from(["least-load", "round-robin", "session"])
     )
     def change_the_deployment(self, available, balance):
-        self.table.apply([("deployment", KEY, {"available": available, "balance": balance})])
+        self.table.apply([("deployment", KEY, DeploymentRecord(available, balance=balance))])
 
     @rule()
     def let_time_pass(self):
@@ -125,14 +127,14 @@ class Routing(RuleBasedStateMachine):
 
     @invariant()
     def each_request_waits_or_runs_or_has_ended_once(self):
-        waiting, running = list(self.pool.queue), [trip for _, trip in self.streams]
+        waiting, running = list(self.pool.queue), [upstream for _, upstream in self.streams]
         assert len(waiting) == self.pool.queue.size
-        assert self.budget.queued_bytes == 10 * len(waiting)
-        for trip, client in self.clients.items():
+        assert self.buffers.queued_bytes == 10 * len(waiting)
+        for upstream, client in self.clients.items():
             assert len(client.endings) <= 1
-            places = waiting.count(trip) + running.count(trip)
+            places = waiting.count(upstream) + running.count(upstream)
             assert places == 1 or (places == 0 and client.endings)
-            assert not (client.endings and trip in waiting)
+            assert not (client.endings and upstream in waiting)
 
     @invariant()
     def nobody_waits_beside_a_free_slot(self):
@@ -142,9 +144,9 @@ class Routing(RuleBasedStateMachine):
 
     @invariant()
     def only_idempotent_requests_run_again(self):
-        for trip, runs in self.runs.items():
-            assert runs <= (2 if trip.request.method == "GET" else 1)
-        assert 0 <= self.trips.replaying <= 3
+        for upstream, runs in self.runs.items():
+            assert runs <= (2 if upstream.request.method == "GET" else 1)
+        assert 0 <= self.upstreams.replaying <= 3
 
 
 TestRouting = Routing.TestCase

@@ -49,10 +49,10 @@ class Echo:
         self.client, self.answer = client, request.raw_path + b"="
         self.started = self.complete = False
 
-    def feed(self, data, more):
+    def on_request_body(self, data, end_stream):
         assert not self.complete
         self.answer += data
-        self.complete = not more
+        self.complete = end_stream
         self._answer_if_ready()
 
     def start(self):
@@ -61,11 +61,13 @@ class Echo:
         self._answer_if_ready()
 
     def fail(self, failure):
-        self.client.reply((failure.http_status, ()), failure.message.encode(), False)
+        self.client.on_response_head(failure.http_status, (), failure.message.encode(), True)
 
     def _answer_if_ready(self):
         if self.started and self.complete:
-            asyncio.get_running_loop().call_soon(self.client.reply, (200, ()), self.answer, False)
+            asyncio.get_running_loop().call_soon(
+                self.client.on_response_head, 200, (), self.answer, True
+            )
 
 
 def serve(pieces):
@@ -74,7 +76,7 @@ def serve(pieces):
     async def run():
         server = SimpleNamespace(
             handler=Echo,
-            budget=BufferAccount(Limits()),
+            buffers=BufferAccount(Limits()),
             writes=WriteBatch(lambda: 2),
             on_refusal=lambda failure: None,
             common_lines=b"",
@@ -133,7 +135,7 @@ def test_damage_has_the_same_outcome_under_any_split(pipeline, data):
 def test_a_long_pipeline_of_declined_upgrades_does_not_recurse():
     parser = RequestParser(Limits(), "http", ("client", 1), ("server", 2))
     parser.feed(b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n" * 1000)
-    assert (len(parser.messages), parser.failure) == (1000, None)
+    assert (len(parser.requests), parser.failure) == (1000, None)
 
 
 @given(st.sampled_from(["", "http://host"]), st.text("a/?#%:@=;", max_size=8))
@@ -141,7 +143,7 @@ def test_a_target_splits_as_httptools_would_split_it(origin, rest):
     target = f"{origin}/{rest}".encode()
     parser = RequestParser(Limits(), "http", ("client", 1), ("server", 2))
     parser.feed(b"GET %s HTTP/1.1\r\n\r\n" % target)
-    request, url = parser.messages[0].request, httptools.parse_url(target)
+    request, url = parser.requests[0].request, httptools.parse_url(target)
     assert (request.raw_path, request.query) == (url.path, url.query or b"")
 
 

@@ -1,0 +1,50 @@
+"""Collects the answer of a configured pair's prefill phase."""
+
+from collections.abc import Callable
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.stream import Headers
+from gateway.proxy.exchange import Exchange
+
+_MAX_HANDOFF = 16 * 1024 * 1024
+_TOO_LARGE = Failure(
+    Reason.HANDLER_FAILED,
+    f"Prefill's kv_transfer_params are over the limit of {_MAX_HANDOFF} bytes.",
+)
+
+
+class PrefillAnswer:
+    """A `Downstream`. A good answer is prefill's kv_transfer_params; any other is the client's."""
+
+    def __init__(self, exchange: Exchange, on_handoff: Callable[[bytes], None]) -> None:
+        self._exchange = exchange
+        self._on_handoff = on_handoff
+        self._status = 0
+        self._headers: Headers = ()
+        self._body = bytearray()
+
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        self._status, self._headers = status, headers
+        self.on_response_body(data, end_stream)
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
+        self._body += data
+        if len(self._body) > _MAX_HANDOFF:
+            self._exchange.fail(_TOO_LARGE)
+        elif end_stream and self._status == 200:
+            self._on_handoff(bytes(self._body))
+        elif end_stream:
+            self._exchange.respond(self._status, self._headers, bytes(self._body))
+
+    def on_failure(self, failure: Failure) -> None:
+        self._exchange.fail(failure)
+
+    def is_writable(self) -> bool:
+        return True
+
+    def pause_reading(self) -> None:
+        """The whole request is here already."""
+
+    def resume_reading(self) -> None: ...

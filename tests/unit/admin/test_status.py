@@ -1,0 +1,65 @@
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from gateway.admin import status, status_command, totals
+from gateway.admin.exposition import Exposition
+from gateway.admin.overview import Overview
+from gateway.base.errors import UserError
+from gateway.control.child_messages import Measurements
+from gateway.control.records import AppRecord, DeploymentRecord
+from gateway.control.snapshot import Snapshot
+from tests.support.cluster import free_port
+from tests.support.process import ROOT
+
+
+def overview(app="app"):
+    table = Snapshot(
+        apps={app: AppRecord("/app", "Model")}, deployments={(app, "Model"): DeploymentRecord()}
+    )
+    return Overview("id", True, False, None, None, table, {}, [], 0, [])
+
+
+def test_a_metric_has_a_bounded_number_of_series(monkeypatch):
+    monkeypatch.setattr(totals, "MAX_SERIES", 3)
+    now = [0.0]
+    sums = totals.Totals(lambda: now[0])
+
+    def add(apps):
+        sums.add(Measurements([("mirrors_dropped", (app,), 1) for app in apps]))
+        return dict(sums.by_application("mirrors_dropped"))
+
+    assert add("abcdea") == {"a": 2, "b": 1, "c": 1, "other": 2}
+    now[0] = 4000
+    assert add("bf") == {"a": 2, "b": 2, "f": 1, "other": 2}
+
+
+def test_the_manual_lists_every_metric():
+    sums = totals.Totals()
+    snapshot = Exposition(overview(), status.build(overview(), sums, {}), sums, "")
+    exported = set(re.findall(r"# TYPE ((?:gateway|ray)_\w+)", snapshot.render().decode()))
+    manual = (ROOT / "docs" / "metrics.md").read_text()
+    listed = re.findall(r"^\| `((?:gateway|ray)_\w+)`", manual, re.M)
+    assert exported == {name.replace("P", p) for name in listed for p in ("http", "grpc")}
+
+
+def test_status_cannot_steer_a_terminal():
+    text = status_command.render(status.build(overview("\x1b[2Jname\n"), totals.Totals(), {}))
+    assert r"\x1b[2Jname\n" in text
+    assert "\x1b" not in text
+
+
+def test_status_says_when_nothing_listens():
+    with pytest.raises(
+        UserError, match=r"No gateway answers at 127.0.0.1:\d+ \(Connection refused"
+    ):
+        status_command.show("0.0.0.0", free_port(), False)
+
+
+def test_status_says_when_something_else_listens():
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(UserError, match="is not a gateway's admin port"):
+            status_command.show("127.0.0.1", server.server_port, False)
