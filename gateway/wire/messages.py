@@ -1,6 +1,6 @@
 """Messages inside a stream's bytes, for WebSockets and gRPC.
 
-A message is a type, a length and a payload. The link sees only bytes, so it cuts and joins
+A message is a kind, a length and a payload. The link sees only bytes, so it cuts and joins
 messages of any size under the same flow control as an HTTP body.
 """
 
