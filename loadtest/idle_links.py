@@ -8,10 +8,10 @@ from gateway.base import addresses
 from gateway.proxy.table import Table
 from gateway.routing.context import RoutingContext
 from gateway.routing.replica import Endpoint, Replica
-from gateway.transport.upstream.link import Links
 from gateway.wire import blocks, frames
 from gateway.wire.channel import Channel
 from gateway.wire.handshake import Listener, link_key
+from gateway.wire.link import Links
 
 
 async def measure(count: int, rounds: int) -> dict[str, float]:

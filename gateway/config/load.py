@@ -116,10 +116,11 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
                     raise _Invalid(((*at, name), "must refer to a mapping"))
                 merged = part | merged
             continue
-        lines[(*at, name)] = key.start_mark.line + 1
+        place = (*at, name)
+        lines[place] = key.start_mark.line + 1
         if name in own:
-            raise _Invalid(((*at, name), "appears twice"))
-        own[name] = _plain(value, (*at, name), lines)
+            raise _Invalid((place, "appears twice"))
+        own[name] = _plain(value, place, lines)
     return merged | own
 
 

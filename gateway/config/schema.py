@@ -1,86 +1,40 @@
 """What the file may hold. docs/configuration.md explains each name."""
 
 import hashlib
-import ipaddress
-import re
-from collections import Counter
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    IPvAnyNetwork,
     WithJsonSchema,
     field_validator,
     model_validator,
 )
 
 from gateway.base.rates import MAX_KEYS
-from gateway.config.units import Duration, Percent, Size
-
-KIB, MIB, GIB = 2**10, 2**20, 2**30
-
-
-def _matching(pattern: str, expected: str) -> Any:
-    def check(value: Any) -> Any:
-        # The value is not repeated: it may be a secret in the wrong place.
-        if isinstance(value, str) and not re.fullmatch(pattern, value, re.ASCII):
-            raise ValueError(f"must be {expected}")
-        return value
-
-    return BeforeValidator(check)
-
-
-def _network(value: Any) -> Any:
-    try:
-        interface = ipaddress.ip_interface(str(value))
-    except ValueError:
-        raise ValueError("must be an address or a network, such as 10.0.0.0/16") from None
-    if interface.ip != interface.network.network_address:
-        raise ValueError(f"is ambiguous; write {interface.ip} or {interface.network}")
-    return interface.network
-
-
-def _require_unique(names: Iterable[str], what: str) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{count} entries have the {what} {name!r}")
-
-
-_Token = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header or method name, or *")]
-_Origin = Annotated[
-    str, _matching(r"\*|[a-z][\w+.-]*://[^/\s*]+", "* or an origin such as https://app.example.com")
-]
-_Rate = Annotated[float, Field(gt=0, le=10**12)]
-_Count = Annotated[int, Field(gt=0, le=10**12)]
-_Network = Annotated[IPvAnyNetwork, BeforeValidator(_network), WithJsonSchema({"type": "string"})]
-
-
-def _as_the_file_has_it(schema: dict[str, Any]) -> None:
-    """In the file, a name is left out rather than given no value."""
-    for field in schema["properties"].values():
-        field.pop("title", None)
-        if field.get("default", ...) is None:
-            del field["default"]
-            options = [option for option in field.pop("anyOf") if option != {"type": "null"}]
-            field.update(options[0] if len(options) == 1 else {"anyOf": options})
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, json_schema_extra=_as_the_file_has_it)
+from gateway.config.limits import Limits
+from gateway.config.models import Model
+from gateway.config.section import (
+    Count,
+    Network,
+    Origin,
+    Rate,
+    Section,
+    Token,
+    matching,
+    require_unique,
+)
+from gateway.config.units import GIB, Duration, Percent, Size
 
 
 class Key(Section):
-    name: Annotated[str, _matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
-    secret_env: Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
-    sha256: Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
+    name: Annotated[str, matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
+    secret_env: Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
+    sha256: Annotated[str, matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     apps: list[str] = ["*"]
-    requests_per_second: _Rate | None = None
-    burst: _Count | None = None
-    tokens_per_minute: _Rate | None = None
+    requests_per_second: Rate | None = None
+    burst: Count | None = None
+    tokens_per_minute: Rate | None = None
     priority: Literal["high", "normal", "low"] = "normal"
 
     @model_validator(mode="after")
@@ -100,10 +54,10 @@ class Key(Section):
 
 
 class Cors(Section):
-    origins: list[_Origin]
-    methods: list[_Token] = ["*"]
-    headers: list[_Token] = ["*"]
-    expose_headers: list[_Token] = ["retry-after", "x-request-id"]
+    origins: list[Origin]
+    methods: list[Token] = ["*"]
+    headers: list[Token] = ["*"]
+    expose_headers: list[Token] = ["retry-after", "x-request-id"]
     credentials: bool = False
     max_age: Duration = 600
 
@@ -133,44 +87,10 @@ class App(Section):
         return split
 
 
-class Model(Section):
-    id: str
-    app: str
-    server: str | None = None
-    prefill: str | None = None
-    decode: str | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> "Model":
-        given = (bool(self.server), bool(self.prefill), bool(self.decode))
-        if given not in ((True, False, False), (False, True, True)):
-            raise ValueError("give either server, or both prefill and decode")
-        return self
-
-
 class Tls(Section):
     cert: str
     key: str
     client_ca: str | None = None
-
-
-class Limits(Section):
-    # A request's head must fit in one link frame.
-    max_header_bytes: Annotated[Size, Field(le=MIB)] = 64 * KIB
-    max_header_fields: Annotated[int, Field(gt=0, le=10_000)] = 200
-    header_timeout: Duration = 30
-    keep_alive: Duration | None = None
-    stall_timeout: Duration = 60
-    min_bytes_per_second: Size = 256
-    max_connections: _Count | None = None
-    max_queued: _Count = 2048
-    max_queued_bytes: Size = 256 * MIB
-    queue_timeout: Duration = 60
-    response_buffer: Size = 4 * MIB
-    total_response_buffer: Size = 256 * MIB
-    max_websocket_message: Size = 16 * MIB
-    max_grpc_message: Annotated[Size, Field(lt=2 * GIB)] = 256 * MIB
-    grpc_connection_age: Annotated[Duration, Field(le=20 * 86400)] = 300
 
 
 def _off(value: Any) -> Any:
@@ -186,14 +106,14 @@ class Config(Section):
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
     apps: dict[str, App] = {}
     models: list[Model] = []
-    trusted_proxies: list[_Network] | None = None
+    trusted_proxies: list[Network] | None = None
     tls: Annotated[Tls | _Off | None, BeforeValidator(_off)] = None
     limits: Limits = Limits()
 
     @field_validator("keys")
     @classmethod
     def _unique_keys(cls, keys: list[Key]) -> list[Key]:
-        _require_unique((key.name for key in keys), "name")
+        require_unique((key.name for key in keys), "name")
         return keys
 
     @field_validator("apps")
@@ -206,7 +126,7 @@ class Config(Section):
     @field_validator("models")
     @classmethod
     def _unique_models(cls, models: list[Model]) -> list[Model]:
-        _require_unique((f"{model.app}/{model.id}" for model in models), "application and id")
+        require_unique((f"{model.app}/{model.id}" for model in models), "application and id")
         return models
 
     def app(self, name: str) -> App:

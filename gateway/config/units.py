@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
 _QUANTITY = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-zA-Z%]*)\s*")
 _SECONDS = {
     unit: size

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from gateway.base.errors import Failure
 from gateway.base.request import GRPC, Request, StreamInfo
 from gateway.base.stream import Headers
-from gateway.config.schema import MIB, Limits
+from gateway.config.limits import Limits
+from gateway.config.units import MIB
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig

@@ -8,9 +8,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from . import in_actors
+from . import in_actors, in_controller_grpc
 
 ray.cloudpickle.register_pickle_by_value(in_actors)
+ray.cloudpickle.register_pickle_by_value(in_controller_grpc)
 
 
 class CallError(Exception):
@@ -51,7 +52,7 @@ async def find_actor(lookup: Callable[[], Any]) -> Any:
 
 
 async def run_in_actor(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` is one of `in_actors`."""
+    """`function` must be pickled by value, as those of `in_actors` are."""
     with translated_errors():
         return await actor.__ray_call__.remote(function, *arguments)
 

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
-from . import in_actors, llm_apps, long_poll
+from . import in_actors, in_controller_grpc, llm_apps, long_poll
 from .actor_calls import find_actor, run_in_actor
 from .descriptions import (
     ClusterDescription,
@@ -66,7 +66,7 @@ class Controller:
 
     async def load_servicers(self, import_paths: Sequence[str]) -> Servicers:
         """This runs in the controller, whose environment Serve's proxies import them in."""
-        found = await run_in_actor(self._actor, in_actors.load_servicers, import_paths)
+        found = await run_in_actor(self._actor, in_controller_grpc.load_servicers, import_paths)
         methods = {path: ServicerMethod(**method) for path, method in found["methods"].items()}
         return Servicers(methods, found["files"])
 

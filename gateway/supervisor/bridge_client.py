@@ -25,10 +25,10 @@ from gateway.control.bridge_messages import (
 )
 from gateway.control.records import DeploymentKey
 from gateway.control.snapshot import Change, Snapshot, parse_changes
-from gateway.transport.upstream.link import dial_replica
 from gateway.wire.blocks import MAX_CONTROL_BLOCK
 from gateway.wire.channel import Channel
 from gateway.wire.handshake import HandshakeError, bridge_key, dial
+from gateway.wire.link import dial_replica
 
 logger = logging.getLogger(__name__)
 

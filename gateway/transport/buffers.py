@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 
 
 @dataclass(slots=True)

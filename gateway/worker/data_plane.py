@@ -21,8 +21,8 @@ from gateway.proxy.table import Table
 from gateway.routing.context import Locality, RoutingContext
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.link import Links
 from gateway.transport.upstream.request import Upstreams
+from gateway.wire.link import Links
 from gateway.worker import state
 from gateway.worker.chains import Chains
 

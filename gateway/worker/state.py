@@ -7,7 +7,7 @@ from gateway.control.records import DeploymentKey
 from gateway.proxy.table import Table
 from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.upstream.link import Link, Links
+from gateway.wire.link import Link, Links
 
 
 def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> WorkerState:

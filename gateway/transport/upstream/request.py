@@ -11,8 +11,6 @@ from gateway.routing.pool import Pool, RejectReason
 from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.link import Links
-from gateway.transport.upstream.send_buffer import SendBuffer
 from gateway.wire.channel import Channel
 from gateway.wire.frames import (
     PIECE,
@@ -25,6 +23,8 @@ from gateway.wire.frames import (
     build,
     encode,
 )
+from gateway.wire.link import Links
+from gateway.wire.send_buffer import SendBuffer
 
 logger = logging.getLogger(__name__)
 

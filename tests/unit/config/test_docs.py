@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from gateway import cli
 from gateway.config.load import load
-from gateway.config.schema import Section
+from gateway.config.section import Section
 from gateway.config.settings import TOKEN_VARIABLES
 from tests.support.authority import Authority
 from tests.support.process import ROOT

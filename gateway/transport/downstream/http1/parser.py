@@ -7,7 +7,7 @@ import httptools
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import HTTP, WEBSOCKET, Address, Header, Request
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 
 MALFORMED = Failure(Reason.BAD_REQUEST, "Invalid HTTP request received.")
 _FIELD_OVERHEAD = len(b": \r\n")

@@ -13,7 +13,7 @@ from websockets.utils import accept_key
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Request
 from gateway.base.stream import BadResponse, ClientStream, Downstream, Handler, Headers
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 from gateway.telemetry.outcomes import close_label
 from gateway.transport.downstream.http1.response import STATUS_LINES, header_line
 from gateway.transport.downstream.http1.write_buffer import WriteBuffer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gateway.base.request import HTTP, Request
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
 from gateway.routing.context import RoutingContext

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.parser import RequestParser

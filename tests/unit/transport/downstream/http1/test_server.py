@@ -4,7 +4,7 @@ import pytest
 
 from gateway.base import addresses
 from gateway.base.certificates import server_context
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.engines.uvloop import UvloopEngine
 from gateway.transport.downstream.http1.server import HttpServer

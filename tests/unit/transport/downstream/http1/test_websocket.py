@@ -10,7 +10,7 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from gateway.base.errors import REPLICA_LOST
-from gateway.config.schema import Limits
+from gateway.config.limits import Limits
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from gateway.wire.frames import BULK_PIECE, PIECE, WINDOW
+from .frames import BULK_PIECE, PIECE, WINDOW
 
 
 class SendBuffer:

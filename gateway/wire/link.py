@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from gateway.routing.pool import Pool
-from gateway.routing.replica import Replica
-from gateway.wire import blocks, frames
-from gateway.wire.channel import Channel
-from gateway.wire.handshake import dial, link_key
-from gateway.wire.liveness import peer_is_silent
+from ..routing.pool import Pool
+from ..routing.replica import Replica
+from . import blocks, frames
+from .channel import Channel
+from .handshake import dial, link_key
+from .liveness import peer_is_silent
 
 logger = logging.getLogger(__name__)
 
