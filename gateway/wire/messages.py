@@ -45,6 +45,7 @@ def decode_status(payload: bytes) -> Status:
 
 class MessageDecoder:
     def __init__(self) -> None:
+        self.size = 0  # of the message that is not yet whole
         self._parts: list[bytes] = []
         self._missing = 0
 
@@ -53,9 +54,11 @@ class MessageDecoder:
             self._parts.append(data)
             self._missing -= len(data)
             if self._missing > 0:
+                self.size += len(data)
                 return []
             data = b"".join(self._parts)
             self._parts.clear()
+            self.size = 0
 
         messages = []
         position, end = 0, len(data)
@@ -64,7 +67,7 @@ class MessageDecoder:
             stop = position + 5 + size
             if stop > end:
                 self._parts.append(data[position:])
-                self._missing = stop - end
+                self.size, self._missing = end - position, stop - end
                 break
             messages.append((kind, data[position + 5 : stop]))
             position = stop

@@ -7,6 +7,9 @@ from gateway.base.errors import Failure
 from gateway.base.stream import ClientStream, Headers
 from gateway.transport.buffers import BufferAccount
 
+# What Python spends on an item beside its bytes. Without it, empty messages would be free.
+_ITEM_COST = 48
+
 
 class ResponseQueue:
     """Holds the response until the coroutine takes it."""
@@ -20,6 +23,8 @@ class ResponseQueue:
         self._buffers = buffers
         self._items: deque[bytes] = deque()
         self._size = 0
+        self._sending = 0  # the item that was last taken counts until the next is asked for
+        self._partial = 0
         self._arrived: asyncio.Future[None] | None = None
         self._reading_resumed: asyncio.Future[None] | None = None
 
@@ -32,12 +37,21 @@ class ResponseQueue:
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
         if data:
             self.put(data)
-        self.ended = end_stream
+        self.ended = end_stream or self.failure is not None
         _resolve(self._arrived)
 
     def on_failure(self, failure: Failure) -> None:
         self.failure, self.ended = failure, True
         _resolve(self._arrived)
+
+    def shed(self, failure: Failure) -> None:
+        """The response is cut off, even if all of it had arrived."""
+        self._items.clear()
+        self._size = self._sending = self._partial = 0
+        self._report_size()
+        if self.stream is not None:
+            self.stream.fail(failure)
+        self.on_failure(failure)
 
     def is_writable(self) -> bool:
         return not self._items or self._buffers.has_room(self._size)
@@ -51,8 +65,16 @@ class ResponseQueue:
         self._reading_resumed = None
 
     def put(self, item: bytes) -> None:
-        self._items.append(item)
-        self._count(len(item))
+        if self.failure is None:
+            self._items.append(item)
+            self._size += len(item) + _ITEM_COST
+            self._report_size()
+
+    def hold_partial(self, size: int) -> None:
+        """Count a message of the response that is not yet whole."""
+        if size != self._partial and self.failure is None:
+            self._partial = size
+            self._report_size()
 
     async def wait_until_reading(self) -> None:
         if self._reading_resumed is not None:
@@ -68,12 +90,16 @@ class ResponseQueue:
 
     async def take(self) -> bytes | None:
         """The next item, or None after the last."""
+        if self._sending:
+            self._sending = 0
+            self._report_size()
         while not self._items:
             if self.ended:
                 return None
             await self.arrival()
         item = self._items.popleft()
-        self._count(-len(item))
+        self._sending = len(item) + _ITEM_COST
+        self._size -= self._sending
         if not self._items and not self.ended and self.stream is not None:
             self.stream.resume_writing()
         return item
@@ -84,11 +110,11 @@ class ResponseQueue:
             self.stream.on_client_gone()
         self.stream = None
         self._items.clear()
-        self._count(-self._size)
+        self._size = self._sending = self._partial = 0
+        self._report_size()
 
-    def _count(self, size: int) -> None:
-        self._size += size
-        self._buffers.response_bytes += size
+    def _report_size(self) -> None:
+        self._buffers.hold_response(self, self._size + self._sending + self._partial)
 
 
 def _resolve(future: asyncio.Future[None] | None) -> None:
