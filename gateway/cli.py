@@ -43,6 +43,10 @@ def _port_range(text: str) -> tuple[int, int]:
     return int(first), int(last)
 
 
+def _applications(text: str) -> tuple[str, ...]:
+    return tuple(name for part in text.split(",") if (name := part.strip()))
+
+
 def _seconds_option(flag: str, text: str, default: float) -> Callable[[Any], Any]:
     return _option(flag, text, type=_duration, default=default, metavar="SECONDS")
 
@@ -51,6 +55,13 @@ def _cluster_options(command: Any) -> Any:
     for option in (
         _option("--encrypt", "Use TLS between gateways, bridges and replicas.", is_flag=True),
         _option("--link-ports", "Ports for agents to use.", type=_port_range, metavar="FROM-TO"),
+        _option(
+            "--link-handles",
+            "Carry these applications' handle calls on the link.",
+            type=_applications,
+            default="",
+            metavar="all|APP,...",
+        ),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
         _option("--address", "The Ray cluster: HOST:PORT, auto or local.", default="auto"),
     ):
@@ -128,7 +139,7 @@ def check(file: str | None, schema: bool) -> None:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    names = ("address", "cluster_timeout", "link_ports", "encrypt", "deploy")
+    names = ("address", "cluster_timeout", "link_ports", "link_handles", "encrypt", "deploy")
     cluster = ClusterSettings(**{name: options.pop(name) for name in names})
     bridges = options.pop("bridge") or ()
     if bridges and (cluster.deploy or cluster.address != "auto" or cluster.link_ports):
@@ -136,6 +147,8 @@ def _settings(options: dict[str, Any]) -> Settings:
             "With --bridge the gateway has no Ray; leave out --address, --link-ports and the "
             "application, or leave out --bridge."
         )
+    if bridges and cluster.link_handles:
+        raise UserError("With --bridge, give --link-handles to `gateway bridge` instead.")
     options["workers"] = options["workers"] or default_workers()
     return Settings(bridges=bridges, cluster=cluster, **options)
 

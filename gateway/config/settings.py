@@ -16,6 +16,7 @@ class ClusterSettings:
     address: str = "auto"
     cluster_timeout: float = 30.0
     link_ports: tuple[int, int] | None = None
+    link_handles: tuple[str, ...] = ()  # applications, or just "all"
     encrypt: bool = False
     deploy: str | None = None
 
