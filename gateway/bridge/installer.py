@@ -54,14 +54,19 @@ class Installer:
         on_change: Callable[[DeploymentKey], None],
     ) -> None:
         self.installations: dict[DeploymentKey, dict[str, Installation]] = {}  # by replica id
+        self.link_handles: Sequence[str] = ()  # applications, or just "all"
         self._secrets = secrets
         self._ports = ports
         self._encrypt = encrypt
         self._on_change = on_change
         self._grpc_methods: Mapping[str, GrpcMethod] = {}
 
-    def follow(self, key: DeploymentKey, replicas: Iterable[RunningReplica]) -> None:
-        """`replicas` are all that this deployment has now."""
+    def follow(
+        self, key: DeploymentKey, replicas: Iterable[RunningReplica], published: bool = True
+    ) -> None:
+        """`replicas` are all that this deployment has now. Gateways reach only published ones."""
+        if not published and not self._links_handles(key):
+            replicas = ()
         current = {replica.id: replica for replica in replicas if not replica.is_java}
         installations = self.installations.setdefault(key, {})
         for replica_id in installations.keys() - current.keys():
@@ -86,6 +91,9 @@ class Installer:
             for installations in self.installations.values()
             for installation in installations.values()
         )
+
+    def _links_handles(self, key: DeploymentKey) -> bool:
+        return "all" in self.link_handles or key[0] in self.link_handles
 
     def _start(self, key: DeploymentKey, installation: Installation) -> None:
         if installation.task is not None:
