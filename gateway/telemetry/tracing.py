@@ -1,4 +1,7 @@
-"""The gateway's own OpenTelemetry spans. The standard `OTEL_*` variables say where they go."""
+"""The gateway's own OpenTelemetry spans. The standard `OTEL_*` variables say where they go.
+
+Names and attributes follow the stable semantic conventions for HTTP and RPC servers.
+"""
 
 import os
 from collections.abc import Callable
@@ -6,7 +9,6 @@ from collections.abc import Callable
 from gateway.base.errors import UserError
 from gateway.base.logs import printable
 from gateway.base.request import GRPC, Request
-from gateway.telemetry.outcomes import method_label
 
 try:
     from opentelemetry import trace
@@ -19,7 +21,15 @@ except ImportError:
     raise UserError("--trace needs OpenTelemetry; install serve-gateway[otel].") from None
 
 _HEADERS = (b"traceparent", b"tracestate")
-_GRPC_FAULTS = {"UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE"}
+_METHODS = {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"}
+_GRPC_FAULTS = {
+    "UNKNOWN",
+    "DEADLINE_EXCEEDED",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+}
 
 
 class SpanExporter:
@@ -53,19 +63,17 @@ class SpanExporter:
 def _name(request: Request) -> str:
     if request.protocol == GRPC:
         return request.method.removeprefix("/")
-    return f"{method_label(request.protocol, request.method)} {request.info.route}"
+    return f"{_method(request) or 'HTTP'} {request.info.route}"
+
+
+def _method(request: Request) -> str | None:
+    return request.method if request.method in _METHODS else None
 
 
 def _end(span: trace.Span, request: Request) -> None:
     if span.is_recording():
         outcome = request.info.outcome
-        if request.protocol == GRPC:
-            span.set_attributes({"rpc.system": "grpc", "rpc.response.status_code": outcome})
-        else:
-            span.set_attribute("http.request.method", printable(request.method, 32))
-            span.set_attribute("http.route", request.info.route)
-            if len(outcome) == 3:
-                span.set_attribute("http.response.status_code", int(outcome))
+        span.set_attributes(_rpc(request) if request.protocol == GRPC else _http(request))
         span.set_attribute("gateway.application", request.info.app)
         span.set_attribute("gateway.request_id", printable(request.id, 128))
         if request.info.replica_id:
@@ -74,5 +82,29 @@ def _end(span: trace.Span, request: Request) -> None:
         if request.info.replica_seconds is not None:
             span.set_attribute("gateway.replica_ms", request.info.replica_seconds * 1000)
         if outcome.startswith("5") or outcome in _GRPC_FAULTS:
+            span.set_attribute("error.type", outcome)
             span.set_status(trace.StatusCode.ERROR)
     span.end()
+
+
+def _rpc(request: Request) -> dict[str, str | int]:
+    return {
+        "rpc.system.name": "grpc",
+        "rpc.method": _name(request),
+        "rpc.status_code": request.info.outcome,
+    }
+
+
+def _http(request: Request) -> dict[str, str | int]:
+    outcome, method = request.info.outcome, _method(request)
+    attributes: dict[str, str | int] = {
+        "http.request.method": method or "_OTHER",
+        "http.route": request.info.route,
+        "url.path": printable(request.raw_path.decode("latin-1"), 1024),
+        "url.scheme": request.scheme,
+    }
+    if not method:
+        attributes["http.request.method_original"] = printable(request.method, 32)
+    # A WebSocket's outcome is its close code, which has four digits.
+    attributes["http.response.status_code"] = int(outcome) if len(outcome) == 3 else 101
+    return attributes
