@@ -15,6 +15,8 @@ from ..ray_compat.adapter import Slots
 
 # Added to a router's longest back-off, for its probe and its call to arrive.
 _ROUTER_SLACK = 0.15
+# Serve wakes nobody when `max_ongoing_requests` is raised, so a line looks for itself this often.
+_CAPACITY_CHECK = 0.25
 
 
 class Claimant(Protocol):
@@ -28,6 +30,7 @@ class Admission:
         self._on_stopping = on_stopping
         self._line: dict[Claimant, None] = {}
         self._granting: asyncio.Task[None] | None = None
+        self._capacity_check: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._router_asks_until = 0.0
         self._routers_turn = False
@@ -52,6 +55,8 @@ class Admission:
         self._line[claimant] = None
         if self._granting is None or self._granting.done():
             self._granting = asyncio.create_task(self._grant_in_turn())
+        if self._capacity_check is None:
+            self._check_capacity(self._slots.capacity)
 
     def leave_line(self, claimant: Claimant) -> None:
         self._line.pop(claimant, None)
@@ -76,7 +81,8 @@ class Admission:
         slots = self._slots
         while self._line:
             await slots.acquire()
-            if not self._line:
+            # Serve hands a freed slot to its waiter even if the limit has been lowered since.
+            if not self._line or slots.load > slots.capacity:
                 slots.release()
             elif self._kept_for_router(slots.load):
                 slots.release()
@@ -89,6 +95,16 @@ class Admission:
                 del self._line[claimant]
                 self._routers_turn = True
                 claimant.grant(more_room=not slots.is_full)
+
+    def _check_capacity(self, before: int) -> None:
+        self._capacity_check = None
+        if self._granting is None or self._granting.done():
+            return
+        capacity, loop = self._slots.capacity, asyncio.get_running_loop()
+        if capacity > before:
+            self._granting.cancel()
+            self._granting = loop.create_task(self._grant_in_turn())
+        self._capacity_check = loop.call_later(_CAPACITY_CHECK, self._check_capacity, capacity)
 
     def _kept_for_router(self, slot_number: int) -> bool:
         return (
