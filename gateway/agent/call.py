@@ -5,6 +5,7 @@ Before that, the system loop only constructs it, keeps `unacked_bytes` and calls
 """
 
 import asyncio
+import contextlib
 import enum
 import itertools
 import logging
@@ -18,6 +19,7 @@ from typing import Any, ClassVar
 from ..ray_compat.adapter import CallKind, ReplicaAdapter, ServeRequest
 from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
 from ..wire.messages import MessageDecoder
+from .backlog import Backlog
 from .bootstrap import GrpcMethod
 from .llm.model import Model
 
@@ -67,6 +69,8 @@ class Call:
     """A subclass serves one kind of call, through `read`, `respond` and `write`."""
 
     kind: ClassVar[CallKind]
+    # Whether the client can tell one write from the next, so that they must not be joined.
+    keeps_chunks: ClassVar[bool] = False
 
     context: AgentContext
     stream: int
@@ -80,6 +84,7 @@ class Call:
     status: str = ""  # for Serve's access log
     log_fields: dict[str, Any] | None = None  # sent to the worker with the response's last byte
     error: BaseException | None = None
+    finished: bool = False  # the response is written. Background work may still be running.
     _state: CallState = _ADMITTED
     _client: ClientState = _CONNECTED
     _serve_request: ServeRequest | None = None
@@ -90,7 +95,8 @@ class Call:
     _response_head: tuple[int, Sequence[Header]] | None = None
     _output: list[bytes] = field(default_factory=list)
     _credit: int = WINDOW
-    _finished_at: float | None = None  # set by `write`, with the response's last byte
+    _backlog: Backlog | None = None  # only while a write waits for credit
+    _finished_at: float | None = None  # when the response's last byte joined the output
     _flushed_at: float = 0.0
     _posted: bool = False
     # How far `take_output` has come.
@@ -123,11 +129,6 @@ class Call:
         return self.head.extra or {}
 
     @property
-    def finished(self) -> bool:
-        """Whether the response is complete. Background work may still be running."""
-        return self._finished_at is not None
-
-    @property
     def client_left(self) -> bool:
         return self._client is not _CONNECTED
 
@@ -144,6 +145,8 @@ class Call:
 
     def add_credit(self, size: int) -> None:
         self._credit += size
+        if self._backlog is not None:
+            self._advance(self._backlog)
         self._wake()
 
     def hang_up(self, interrupt: bool) -> None:
@@ -151,7 +154,12 @@ class Call:
             # Work that follows a complete response, such as a background task, is not cancelled.
             self._client = _CANCELLED if interrupt and not self.finished else _LEFT
             if self._client is _CANCELLED and self._state is _RUNNING and self._task is not None:
+                # First, so that the calls which the handler's clean-up makes are spared.
+                self.context.adapter.cancel_children(self.internal_id)
                 self._task.cancel()
+        if interrupt and self._backlog is not None:
+            self._backlog.cancel()  # No more credit will come.
+            self._backlog = None
         self._wake()
 
     # For subclasses
@@ -195,20 +203,25 @@ class Call:
         self._post()
 
     async def write(self, data: bytes, more: bool) -> None:
-        """Waits while the client is behind."""
+        """Sends all of `data` or, if it is cancelled while the client is behind, none of it.
+
+        Several tasks may write at once. Whatever follows the last write is dropped.
+        """
+        if self.finished:
+            return
         size = len(data)
-        if size <= self._credit and size <= PIECE:
+        if size <= self._credit and size <= PIECE and self._backlog is None:
             self._credit -= size
             if size:
                 self._output.append(data)
+            if not more:
+                self.finished, self._finished_at = True, time.monotonic()
+                if self._waiters:
+                    self._wake()
+            if not self._posted:
+                self._post()
         else:
-            await self._write_in_pieces(data)
-        if not more:
-            self._finished_at = time.monotonic()
-            if self._waiters:
-                self._wake()
-        if not self._posted:
-            self._post()
+            await self._write_in_turn(data, more)
         if more and (flush := self.context.flush):
             # A generator may block between two events, and never let the loop turn.
             now = time.monotonic()
@@ -226,16 +239,25 @@ class Call:
     # For the system loop
 
     def take_output(self) -> tuple[Any, bytes, tuple[float, Any] | None, bool, int]:
-        """The new head, data and finish, whether the call has ended, and credit to return.
+        head, chunks, data, finish, ended, credit = self.take_reply()
+        return head, b"".join((*chunks, data)), finish, ended, credit
+
+    def take_reply(self) -> tuple[Any, Sequence[bytes], bytes, tuple[float, Any] | None, bool, int]:
+        """The new head, chunks, data and finish, whether the call has ended, and credit to return.
+
+        Each of the chunks needs a frame of its own, ahead of the data.
 
         The user's loop writes head, data, finish and end in that order. They are read in reverse,
         so that none is taken without those before it, and no lock is needed.
         """
         self._posted = False
         ended, finished_at = self._state is _ENDED, self._finished_at
-        pieces = self._output.copy()  # The user's loop may append meanwhile.
-        del self._output[: len(pieces)]
-        data = b"".join(pieces)
+        chunks = self._output.copy()  # The user's loop may append meanwhile.
+        del self._output[: len(chunks)]
+        if self.keeps_chunks and chunks:
+            data = chunks.pop()
+        else:
+            chunks, data = [], b"".join(chunks)
         head = finish = None
         if not self._head_taken and self._response_head is not None:
             self._head_taken, head = True, self._response_head
@@ -243,7 +265,7 @@ class Call:
             self._finish_taken, finish = True, (finished_at - self.started_at, self.log_fields)
         if credit := self._consumed - self._credited:
             self._credited += credit
-        return head, data, finish, ended, credit
+        return head, chunks, data, finish, ended, credit
 
     async def _run(self) -> None:
         adapter = self.context.adapter
@@ -254,7 +276,7 @@ class Call:
             self.prepare()
             adapter.contexts.enter(self.internal_id, self.head, self._serve_request)
             if adapter.span is not None:
-                with adapter.span(self.serve_request, self.head.headers):
+                with adapter.span(self.serve_request, self):
                     await self.serve()
             else:
                 await self.serve()
@@ -265,22 +287,34 @@ class Call:
             self.error = error
             logger.exception("Request failed.")
         self._task = None
+        while self._backlog is not None:
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.changed()
         self._state = _ENDED
         if not self._posted:
             self._post()
 
-    async def _write_in_pieces(self, data: bytes) -> None:
-        position = 0
-        while position < len(data):
-            while self._credit <= 0:
-                if self._client is _CANCELLED:
-                    raise asyncio.CancelledError
-                await self.changed()
-            piece = data[position : position + min(self._credit, PIECE)]
-            position += len(piece)
-            self._credit -= len(piece)
-            self._output.append(piece)
-            self._post()
+    async def _write_in_turn(self, data: bytes, more: bool) -> None:
+        if self._client is _CANCELLED or self._state is _ENDED:
+            raise asyncio.CancelledError  # The writer would wait for credit for ever.
+        if self._backlog is None:
+            self._backlog = Backlog()
+        turn = self._backlog.add(data, more)
+        self._advance(self._backlog)
+        await turn
+
+    def _advance(self, backlog: Backlog) -> None:
+        pieces = backlog.take(self._credit)
+        self._credit -= sum(map(len, pieces))
+        self._output += pieces
+        if backlog.is_empty:
+            self._backlog = None
+        if backlog.has_last:
+            self.finished = True
+            if backlog.is_empty:
+                self._finished_at = time.monotonic()
+            self._wake()
+        self._post()
 
     def _post(self) -> None:
         if not self._posted:

@@ -7,7 +7,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from ..ray_compat.adapter import CallKind
 from ..wire import messages
-from .call import Call
+from .call import Call, logger
 
 AsgiMessage = Mapping[str, Any]
 
@@ -26,6 +26,7 @@ def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]
 
 class HttpCall(Call):
     kind: ClassVar[CallKind] = "http"
+    keeps_chunks: ClassVar[bool] = True
     _body_delivered = False
     _discarding = False
 
@@ -47,7 +48,13 @@ class HttpCall(Call):
         kind = message["type"]
         if self._discarding:
             return
-        if kind == "http.response.body" and self.status and self._finished_at is None:
+        if self.finished:
+            # Not raised, because under Serve's proxy the handler runs on. A second head is
+            # Serve's own 500 for an exception, which is logged anyway.
+            self._discarding = True
+            if kind != "http.response.start":
+                logger.warning("Dropped the ASGI message %r: the response is complete.", kind)
+        elif kind == "http.response.body" and self.status:
             body = message.get("body", b"")
             await self.write(
                 body if type(body) is bytes else b"%s" % body, message.get("more_body", False)
@@ -85,8 +92,11 @@ class HttpCall(Call):
 
 class WebSocketCall(HttpCall):
     kind = "websocket"
+    keeps_chunks = False
     _connected = False
     _accepted = False
+    _own_close = (_ABNORMAL_CLOSE, "")
+    _disconnect: AsgiMessage | None = None
 
     async def serve(self) -> None:
         scope = self._scope()
@@ -108,13 +118,17 @@ class WebSocketCall(HttpCall):
         if not self._connected:
             self._connected = True
             return {"type": "websocket.connect"}
-        kind, payload = await self.read_message() or (messages.CLOSE, b"")
-        if kind == messages.TEXT:
-            return {"type": "websocket.receive", "text": payload.decode()}
-        if kind == messages.BINARY:
-            return {"type": "websocket.receive", "bytes": payload}
-        code, reason = messages.decode_close(payload)
-        return {"type": "websocket.disconnect", "code": code or _ABNORMAL_CLOSE, "reason": reason}
+        if self._disconnect is None:
+            kind, payload = await self.read_message() or (None, b"")
+            if kind == messages.TEXT:
+                return {"type": "websocket.receive", "text": payload.decode()}
+            if kind == messages.BINARY:
+                return {"type": "websocket.receive", "bytes": payload}
+            # Another task may have read the client's close meanwhile.
+            if self._disconnect is None:
+                code, reason = self._own_close if kind is None else messages.decode_close(payload)
+                self._disconnect = {"type": "websocket.disconnect", "code": code, "reason": reason}
+        return self._disconnect
 
     async def send(self, message: AsgiMessage) -> None:
         kind = message["type"]
@@ -150,4 +164,5 @@ class WebSocketCall(HttpCall):
 
     async def _close_if_open(self, code: int, reason: str = "") -> None:
         if self._accepted and not self.finished:
+            self._own_close = (code, reason)
             await self.write(messages.encode_close(code, reason), False)

@@ -1,25 +1,38 @@
-"""Cancels the handle calls of a request that was cancelled."""
+"""Cancels the handle calls that a request has made so far, and none that it makes afterwards."""
 
 import asyncio
-from collections.abc import Sequence
+from typing import Any
 
 from ray.serve import context as serve_context
-
-# A handle's router has a thread of its own, and may register a call after its caller has ended.
-_SWEEP_PAUSES = (0.25, 2.0)
+from ray.serve._private.router import SingletonThreadRouter
 
 
 class ChildCalls:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._unassigned = serve_context._get_requests_pending_assignment
-        self._running = serve_context._get_in_flight_requests
+    """A call is known to Serve only from the first step of its task on its router's loop.
 
-    def cancel(self, internal_id: str, pauses: Sequence[float] = _SWEEP_PAUSES) -> None:
-        """Cancel them now, and again after each pause."""
+    Loops run their work in order. So a sweep that takes the same way to a router's loop as a call
+    finds every call that was made before it, and runs ahead of every later one.
+    """
+
+    def __init__(self, _system_loop: object = None) -> None:
+        self._unassigned = serve_context._get_requests_pending_assignment
+        # Older releases keep no list of these.
+        self._running: Any = getattr(serve_context, "_get_in_flight_requests", lambda _: {})
+
+    def cancel(self, internal_id: str) -> None:
+        """Call it on the user's loop, just before the request's task is cancelled."""
+        router_loop = SingletonThreadRouter._asyncio_loop
+        if router_loop is not None:
+            # Two turns, as for a call: one makes its task, and the next starts it.
+            router_loop.call_soon_threadsafe(router_loop.call_soon, self._sweep, internal_id, True)
+        # With RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0, routers are on the user's loop.
+        asyncio.get_running_loop().call_soon(self._sweep, internal_id, router_loop is None)
+
+    def _sweep(self, internal_id: str, running_too: bool) -> None:
+        loop = asyncio.get_running_loop()
         for task in list(self._unassigned(internal_id).values()):
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        for call in list(self._running(internal_id).values()):
-            call.cancel()
-        if pauses:
-            self._loop.call_later(pauses[0], self.cancel, internal_id, pauses[1:])
+            if task.get_loop() is loop:
+                task.cancel()
+        if running_too:
+            for call in list(self._running(internal_id).values()):
+                call.cancel()

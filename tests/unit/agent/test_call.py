@@ -69,10 +69,10 @@ async def test_a_cancelled_call_keeps_its_slot_until_the_handler_has_stopped(thr
         await until(cancelled.is_set)
         worker.send(Cancel(1, False), Cancel(1, True))  # must not interrupt the clean-up
         await turns()
-        assert replica.slots.load == 1
+        assert (replica.slots.load, len(replica.cancelled_children)) == (1, 1)
         may_stop.set()
         assert (await worker.response(1)).raised
-        assert (replica.slots.load, len(replica.cancelled_children)) == (0, 1)
+        assert replica.slots.load == 0
 
 
 @on_a_loop
