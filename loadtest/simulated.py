@@ -62,7 +62,13 @@ class Controller:
 
     get_http_config = staticmethod(HTTPOptions)
     get_grpc_config = staticmethod(gRPCOptions)
-    cluster_node_info_cache = Plain(get_alive_node_ids=list)
+    cluster_node_info_cache = Plain(
+        get_alive_node_ids=list, get_available_resources_per_node=dict, get_draining_nodes=dict
+    )
+    # States are polled, whatever changes, so they are no part of a change's cost.
+    application_state_manager = Plain(list_app_statuses=dict)
+    deployment_state_manager = Plain(_deployment_states={})
+    _controller_node_id = None
 
     def get_proxies(self) -> dict[str, Any]:
         return {}

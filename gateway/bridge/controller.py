@@ -25,6 +25,7 @@ from gateway.ray_compat.descriptions import (
     Route,
     RunningReplica,
 )
+from gateway.ray_compat.serve_states import DeploymentStatus, ServeStatus, read_status
 
 logger = logging.getLogger(__name__)
 
@@ -46,29 +47,39 @@ class ClusterView:
     specs: dict[DeploymentKey, DeploymentSpec] = field(default_factory=dict)  # of all deployments
     routes: dict[DeploymentKey, Route] | None = None  # by ingress
     is_shut_down: bool = False  # no controller exists, not even one that is restarting
+    status: ServeStatus = field(default_factory=lambda: ServeStatus({}, frozenset()))
     # Of the watched deployments only:
     configs: dict[DeploymentKey, DeploymentConfig] = field(default_factory=dict)
     replicas: dict[DeploymentKey, Sequence[RunningReplica]] = field(default_factory=dict)
     unavailable: set[DeploymentKey] = field(default_factory=set)
+
+    def status_of(self, key: DeploymentKey) -> DeploymentStatus | None:
+        app = self.status.apps.get(key[0])
+        return app.deployments.get(key[1]) if app else None
 
 
 class ControllerWatch:
     """Each deployment has a long poll of its own, so that its changes cost the others nothing."""
 
     def __init__(
-        self, on_replicas: Callable[[DeploymentKey], None], on_layout: Callable[[], None]
+        self,
+        on_replicas: Callable[[DeploymentKey], None],
+        on_status: Callable[[ServeStatus], None],
+        on_layout: Callable[[], None],
     ) -> None:
-        """`on_replicas` is called when a deployment's replicas change, `on_layout` for all else."""
+        """`on_status` gets the status that has been replaced. `on_layout` is for all else."""
         self.view = ClusterView()
         self.controller: Controller | None = None
         self.contact_at: float | None = None
         self._on_replicas = on_replicas
+        self._on_status = on_status
         self._on_layout = on_layout
         self._connected = asyncio.Event()
         self._polls: dict[DeploymentKey, asyncio.Task[None]] = {}
         self._grace_timers: dict[DeploymentKey, asyncio.TimerHandle] = {}
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
+        self._status_problem = ""
         self._loaded_servicers: tuple[str, ...] | None = None
 
     def watch(self, keys: set[DeploymentKey]) -> None:
@@ -99,6 +110,7 @@ class ControllerWatch:
                 self.controller = controller = await Controller.find()
                 self._loaded_servicers = None
                 await self._describe(controller)
+                await self._read_status(controller)
                 await self._list_deployments()
                 self._connected.set()
                 self.view.is_shut_down = False
@@ -111,6 +123,7 @@ class ControllerWatch:
                 level, problem = logging.INFO, "Waiting for Serve to start on this cluster."
                 if isinstance(error, ActorNotFoundError) and not self.view.is_shut_down:
                     self.view.is_shut_down = True
+                    self._set_status(ServeStatus({}, frozenset()))
                     self._on_layout()
             except Exception as error:
                 level, problem = logging.ERROR, f"Cannot follow Serve: {error!r}"
@@ -181,8 +194,28 @@ class ControllerWatch:
         while True:
             await asyncio.sleep(_DESCRIBE_SECONDS)
             await self._describe(controller)
-            if time.monotonic() - self._listed_at > _LIST_SECONDS:
+            await self._read_status(controller)
+            if time.monotonic() - self._listed_at > _LIST_SECONDS or self._has_unlisted():
                 await self._list_deployments()
+
+    async def _read_status(self, controller: Controller) -> None:
+        """Requests are routed without it, so a Ray that cannot tell it holds up nothing."""
+        try:
+            self._set_status(await read_status(controller))
+        except RemoteError as error:
+            if str(error) != self._status_problem:
+                self._status_problem = str(error)
+                logger.warning("Cannot read the states of Serve's applications: %s", error)
+
+    def _set_status(self, status: ServeStatus) -> None:
+        before, self.view.status = self.view.status, status
+        if status != before:
+            self._on_status(before)
+
+    def _has_unlisted(self) -> bool:
+        """An application without a route is announced by no long poll."""
+        apps, specs = self.view.status.apps, self.view.specs
+        return any((app, name) not in specs for app in apps for name in apps[app].deployments)
 
     async def _describe(self, controller: Controller) -> None:
         description = await controller.describe_cluster()

@@ -29,10 +29,11 @@ def deployment_part(
     """One deployment's record, and one for each of its replicas that has an agent."""
     # Without a controller no new replica will start, so requests should not wait for one.
     unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
-    config = view.configs.get(key)
+    config, status = view.configs.get(key), view.status_of(key)
+    paused = status is not None and status.has_no_capacity
     if config is None:
         # Publish no replica yet: the deployment may have a router that must not be bypassed.
-        return Snapshot(deployments={key: DeploymentRecord(available=not unavailable)})
+        return Snapshot(deployments={key: DeploymentRecord(not unavailable, paused=paused)})
 
     fallback = None if config.balance else f"it uses the custom request router {config.router}"
     zones = view.description.zones if view.description else {}
@@ -60,6 +61,7 @@ def deployment_part(
         refusal=Backpressure(*config.backpressure or ()),
         balance=config.balance or "least-load",
         fallback=fallback,
+        paused=paused,
     )
     return Snapshot(deployments={key: record}, replicas=replicas)
 
@@ -78,7 +80,11 @@ def app_record(
 
 
 def cluster_options(
-    description: ClusterDescription, services: GrpcServices, node: Node, encrypt: bool
+    description: ClusterDescription,
+    services: GrpcServices,
+    node: Node,
+    encrypt: bool,
+    draining: bool,
 ) -> ClusterOptions:
     return ClusterOptions(
         cluster=node.cluster,
@@ -88,5 +94,6 @@ def cluster_options(
         encrypt=encrypt,
         proxy=ServeProxy(**description.proxies._asdict()),
         grpc=services,
+        draining=draining,
         **description.options._asdict(),
     )

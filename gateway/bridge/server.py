@@ -17,12 +17,14 @@ from gateway.control.bridge_messages import (
     FullTable,
     Heartbeat,
     Hello,
+    Observations,
     Subscribe,
     TableChanges,
     ToBridge,
 )
 from gateway.control.records import DeploymentKey
 from gateway.control.shares import Demand, checked, divide
+from gateway.control.snapshot import Change
 from gateway.ray_compat.driver import Node
 from gateway.wire.blocks import MAX_CONTROL_BLOCK
 from gateway.wire.channel import Channel
@@ -35,6 +37,7 @@ _HEARTBEAT_SECONDS = 0.5
 # is sent anyway after this long without progress.
 _SETTLE_SECONDS = 10.0
 _LONGEST_SETTLE = 120.0
+_OBSERVATIONS_AT_ONCE = 100  # each may hold tracebacks
 
 
 class Subscriber:
@@ -46,6 +49,10 @@ class Subscriber:
         self.wanted: set[DeploymentKey] = set()
         self.demand: Demand = {}
         self.has_table = False
+
+    def send_observations(self, changes: Sequence[Change]) -> None:
+        for start in range(0, len(changes), _OBSERVATIONS_AT_ONCE):
+            self.send(Observations(changes[start : start + _OBSERVATIONS_AT_ONCE]))
 
 
 class Bridge:
@@ -113,14 +120,16 @@ class Bridge:
                 self._changed.set()
 
     def _publish(self) -> None:
-        changes = self._table.refresh()
+        changes, observed = self._table.refresh(), self._table.take_observations()
         self._settled = self._settled or self._has_settled()
         for subscriber in self._subscribers if self._settled else ():
             if subscriber.has_table:
                 if changes:
                     subscriber.send(TableChanges(changes))
+                subscriber.send_observations(observed)
             elif subscriber.reporter is not None:
                 subscriber.has_table = True
+                subscriber.send_observations(self._table.snapshot.observations())
                 subscriber.send(
                     FullTable(self._table.snapshot.changes_since(), self._contact_age())
                 )

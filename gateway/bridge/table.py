@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from gateway.bridge import publish
+from gateway.bridge import publish, states
 from gateway.bridge.controller import ControllerWatch
 from gateway.bridge.installer import Installer
 from gateway.bridge.llm_discovery import LlmDiscovery
 from gateway.config.settings import ClusterSettings
 from gateway.control.records import DeploymentKey
-from gateway.control.snapshot import Change, Snapshot
+from gateway.control.snapshot import STATE, Change, Snapshot
 from gateway.ray_compat.driver import Node
+from gateway.ray_compat.serve_states import ServeStatus
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ class TableBuilder:
     ) -> None:
         """`on_stale` asks for a call of `refresh`."""
         self.snapshot = Snapshot()
-        self.watch = ControllerWatch(self._replicas_changed, self._layout_changed)
+        self.watch = ControllerWatch(
+            self._replicas_changed, self._status_changed, self._layout_changed
+        )
         self._llm = LlmDiscovery(self._layout_changed)
         self._installer = Installer(
             secrets, settings.link_ports, settings.encrypt, self._replicas_changed
@@ -37,7 +40,9 @@ class TableBuilder:
         self._encrypt = settings.encrypt
         self._on_stale = on_stale
         self._wanted: set[DeploymentKey] = set()
-        self._published: set[DeploymentKey] = set()
+        self._published: set[DeploymentKey] = set()  # those that gateways send requests to
+        self._watched: set[DeploymentKey] = set()
+        self._observations: dict[tuple[str, object], Change] = {}  # not yet taken
         self._ingresses: dict[str, DeploymentKey] = {}
         self._apps_with_routers: set[str] = set()
         self._parts: dict[DeploymentKey, Snapshot] = {}
@@ -59,8 +64,9 @@ class TableBuilder:
         options = self.snapshot.options
         if self._layout_is_stale:
             self._follow_layout()
+            draining = self._node.id in view.status.draining_nodes
             options = publish.cluster_options(
-                view.description, view.services, self._node, self._encrypt
+                view.description, view.services, self._node, self._encrypt, draining
             )
             self._layout_is_stale = False
         parts = self._rebuild_stale_parts()
@@ -74,15 +80,42 @@ class TableBuilder:
         self.snapshot.apply(changes)
         return changes
 
+    def observe(self, change: Change) -> None:
+        self.snapshot.apply([change])
+        self._observations[change.kind, change.key] = change
+        self._on_stale()
+
+    def take_observations(self) -> list[Change]:
+        """The changes to states and activity since the last call."""
+        taken, self._observations = self._observations, {}
+        return list(taken.values())
+
     def count_pending(self) -> int:
         """How many answers, from the controller and from agents, the table still waits for."""
-        view = self.watch.view
-        unheard = sum(
-            key not in view.configs
-            or not (key in view.replicas or view.configs[key].scales_to_zero)
-            for key in self._published
-        )
+        unheard = sum(map(self._is_unheard, self._published))
         return unheard + self._installer.count_pending() + self._llm.is_reading
+
+    def _is_unheard(self, key: DeploymentKey) -> bool:
+        view = self.watch.view
+        config, status = view.configs.get(key), view.status_of(key)
+        # One that is starting or broken has no replica to tell of, perhaps for ever.
+        if status is not None and not status.running:
+            return config is None and not status.target
+        return config is None or not (key in view.replicas or config.scales_to_zero)
+
+    def _status_changed(self, before: ServeStatus) -> None:
+        now = self.watch.view.status
+        for name in before.apps.keys() - now.apps.keys():
+            self.observe(Change(STATE, states.encodable(name), None))
+        for name, app in now.apps.items():
+            if app != before.apps.get(name):
+                self.observe(Change(STATE, states.encodable(name), states.app_state(app)))
+                for deployment, status in app.deployments.items():
+                    record = self.snapshot.deployments.get((name, deployment))
+                    if record is not None and record.paused != status.has_no_capacity:
+                        self._replicas_changed((name, deployment))
+        if self._node.id in before.draining_nodes ^ now.draining_nodes:
+            self._layout_changed()
 
     def _replicas_changed(self, key: DeploymentKey) -> None:
         self._stale.add(key)
@@ -100,9 +133,10 @@ class TableBuilder:
         self._apps_with_routers = {a for (a, _), spec in view.specs.items() if spec.routes_ingress}
         wanted = self._wanted & view.specs.keys()
         keys = {*self._ingresses.values(), *self._llm.model_servers(), *wanted}
-        self._stale |= self._published | keys
-        self._published = keys
-        self.watch.watch(keys)
+        watched = keys | view.specs.keys()
+        self._stale |= self._watched | watched
+        self._published, self._watched = keys, watched
+        self.watch.watch(watched)
 
     def _rebuild_stale_parts(self) -> dict[DeploymentKey, Snapshot]:
         """A deployment that fails keeps its old part, and does not hold up the others."""
@@ -121,8 +155,9 @@ class TableBuilder:
 
     def _build_part(self, key: DeploymentKey) -> Snapshot:
         view, (app, name) = self.watch.view, key
-        self._installer.follow(key, view.replicas.get(key, ()))
-        if key not in self._published:
+        is_published = key in self._published
+        self._installer.follow(key, view.replicas.get(key, ()) if is_published else ())
+        if not is_published:
             return Snapshot()
         part = publish.deployment_part(view, key, self._installer.installations.get(key, {}))
         if view.routes and self._ingresses.get(app) == key:

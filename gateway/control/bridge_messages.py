@@ -33,9 +33,13 @@ class TableChanges(Message, tag="changes"):
     changes: Sequence[Change]  # the reader calls `parse_changes`
 
 
+class Observations(Message, tag="observed"):
+    changes: Sequence[Change]  # of states and activity; the reader calls `parse_changes`
+
+
 class Heartbeat(Message, tag="beat"):
     contact_age: float | None
     shares: dict[str, float]  # this gateway's part of each rate limit
 
 
-FromBridge = Hello | FullTable | TableChanges | Heartbeat
+FromBridge = Hello | FullTable | TableChanges | Observations | Heartbeat

@@ -53,6 +53,7 @@ class ClusterOptions(Record, frozen=True, omit_defaults=False):
     reflection: bool = True
     proxy: ServeProxy = ServeProxy()
     grpc: GrpcServices = GrpcServices()
+    draining: bool = False  # Ray is draining the bridge's node
 
 
 class Backpressure(NamedTuple):
@@ -69,6 +70,7 @@ class DeploymentRecord(Record, frozen=True, rename={"scales_to_zero": "may_sleep
     refusal: Backpressure = Backpressure()
     balance: str = "least-load"
     fallback: str | None = None  # why the link cannot serve it
+    paused: bool = False  # `target_capacity` is 0, so no request wakes it
 
 
 class ReplicaRecord(Record, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from gateway.control.observations import Activity, AppState
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -18,6 +19,7 @@ from gateway.control.records import (
 logger = logging.getLogger(__name__)
 
 OPTIONS, DEPLOYMENT, REPLICA, APP = "options", "deployment", "replica", "app"
+STATE, ACTIVITY = "state", "activity"
 
 # In this order, a record is added before those that refer to it.
 _KINDS: dict[str, tuple[Any, Any]] = {
@@ -25,6 +27,11 @@ _KINDS: dict[str, tuple[Any, Any]] = {
     DEPLOYMENT: (DeploymentKey, DeploymentRecord),
     REPLICA: (str, ReplicaRecord),
     APP: (str, AppRecord),
+}
+# These travel in a message of their own, and never to workers.
+_OBSERVED: dict[str, tuple[Any, Any]] = {
+    STATE: (str, AppState),
+    ACTIVITY: (DeploymentKey, Activity),
 }
 
 
@@ -37,8 +44,8 @@ class Change(NamedTuple):
 def parse_changes(changes: Iterable[Change]) -> Iterator[Change]:
     """Give each record its type. Kinds that a later release may add are skipped."""
     for kind, key, record in changes:
-        if kind in _KINDS:
-            key_type, record_type = _KINDS[kind]
+        if types := _KINDS.get(kind) or _OBSERVED.get(kind):
+            key_type, record_type = types
             try:
                 typed = None if record is None else msgspec.convert(record, record_type)
                 yield Change(kind, msgspec.convert(key, key_type), typed)
@@ -52,6 +59,8 @@ class Snapshot:
     deployments: dict[DeploymentKey, DeploymentRecord] = field(default_factory=dict)
     replicas: dict[str, ReplicaRecord] = field(default_factory=dict)
     apps: dict[str, AppRecord] = field(default_factory=dict)
+    states: dict[str, AppState] = field(default_factory=dict)  # of every application
+    activity: dict[DeploymentKey, Activity] = field(default_factory=dict)
 
     def apply(self, changes: Iterable[Change]) -> None:
         by_kind = self._by_kind()
@@ -64,7 +73,7 @@ class Snapshot:
                 by_kind[kind][key] = record
 
     def changes_since(self, old: "Snapshot | None" = None) -> list[Change]:
-        """The changes that turn `old`, or an empty table, into this one."""
+        """The changes that turn `old`, or an empty table, into this one, for routing."""
         before, after = (old or Snapshot())._by_kind(), self._by_kind()
         put = [
             Change(kind, key, record)
@@ -79,10 +88,20 @@ class Snapshot:
         ]
         return put + deleted
 
+    def observations(self) -> list[Change]:
+        """What `changes_since` leaves out, as changes to an empty table."""
+        by_kind = self._by_kind()
+        return [Change(kind, *entry) for kind in _OBSERVED for entry in by_kind[kind].items()]
+
+    def paused_apps(self) -> set[str]:
+        """Those that have been given no capacity, on purpose."""
+        paused = {key for key, record in self.deployments.items() if record.paused}
+        return {name for name, app in self.apps.items() if (name, app.ingress) in paused}
+
     def servable_apps(self) -> set[str]:
-        """Those that have a replica, scale to zero, or go through Serve's proxy."""
+        """Those that have a replica, have none on purpose, or go through Serve's proxy."""
         servable = {replica.deployment for replica in self.replicas.values()}
-        servable.update(key for key, record in self.deployments.items() if record.scales_to_zero)
+        servable.update(key for key, d in self.deployments.items() if d.scales_to_zero or d.paused)
         return {
             name
             for name, app in self.apps.items()
@@ -95,4 +114,6 @@ class Snapshot:
             DEPLOYMENT: self.deployments,
             REPLICA: self.replicas,
             APP: self.apps,
+            STATE: self.states,
+            ACTIVITY: self.activity,
         }

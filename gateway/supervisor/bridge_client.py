@@ -19,6 +19,7 @@ from gateway.control.bridge_messages import (
     FullTable,
     Heartbeat,
     Hello,
+    Observations,
     Subscribe,
     TableChanges,
     ToBridge,
@@ -101,6 +102,8 @@ class BridgeConnection:
         self.heard_at = time.monotonic()
         if isinstance(message, Hello):
             self.secret = message.secret
+        if isinstance(message, Observations):
+            self.table.apply(parse_changes(message.changes))
         if isinstance(message, FullTable | TableChanges):
             message.changes = list(parse_changes(message.changes))
             self.table.apply(message.changes)
@@ -230,8 +233,10 @@ class BridgeClient:
             return False
         if not current.alive and time.monotonic() - current.heard_at > _ORPHAN_SECONDS:
             return True
-        servable = candidate.table.servable_apps()
-        kept = current.table.servable_apps() & candidate.table.apps.keys()
+        # An upgrade may start the new cluster with no capacity, and take it from the old one.
+        servable = candidate.table.servable_apps() - candidate.table.paused_apps()
+        kept = current.table.servable_apps() - current.table.paused_apps()
+        kept &= candidate.table.apps.keys()
         return bool(servable) and kept <= servable and await self._reaches_replicas(candidate)
 
     async def _reaches_replicas(self, candidate: BridgeConnection) -> bool:
