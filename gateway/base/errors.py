@@ -39,6 +39,7 @@ class Failure:
     message: str
     retry_after: float | None = None
     status: int | None = None  # in place of the reason's own
+    param: str | None = None  # the field of the request's body that is at fault
 
     @property
     def http_status(self) -> int:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from typing import Any, Final
+from urllib.parse import quote
 
 from gateway.base.caller import Caller
 from gateway.base.errors import PLAIN_TEXT, ErrorFormat
+from gateway.base.rates import Limit
 from gateway.routing.queue import NORMAL
 from gateway.wire.frames import Address, Header
 
@@ -43,6 +45,7 @@ class Request:
     server: Address | None
     length: int | None = None  # of the body, if it was declared
     extra: dict[str, Any] | None = None  # plain data for the agent's side of this kind of call
+    authority: str = ""  # a gRPC call's; HTTP has its Host header
 
     # Read from its target and headers.
     path: str = ""  # decoded
@@ -56,7 +59,9 @@ class Request:
     # Set by its route and its filters.
     prefix: str = ""  # the application's route prefix; empty for "/"
     root_path: str = ""  # the cluster's
+    by_host: bool = False  # the client sent no prefix, though `path` has been given one
     caller: Caller | None = None
+    charged: tuple[Limit, ...] = ()
     priority: int = NORMAL
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
     error_format: ErrorFormat = PLAIN_TEXT
@@ -68,6 +73,22 @@ class Request:
             if key == name:
                 return value
         return None
+
+    def take_once(self, limit: Limit) -> float:
+        """`Limit.take`, but a request that tries several applications pays only once."""
+        if limit in self.charged:
+            return 0.0
+        if not (wait := limit.take()):
+            self.charged += (limit,)
+        return wait
+
+    def as_mounted(self) -> tuple[str, str, bytes]:
+        """ASGI's `root_path`, `path` and `raw_path`, from which an application makes its URLs."""
+        prefix, path, raw_path, root = self.prefix, self.path, self.raw_path, self.root_path
+        if self.by_host:
+            path, raw_path = path[len(prefix) :] or "/", raw_path[len(quote(prefix)) :] or b"/"
+            prefix = ""
+        return root + prefix, root + path, root.encode() + raw_path if root else raw_path
 
     def remove_header(self, name: bytes) -> None:
         self.headers[:] = [header for header in self.headers if header[0] != name]

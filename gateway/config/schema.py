@@ -13,7 +13,7 @@ from pydantic import (
 
 from gateway.base.rates import MAX_KEYS
 from gateway.config.limits import Limits
-from gateway.config.models import Model
+from gateway.config.models import Llm, Model
 from gateway.config.section import (
     Count,
     Network,
@@ -32,9 +32,11 @@ class Key(Section):
     secret_env: Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
     sha256: Annotated[str, matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     apps: list[str] = ["*"]
+    models: list[str] = ["*"]
     requests_per_second: Rate | None = None
     burst: Count | None = None
     tokens_per_minute: Rate | None = None
+    max_concurrent: Count | None = None
     priority: Literal["high", "normal", "low"] = "normal"
 
     @model_validator(mode="after")
@@ -106,6 +108,7 @@ class Config(Section):
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
     apps: dict[str, App] = {}
     models: list[Model] = []
+    llm: Llm = Llm()
     trusted_proxies: list[Network] | None = None
     tls: Annotated[Tls | _Off | None, BeforeValidator(_off)] = None
     limits: Limits = Limits()

@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Mapping, Sequence
 
 from gateway.base.caller import NAME_HEADER, Caller
+from gateway.base.concurrency import Concurrency
 from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Buckets, Limit
 from gateway.base.request import Request
@@ -38,6 +39,8 @@ class Keyring:
 
         A credential that is not ours stays, because the application may check its own.
         """
+        if request.caller is not None:
+            return request.caller
         found = None
         for header in [h for h in request.headers if h[0] in (b"authorization", b"x-api-key")]:
             name, secret = header
@@ -80,4 +83,12 @@ def _caller(key: schema.Key, buckets: Buckets, place: int) -> Caller:
         requests = Limit(buckets, 2 * place, rate, key.burst or rate, key.name)
     if per_minute := key.tokens_per_minute:
         tokens = Limit(buckets, 2 * place + 1, per_minute / 60, per_minute, key.name)
-    return Caller(key.name, PRIORITIES[key.priority], frozenset(key.apps), requests, tokens)
+    return Caller(
+        key.name,
+        PRIORITIES[key.priority],
+        frozenset(key.apps),
+        requests,
+        tokens,
+        Concurrency(buckets, key.max_concurrent, key.name) if key.max_concurrent else None,
+        None if "*" in key.models else frozenset(key.models),
+    )

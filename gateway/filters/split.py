@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
+from gateway.proxy.route import RouteConfig
 from gateway.routing.balancers.ring import stable_hash
 
 
@@ -31,9 +32,15 @@ class SplitFilter(Filter):
         super().__init__(exchange)
         self._split = split
 
-    def on_request_head(self) -> None:
-        request, exchange = self.request, self.exchange
-        target = exchange.router.route(self._split.choose(request.session_id))
-        # The request stays at its source if the target is missing, or closed to this caller.
-        if target and target.app.name != request.info.app and target.admits(request.caller):
-            exchange.redirect(target)
+    def on_request_head(self) -> bool | None:
+        if target := self.target():
+            self.exchange.redirect(target)
+        return None
+
+    def target(self) -> RouteConfig | None:
+        """None to stay at the source, as when the target is missing or closed to this caller."""
+        request = self.request
+        target = self.exchange.router.route(self._split.choose(request.session_id))
+        if target and target.app.name != request.info.app and target.is_open_to(request):
+            return target
+        return None

@@ -4,15 +4,15 @@ import asyncio
 import logging
 import math
 from collections.abc import Sequence
-from enum import Enum, auto
 from time import monotonic
 
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
-from gateway.proxy.filter import FilterChain, FilterFactory
+from gateway.proxy.filter import F, Filter, FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
+from gateway.proxy.state import CONNECTED, DISPATCHED, ENDED, FILTERING, HELD, RESPONDING
 from gateway.transport.upstream.request import UpstreamRequest, Upstreams
 
 logger = logging.getLogger(__name__)
@@ -21,21 +21,6 @@ logger = logging.getLogger(__name__)
 _LONGEST_TIMEOUT = 10 * 365 * 86400
 # While a filter holds a request, reading stops once this much of its body waits.
 _HELD_BODY = 64 * 1024
-
-
-class State(Enum):
-    """They follow in this order, though HELD returns to FILTERING. Any may lead to ENDED."""
-
-    FILTERING = auto()  # the filters are reading the request's head
-    HELD = auto()  # one of them is waiting for something
-    CONNECTED = auto()  # it has an upstream, which the client has not yet let start
-    DISPATCHED = auto()  # it is queued, or in a replica
-    RESPONDING = auto()  # the response's head has left
-    ENDED = auto()
-
-
-# Module names, because looking up an enum's member is slow.
-FILTERING, HELD, CONNECTED, DISPATCHED, RESPONDING, ENDED = State
 
 
 def handle(
@@ -53,23 +38,9 @@ class Exchange:
     """A `ClientStream` to its client, and a `Downstream` to its upstream."""
 
     __slots__ = (
-        "_body_complete",
-        "_body_size",
-        "_chain",
-        "_client",
-        "_head",
-        "_held_body",
-        "_may_start",
-        "_state",
-        "_timer",
-        "failure",
-        "max_body",
-        "request",
-        "route",
-        "router",
-        "started_at",
-        "upstream",
-        "upstreams",
+        *("_body_complete", "_body_size", "_chain", "_client", "_head", "_held_body"),
+        *("_may_start", "_state", "_timer", "failure", "max_body", "request", "route"),
+        *("router", "started_at", "upstream", "upstreams"),
     )
 
     def __init__(
@@ -117,13 +88,35 @@ class Exchange:
         target.take_over(self.request)
         self._chain.replace_rest(target.handlers)
 
+    def enter(self, target: RouteConfig, keep: Filter, body: bytes) -> None:
+        """For a filter that has the whole body: start again, on the target's whole chain."""
+        if self._state is ENDED:
+            return
+        if self._state is RESPONDING or self._chain is None:
+            raise RuntimeError(f"a request that is {self._state.name} cannot start again")
+        if self.upstream is not None:
+            self.upstream.cancel()
+        self.upstream = self._head = None
+        self._chain.restart(keep, target.filters)
+        self._state, self.route, self.max_body = HELD, target, target.max_body
+        target.take_over(self.request)
+        if self._body_size > self.max_body:
+            self._refuse_body()
+        elif self._may_start:
+            self._set_timer(monotonic() - self.started_at)
+        self.resume(body)
+
+    def find(self, kind: type[F]) -> F | None:
+        return self._chain.find(kind) if self._chain else None
+
     def resume(self, body: bytes | None = None) -> None:
         """For the filter that holds the request. One that kept the whole body passes it here."""
         if self._state is ENDED:
             return
         if self._state is not HELD or self._chain is None:
             raise RuntimeError(f"a request that is {self._state.name} cannot resume")
-        held, self._held_body = self._held_body if body is None else (body, True), None
+        held = self._held_body if body is None else (body, True)
+        self._drop_held_body()
         reached = self._chain.reached
         self._state = FILTERING
         self.resume_reading()
@@ -146,18 +139,19 @@ class Exchange:
             self._crash()
 
     def _connect(self) -> None:
+        upstream = self.upstream or self.connect(self)
+        if isinstance(upstream, Failure):
+            self.fail(upstream)
+        else:
+            self.upstream, self._state = upstream, CONNECTED
+
+    def connect(self, downstream: Downstream) -> Upstream | Failure:
+        """The route's own upstream: the link, or the fallback."""
         request, route = self.request, self.route
-        if self.upstream is None:
-            assert route is not None
-            if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
-                relay = self.router.fallback.connect(request, self, reason)
-                if isinstance(relay, Failure):
-                    self.fail(relay)
-                    return
-                self.upstream = relay
-            else:
-                self.upstream = UpstreamRequest(self.upstreams, route.app.pool, request, self)
-        self._state = CONNECTED
+        assert route is not None
+        if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
+            return self.router.fallback.connect(request, downstream, reason)
+        return UpstreamRequest(self.upstreams, route.app.pool, request, downstream)
 
     # The request's body, and its dispatch
 
@@ -175,12 +169,18 @@ class Exchange:
         if self._state is ENDED:
             return
         self._may_start = True
+        self._set_timer(0.0)
+        self._dispatch()
+
+    def _set_timer(self, elapsed: float) -> None:
         request = self.request
+        if self._timer is not None:
+            self._timer.cancel()
         if self.route is not None:
             request.timeout = self.route.timeout_for(request)
         if request.timeout is not None and request.timeout < _LONGEST_TIMEOUT:
-            self._timer = asyncio.get_running_loop().call_later(request.timeout, self._time_out)
-        self._dispatch()
+            left = request.timeout - elapsed
+            self._timer = asyncio.get_running_loop().call_later(left, self._time_out)
 
     def _pass_body(self, data: bytes, end_stream: bool, skip: int) -> None:
         if self._chain is None:
@@ -197,8 +197,14 @@ class Exchange:
             self._held_body = (passed, end_stream)
             if len(passed) > _HELD_BODY and not end_stream:
                 self.pause_reading()
+            self.upstreams.buffers.hold_request(self, len(passed))
         elif self.upstream is not None:
             self.upstream.on_request_body(passed, end_stream)
+
+    def _drop_held_body(self) -> None:
+        if self._held_body is not None:
+            self._held_body = None
+            self.upstreams.buffers.hold_request(self, 0)
 
     def _dispatch(self) -> None:
         upstream = self.upstream
@@ -327,7 +333,7 @@ class Exchange:
         finally:
             self._end()
 
-    on_failure = fail
+    on_failure = shed = fail
 
     def _send_failure(self, client: Downstream, failure: Failure) -> None:
         request, status = self.request, failure.http_status
@@ -370,9 +376,10 @@ class Exchange:
             return
         self._state = ENDED
         chain = self._chain
-        self.upstream = self._client = self._chain = self._held_body = None
+        self.upstream = self._client = self._chain = None
         if self._timer is not None:
             self._timer.cancel()
         if chain is not None:
+            self._drop_held_body()
             chain.end()
         self.upstreams.recorder.finished(self.request, monotonic() - self.started_at, self.failure)

@@ -6,7 +6,7 @@ the filters in order, and the response in reverse. A filter that was not reached
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from gateway.base.stream import Headers
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 HOLD: Final = True
+
+F = TypeVar("F", bound="Filter")
 
 
 class Filter:
@@ -66,6 +68,15 @@ class FilterChain:
 
     def replace_rest(self, factories: Sequence[FilterFactory]) -> None:
         self._waiting = iter(factories)
+
+    def restart(self, keep: Filter, factories: Sequence[FilterFactory]) -> None:
+        """Every other filter ends, and these follow the one that is kept."""
+        self._filters = [each for each in self._filters if each is not keep]
+        self.end()
+        self._filters, self._waiting = [keep], iter(factories)
+
+    def find(self, kind: type[F]) -> F | None:
+        return next((each for each in self._filters if isinstance(each, kind)), None)
 
     def request_head(self, exchange: "Exchange") -> bool:
         """Go on from where the chain stopped. Returns whether a filter holds the request."""

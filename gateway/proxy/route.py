@@ -44,6 +44,14 @@ class RouteConfig:
     def admits(self, caller: Caller | None) -> bool:
         return not self.guarded or (caller is not None and caller.may_use(self.app.name))
 
+    def is_open_to(self, request: Request) -> bool:
+        """Whether it passes the guards that can tell at once. Identify its caller first."""
+        return self.admits(request.caller)
+
+    def is_listed_for(self, request: Request) -> bool:
+        """Whether a listing may name this application and its models."""
+        return self.is_open_to(request)
+
     def timeout_for(self, request: Request) -> float | None:
         """A client may replace the cluster's timeout, but only shorten the configuration's."""
         if request.timeout is None:

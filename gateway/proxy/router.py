@@ -31,6 +31,7 @@ class Router:
         """Call `configure` before the first request."""
         self.table = table
         self.fallback = Fallback(table)
+        self.generation = 0  # rises whenever a route may have changed
         self._routes: dict[str, RouteConfig] = {}
 
     def configure(self, config: Config, chains: ChainBuilder) -> None:
@@ -45,11 +46,13 @@ class Router:
         self._config, self._chains = config, chains
         self.unmatched = chains.for_unmatched()
         self._routes.clear()
+        self.generation += 1
 
     def forget(self, apps: Iterable[str]) -> None:
         """These applications have changed in the table."""
         for name in apps:
             self._routes.pop(name, None)
+            self.generation += 1
 
     def match(self, request: Request) -> RouteConfig | None:
         self._headers.read(request)

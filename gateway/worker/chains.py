@@ -12,11 +12,12 @@ from gateway.filters.endpoints import Directory, NotFoundFilter, OwnPathsFilter
 from gateway.filters.keys import KeyFilter, Keyring
 from gateway.filters.mirror import MirrorFilter, Mirrors
 from gateway.filters.plaintext import RefusePlaintextFilter
-from gateway.filters.rate_limit import RateLimitFilter
+from gateway.filters.rate_limit import limit_caller
 from gateway.filters.server_timing import ServerTimingFilter
 from gateway.filters.split import Split, SplitFilter
 from gateway.filters.tracing import TracingFilter
 from gateway.llm.routes import ModelRoutes
+from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Chain
@@ -49,11 +50,15 @@ class Chains:
             partial(TracingFilter, self.tracer) if self.tracer else None,
             partial(CorsFilter, Cors(own.cors)) if own.cors else default_cors,
             partial(KeyFilter, self.keyring, route) if keys else None,
-            RateLimitFilter if self.keyring.limits else None,
+            limit_caller if keys else None,
             partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None,
             partial(SplitFilter, Split(name, own.split, random.random)) if own.split else None,
         )
         return Chain(policies, handlers=_present(models.handler if models else None))
+
+    def identify(self, exchange: Exchange) -> None:
+        """A filter that names the caller, needs no route, and refuses nobody."""
+        self.keyring.identify(exchange.request)
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
         return _present(
