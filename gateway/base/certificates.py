@@ -2,6 +2,35 @@
 
 import datetime
 import ssl
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Certificate(NamedTuple):
+    """The contents of a server's TLS files, in PEM."""
+
+    cert: bytes
+    key: bytes
+    client_ca: bytes | None = None
+
+    @classmethod
+    def read(cls, cert: str, key: str, client_ca: str | None = None) -> "Certificate":
+        """Raises OSError unless the files can be read and used."""
+        authority = Path(client_ca).read_bytes() if client_ca else None
+        certificate = cls(Path(cert).read_bytes(), Path(key).read_bytes(), authority)
+        certificate.server_context()
+        return certificate
+
+    def server_context(self) -> ssl.SSLContext:
+        # OpenSSL loads a key only from a file. The folder is private to this user.
+        with tempfile.TemporaryDirectory() as folder:
+            cert, key, authority = (Path(folder, name) for name in self._fields)
+            cert.write_bytes(self.cert)
+            key.write_bytes(self.key)
+            authority.write_bytes(self.client_ca or b"")
+            client_ca = None if self.client_ca is None else str(authority)
+            return server_context(str(cert), str(key), client_ca)
 
 
 def server_context(cert: str, key: str, client_ca: str | None) -> ssl.SSLContext:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gateway.base.certificates import Certificate
 from gateway.config.settings import ClusterSettings, Settings
 from gateway.control.codec import Message
 from gateway.control.records import DeploymentKey
@@ -45,6 +46,12 @@ class ConfigUpdate(Message, tag="config"):
     buckets: dict[str, int]  # each key's place in shared memory
 
 
+class CertificateUpdate(Message, tag="certificate"):
+    """The last that loaded, so that a new worker does not depend on what is on disk now."""
+
+    certificate: Certificate | None
+
+
 class Shares(Message, tag="shares"):
     shares: dict[str, float]
 
@@ -65,7 +72,9 @@ class Describe(Message, tag="describe"):
     """Asks for a `WorkerState`."""
 
 
-ToWorker = TableUpdate | ConfigUpdate | Shares | StartServing | Drain | Stop | Describe
+ToWorker = (
+    TableUpdate | ConfigUpdate | CertificateUpdate | Shares | StartServing | Drain | Stop | Describe
+)
 
 
 # From a child
@@ -101,6 +110,7 @@ class LinkState(Struct):
     state: str
     ongoing: int
     stats: dict[str, float]  # the replica's own
+    ejected: str | None = None  # why it is out of the rotation
 
 
 class WorkerState(Message, tag="state"):

@@ -9,13 +9,14 @@ from typing import NamedTuple, Protocol
 
 from .balancers.multiplex import Multiplexer
 from .context import RoutingContext
+from .outliers import OutlierDetector
 from .picker import Hints, Picker
 from .queue import WaitQueue
 from .queue_timeout import AdaptiveQueueTimeout
 from .replica import Endpoint, Replica
 
-_FIRST_EJECTION = 0.5
-_LONGEST_EJECTION = 8.0
+_FIRST_REDIAL = 0.5
+_LONGEST_REDIAL = 8.0
 _LAST_REPLICA_PAUSE = 0.1
 
 
@@ -58,6 +59,7 @@ class Pool:
         self.replicas: dict[str, Replica] = {}
         self.queue = WaitQueue[Waiter]()
         self.adaptive_timeout = AdaptiveQueueTimeout(context.clock)
+        self.outliers = OutlierDetector()
         self._context = context
         self._waiting_pools = waiting_pools
         self._chosen_balance: str | None = None
@@ -145,18 +147,28 @@ class Pool:
         replica.stopping = True
         replica.refresh()
 
-    def eject(self, replica: Replica) -> float:
+    def unreachable(self, replica: Replica) -> float:
         """Take a replica that cannot be reached out of rotation. Returns when to try it again."""
-        replica.ejected, replica.contended = True, False
-        replica.failures += 1
+        replica.unreachable, replica.contended = True, False
+        replica.dial_failures += 1
         replica.refresh()
-        if not any(other.usable for other in self.replicas.values()):
+        if not self.has_usable_replica():
             return _LAST_REPLICA_PAUSE
-        return float(min(_FIRST_EJECTION * 2 ** min(replica.failures - 1, 16), _LONGEST_EJECTION))
+        return float(min(_FIRST_REDIAL * 2 ** min(replica.dial_failures - 1, 16), _LONGEST_REDIAL))
 
-    def restore(self, replica: Replica) -> None:
-        replica.ejected = False
+    def reachable(self, replica: Replica) -> None:
+        replica.unreachable = False
         self._changed(replica)
+
+    def has_usable_replica(self) -> bool:
+        return any(replica.usable for replica in self.replicas.values())
+
+    def review_outliers(self) -> None:
+        changed = self.outliers.review(self.replicas.values(), self._context.clock())
+        for replica in changed:
+            replica.refresh()
+            self._context.on_outlier(self.app, self.name, replica)
+        self._dispatch()
 
     # What the table says
 

@@ -1,5 +1,6 @@
 """What one worker knows about one replica."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,8 +19,11 @@ class Replica:
     __slots__ = (
         "capacity",
         "contended",
+        "dial_failures",
         "ejected",
-        "failures",
+        "ejected_until",
+        "ejections",
+        "failure_rate",
         "host",
         "id",
         "inflight",
@@ -29,7 +33,11 @@ class Replica:
         "node",
         "others",
         "port",
+        "ring_points",
+        "silent",
         "stopping",
+        "successes",
+        "unreachable",
         "zone",
     )
 
@@ -38,11 +46,18 @@ class Replica:
         self.inflight = 0  # slots that this worker holds
         self.others = 0  # slots that everyone else held, when the replica last said
         self.limit = 0  # `inflight < limit` means that a request may be sent now
-        self.failures = 0
+        self.dial_failures = 0
         self.listed = True
         self.contended = False  # it refused us, and will grant a slot in turn
         self.stopping = False
-        self.ejected = False
+        self.unreachable = False
+        self.silent = False  # its link is open, and nothing has come on it for seconds
+        self.successes = 0
+        self.failure_rate = 0.0  # a moving average
+        self.ejected: str | None = None  # why it is out of the rotation as an outlier
+        self.ejected_until = 0.0
+        self.ejections = 0  # since it was last healthy
+        self.ring_points: Sequence[int] = ()  # see `balancers.ring`
         self.update(endpoint)
 
     def update(self, endpoint: Endpoint) -> None:
@@ -56,7 +71,7 @@ class Replica:
 
     @property
     def usable(self) -> bool:
-        return self.listed and not self.stopping and not self.ejected
+        return self.listed and not (self.stopping or self.unreachable or self.ejected)
 
     @property
     def load(self) -> int:

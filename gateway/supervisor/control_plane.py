@@ -21,23 +21,31 @@ from gateway.config.watch import ConfigWatch
 from gateway.control import child_messages as control
 from gateway.control.bridge_messages import Load
 from gateway.control.records import ClusterOptions, DeploymentKey
-from gateway.control.snapshot import REPLICA, Change
+from gateway.control.snapshot import OPTIONS, REPLICA, Change
 from gateway.proxy.route import fallback_reason
 from gateway.supervisor import config_warnings
 from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
 from gateway.supervisor.bridge_client import BridgeClient
+from gateway.supervisor.certificate_store import CertificateStore
 
 logger = logging.getLogger(__name__)
 
 
 _LOAD_SECONDS = 0.5
 _STATE_SECONDS = 1.0
+# A worker reports twice a second. Its silence is counted in checks, one a second, so that a stall
+# of this process blames no worker.
+_CHECKS_UNTIL_STUCK = 5
+_CHECKS_UNTIL_REPLACED = 15
+_CHECKS_TO_START = 120
 _DEMAND_MEMORY = 0.5  # how much of the demand so far counts in the next report
 
 
 @dataclasses.dataclass
 class _Worker:
     send: Callable[[control.ToWorker], None]
+    kill: Callable[[], None] | None
+    silent_checks: int = 0
     queued: Sequence[tuple[DeploymentKey, int]] = ()
     state: control.WorkerState | None = None
     answered: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
@@ -58,6 +66,7 @@ class ControlPlane:
         self._asked = Counter[str]()
         self._demand: dict[str, float] = {}
         self._warnings: list[str] = []
+        self._certificates = CertificateStore()
 
         config = self.config.config
         tokens, bridges = tokens_from_environment(), settings.bridges
@@ -81,7 +90,12 @@ class ControlPlane:
 
     async def run(self) -> None:
         """Runs until cancelled, or until something goes wrong that the operator must fix."""
-        jobs = [self._follow_bridge(), self._report_load(), self.config.run(self._on_config)]
+        jobs = [
+            self._watch_workers(),
+            self._follow_bridge(),
+            self._report_load(),
+            self.config.run(self._on_config),
+        ]
         if self._own_bridge is not None:
             jobs.append(self._own_bridge.keep_running())
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -98,11 +112,17 @@ class ControlPlane:
             self._own_bridge.kill()
 
     def is_ready(self) -> bool:
-        return self.servable.is_set() and bool(self._serving) and not self.draining
+        return self.servable.is_set() and bool(self._responsive()) and not self.draining
 
-    def attach(self, number: int, send: Callable[[control.ToWorker], None]) -> None:
+    def attach(
+        self,
+        number: int,
+        send: Callable[[control.ToWorker], None],
+        kill: Callable[[], None] | None = None,
+    ) -> None:
         """A new worker gets the last table, even while no bridge is up."""
-        self._workers[number] = _Worker(send)
+        self._workers[number] = _Worker(send, kill)
+        send(control.CertificateUpdate(self._certificates.current))
         send(self._config_message())
         send(control.Shares(self._shares))
         if self.bridge.connection is not None:
@@ -125,6 +145,7 @@ class ControlPlane:
 
     def on_message(self, number: int, message: control.FromChild) -> None:
         worker = self._workers[number]
+        worker.silent_checks = 0
         if isinstance(message, control.Started):
             self._serving.add(number)
         elif isinstance(message, control.Report):
@@ -138,7 +159,7 @@ class ControlPlane:
             worker.answered.set()
 
     async def overview(self) -> Overview:
-        workers = [self._workers[number] for number in sorted(self._serving)]
+        workers = self._responsive()
         for worker in workers:
             worker.answered.clear()
             worker.send(control.Describe())
@@ -160,6 +181,20 @@ class ControlPlane:
             workers=[worker.state for worker in workers if worker.state is not None],
         )
 
+    def _responsive(self) -> list[_Worker]:
+        serving = (self._workers[number] for number in sorted(self._serving))
+        return [worker for worker in serving if worker.silent_checks < _CHECKS_UNTIL_STUCK]
+
+    async def _watch_workers(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for number, worker in self._workers.items():
+                worker.silent_checks += 1
+                limit = _CHECKS_UNTIL_REPLACED if number in self._serving else _CHECKS_TO_START
+                if worker.silent_checks == limit and worker.kill is not None:
+                    logger.error("Worker %d has not reported for %d s; ending it.", number, limit)
+                    worker.kill()
+
     async def _follow_bridge(self) -> None:
         if self._own_bridge is not None:
             await self._own_bridge.started.wait()
@@ -176,6 +211,7 @@ class ControlPlane:
         self._buckets = {
             k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys
         }
+        self._reload_certificate()
         self.broadcast(self._config_message())
         self.bridge.subscribe(
             [
@@ -190,9 +226,15 @@ class ControlPlane:
     def _on_changes(self, changes: Sequence[Change]) -> None:
         if not self.servable.is_set() and self.bridge.table.servable_apps():
             self.servable.set()
+        if any(change.kind == OPTIONS for change in changes):
+            self._reload_certificate()
         self.broadcast(self._table_message(changes))
         if any(change.kind != REPLICA for change in changes):
             self._review()
+
+    def _reload_certificate(self) -> None:
+        self._certificates.reload(self.config.config, self.bridge.table.options)
+        self.broadcast(control.CertificateUpdate(self._certificates.current))
 
     def _on_shares(self, shares: dict[str, float]) -> None:
         if shares != self._shares:

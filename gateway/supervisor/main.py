@@ -55,7 +55,7 @@ class WorkerChild(Child):
         return self._bootstrap
 
     def on_spawn(self, channel: Channel) -> None:
-        self._control_plane.attach(self._number, codec.sender(channel))
+        self._control_plane.attach(self._number, codec.sender(channel), self.kill)
 
     def on_message(self, message: FromChild) -> None:
         if isinstance(message, Started) and self._number == 0 and not self.restarts:

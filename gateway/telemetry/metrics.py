@@ -64,6 +64,11 @@ METRICS: dict[str, Metric] = {
     "retries": Metric(
         "gateway_retries_total", "Requests sent to a replica again.", ("application", "reason")
     ),
+    "ejections": Metric(
+        "gateway_ejections_total",
+        "Times that a worker took a replica out of the rotation.",
+        ("application", "deployment", "reason"),
+    ),
     "mirrors_dropped": Metric(
         "gateway_mirrors_dropped_total", "Copies not sent, as too many were open.", _APP
     ),

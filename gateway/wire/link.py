@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from ..routing.outliers import needs_review
 from ..routing.pool import Pool
 from ..routing.replica import Replica
 from . import blocks, frames
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 _DIAL_SECONDS = 3.0
 _SILENCE_SECONDS = 3.0
 _IDLE_SECONDS = 300.0
+# An agent sends its stats every second, and links are checked twice a second.
+_SILENT_CHECKS = 10
 # A link that stays up this long clears the replica's record of failures.
 _STABLE_SECONDS = 30.0
 
@@ -26,7 +29,7 @@ class Stream(Protocol):
     """One request on a link. It hears exactly one of `on_end`, `on_refused` and `on_lost`."""
 
     def on_open(self, channel: Channel, stream_id: int, granted: bool) -> bool:
-        """Send the request. False means that it was cancelled meanwhile, and needs no more."""
+        """Send the request. False means that it was cancelled or cannot be sent, and has ended."""
 
     def on_credit(self, size: int) -> None: ...
 
@@ -64,11 +67,19 @@ class Links:
             link = self.by_replica[replica] = Link(self, pool, replica)
         return link
 
+    async def dial(self, replica: Replica) -> Channel:
+        return await dial_replica(
+            replica.id, replica.host, replica.port, self.secrets, self.require_tls
+        )
+
     def check(self) -> None:
         """Called twice a second."""
         now = time.monotonic()
-        for link in list(self.by_replica.values()):
+        links = list(self.by_replica.values())
+        for link in links:
             link.check(now)
+        for pool in {link.pool for link in links if needs_review(link.replica)}:
+            pool.review_outliers()
 
     def close(self) -> None:
         for link in list(self.by_replica.values()):
@@ -87,6 +98,7 @@ class Link:
         self._last_id = self._last_id_checked = 0
         self._used_at = self._opened_at = time.monotonic()
         self._closed = False
+        self._silent_checks = 0
         self._dialling = asyncio.create_task(self._dial(0))
 
     def open(self, stream: Stream, granted: bool) -> None:
@@ -96,42 +108,48 @@ class Link:
             self._last_id = stream_id = self._last_id + 1
             if stream.on_open(self.channel, stream_id, granted):
                 self._streams[stream_id] = stream
+            elif granted:
+                self.channel.send(frames.encode(frames.Return()))
 
     def check(self, now: float) -> None:
         replica = self.replica
         # What a replica said about its load goes stale, and must not keep requests away for good.
         replica.others //= 2
+        is_out = replica.unreachable or replica.ejected
         if self._streams or self._waiting or replica.contended:
             self._used_at = now
-        elif not replica.listed or (now - self._used_at > _IDLE_SECONDS and not replica.ejected):
+        elif not replica.listed or (now - self._used_at > _IDLE_SECONDS and not is_out):
             self.close()
             return
         if self._last_id != self._last_id_checked:
             self._last_id_checked, self._used_at = self._last_id, now
+        # Counted in checks and not in seconds, so that a stall of this process blames no replica.
+        self._silent_checks = 0 if self.channel is None else self._silent_checks + 1
+        replica.silent = self._silent_checks > _SILENT_CHECKS
         if self.channel is not None:
             if peer_is_silent(self.channel, _SILENCE_SECONDS):
                 self.channel.abort()
             elif now - self._opened_at > _STABLE_SECONDS:
-                replica.failures = 0
+                replica.dial_failures = 0
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self.replica.silent = True, False
         del self._links.by_replica[self.replica]
         self._dialling.cancel()
         if self.channel is not None:
             self.channel.close()
 
     async def _dial(self, delay: float) -> None:
-        replica, links = self.replica, self._links
+        replica = self.replica
         while True:
             await asyncio.sleep(delay)
             try:
-                channel = await dial_replica(
-                    replica.id, replica.host, replica.port, links.secrets, links.require_tls
-                )
+                channel = await self._links.dial(replica)
                 break
             except OSError as error:
-                delay = self._eject(f"cannot be reached at {replica.host}:{replica.port}: {error}")
+                delay = self._unreachable(
+                    f"cannot be reached at {replica.host}:{replica.port}: {error}"
+                )
                 waiting, self._waiting = self._waiting, []
                 for stream in waiting:
                     stream.on_refused()
@@ -143,16 +161,17 @@ class Link:
                 stream.on_refused()
             else:
                 self.open(stream, False)
-        self.pool.restore(replica)
+        self.pool.reachable(replica)
 
-    def _eject(self, problem: str) -> float:
+    def _unreachable(self, problem: str) -> float:
         replica = self.replica
         if replica.usable:
             logger.warning("Replica %s of %s %s.", replica.id, self.pool.app, problem)
-        return self.pool.eject(replica)
+        return self.pool.unreachable(replica)
 
     def _on_frame(self, array: Any) -> None:
         frame, replica = frames.decode(array), self.replica
+        self._silent_checks = 0
         if type(frame) is frames.Reply:
             stream = self._streams[frame.stream]
             stream.on_reply(frame)
@@ -189,7 +208,7 @@ class Link:
     def _on_close(self) -> None:
         self.channel, self.stats = None, {}
         if not self._closed:
-            delay = self._eject("lost its link")
+            delay = self._unreachable("lost its link")
             if not self.replica.stopping:
                 self._dialling = asyncio.create_task(self._dial(delay))
         streams, self._streams = self._streams, {}

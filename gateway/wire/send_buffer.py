@@ -5,21 +5,31 @@ from typing import Any
 
 from .frames import BULK_PIECE, PIECE, WINDOW
 
+# Pieces smaller than this are joined, or a flood of tiny ones would cost many times their size.
+_JOIN_BELOW = 1024
+
 
 class SendBuffer:
-    __slots__ = ("_credit", "_sent", "_unsent", "complete", "end_sent", "size")
+    __slots__ = ("_credit", "_cut", "_sent", "_unsent", "complete", "end_sent", "size")
 
     def __init__(self) -> None:
         self.size = 0  # of what is unsent
         self.complete = False  # the client has sent all of it
         self.end_sent = False
         self._unsent: deque[bytes] = deque()
+        self._cut = 0  # bytes that were taken from the first unsent piece, which keeps them alive
         self._sent: list[bytes] | None = []  # for `rewind`; at most one window
         self._credit = WINDOW
 
+    @property
+    def held_bytes(self) -> int:
+        """The memory that it takes."""
+        kept = WINDOW - self._credit if self._sent else 0
+        return self.size + max(kept, self._cut)
+
     def add(self, data: bytes, end_stream: bool) -> None:
         if data:
-            self._unsent.append(data)
+            _append(self._unsent, data)
             self.size += len(data)
         self.complete = end_stream
 
@@ -41,10 +51,13 @@ class SendBuffer:
             view: Any = memoryview(piece)
             piece = view[:size]
             self._unsent.appendleft(view[size:])
+            self._cut += size
+        else:
+            self._cut = 0
         self._credit -= len(piece)
         self.size -= len(piece)
         if self._sent is not None and piece:
-            self._sent.append(piece)
+            _append(self._sent, piece)
         self.end_sent = self.complete and not self._unsent
         return piece
 
@@ -60,7 +73,15 @@ class SendBuffer:
         assert self._sent is not None
         self._unsent.extendleft(reversed(self._sent))
         self.size += sum(map(len, self._sent))
-        self._sent, self._credit, self.end_sent = [], WINDOW, False
+        self._sent, self._credit, self._cut, self.end_sent = [], WINDOW, 0, False
 
     def clear(self) -> None:
         self._unsent.clear()
+        self._sent, self.size, self._cut = None, 0, 0
+
+
+def _append(pieces: deque[bytes] | list[bytes], piece: bytes) -> None:
+    if pieces and len(pieces[-1]) + len(piece) < _JOIN_BELOW:
+        pieces[-1] = b"".join((pieces[-1], piece))
+    else:
+        pieces.append(piece)

@@ -1,6 +1,8 @@
 """A worker without its listeners: the table, the links and the filters, kept up to date."""
 
 import asyncio
+import logging
+import math
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -19,12 +21,15 @@ from gateway.proxy import exchange
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
 from gateway.routing.context import Locality, RoutingContext
+from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.request import Upstreams
 from gateway.wire.link import Links
 from gateway.worker import state
 from gateway.worker.chains import Chains
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 
@@ -39,7 +44,12 @@ class DataPlane:
         self.recorder = Recorder(settings)
         self.links = Links()
         self.table = Table(
-            RoutingContext(time.monotonic, random.random, on_cold_start=self._report_soon)
+            RoutingContext(
+                time.monotonic,
+                random.random,
+                on_cold_start=self._report_soon,
+                on_outlier=self._on_outlier,
+            )
         )
         self.router = Router(self.table)
         self.directory = Directory(self.router)
@@ -124,7 +134,7 @@ class DataPlane:
         config = self.config = Config.model_validate(update.config)
         self.buffers.limits = config.limits
         self.table.context.max_queued = config.limits.max_queued
-        self.table.context.queue_timeout = config.limits.queue_timeout
+        self.table.context.queue_timeout = config.limits.queue_timeout or math.inf
         for pool in self.table.pools.values():
             pool.set_balance(config.app(pool.app).balance)
         self._keyring = Keyring(config.keys, self._buckets, update.buckets)
@@ -143,6 +153,14 @@ class DataPlane:
         for pool in self.table.waiting_pools():
             pool.expire()
         self._report()
+
+    def _on_outlier(self, app: str, deployment: str, replica: Replica) -> None:
+        if replica.ejected is None:
+            logger.info("Replica %s of %s is back in the rotation.", replica.id, app)
+        else:
+            self.recorder.count("ejections", (app, deployment, replica.ejected))
+            message = "Replica %s of %s is %s, unlike its peers, and leaves the rotation."
+            logger.warning(message, replica.id, app, replica.ejected)
 
     def _report_soon(self) -> None:
         self._loop.call_soon(self._report, True)

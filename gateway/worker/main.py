@@ -2,26 +2,22 @@
 
 import asyncio
 import gc
-import logging
 import os
 import socket
 
 import uvloop
 
-from gateway.base.certificates import server_context
+from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
 from gateway.control import child_messages as control
 from gateway.control import codec
 from gateway.control.parent import Parent, read_parent
-from gateway.filters.plaintext import PLAINTEXT_REFUSED
 from gateway.transport.downstream import engines
 from gateway.transport.downstream.grpc.server import GrpcServer
 from gateway.transport.downstream.http1.server import HttpServer
 from gateway.wire.channel import Channel
 from gateway.worker.data_plane import DataPlane
-
-logger = logging.getLogger("gateway.worker")
 
 
 class Worker(DataPlane):
@@ -39,6 +35,7 @@ class Worker(DataPlane):
             self.recorder.open_requests,
         )
         self._grpc = GrpcServer(self.handle, self.directory, self.buffers)
+        self._certificate: Certificate | None = None
         self._may_serve = asyncio.Event()
         self._must_stop = asyncio.Event()
         # Without its supervisor, a worker has nobody to stop it.
@@ -61,6 +58,9 @@ class Worker(DataPlane):
     def on_message(self, message: control.ToWorker) -> None:
         super().on_message(message)
         match message:
+            case control.CertificateUpdate():
+                self._certificate = message.certificate
+                self.settings_changed()
             case control.StartServing():
                 self._may_serve.set()
             case control.Drain():
@@ -76,28 +76,16 @@ class Worker(DataPlane):
         self._http.keep_alive = self.config.limits.keep_alive or options.keep_alive
         if self.table.populated:
             self._grpc.set_services(options.grpc, options.reflection)
-        try:
-            self._load_certificates(options.tls_files)
-        except OSError as error:
-            if self._http.tls is not None:
-                logger.error("Keeping the old certificate, as the new one fails to load: %s", error)
-            elif self.config.tls:
-                raise
-            else:
-                logger.error("%s (%s)", PLAINTEXT_REFUSED.message, error)
-                self.refuses_plaintext = True
+        self._use_certificate()
         super().settings_changed()
 
-    def _load_certificates(self, clusters_files: tuple[str, str] | None) -> None:
-        tls = self.config.tls
-        self.refuses_plaintext = False
-        if tls:
-            self._http.use_tls(server_context(tls.cert, tls.key, tls.client_ca))
+    def _use_certificate(self) -> None:
+        tls, certificate = self.config.tls, self._certificate
+        wants_https = bool(tls or (tls is None and self.table.options.tls_files))
+        self.refuses_plaintext = wants_https and certificate is None
+        self._http.use_tls(certificate.server_context() if wants_https and certificate else None)
+        if tls and certificate:
             self._grpc.set_certificates(tls)
-        elif clusters_files and tls is None:
-            self._http.use_tls(server_context(*clusters_files, None))
-        else:
-            self._http.use_tls(None)
 
 
 async def _run(parent: Parent[control.WorkerBootstrap]) -> None:

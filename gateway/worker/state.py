@@ -20,7 +20,9 @@ def describe(table: Table, links: Links, recorder: Recorder, connections: int) -
         connections=connections,
         queued=queue_lengths(table),
         links={
-            replica.id: LinkState(_link_state(replica, link), replica.inflight, link.stats)
+            replica.id: LinkState(
+                _link_state(replica, link), replica.inflight, link.stats, replica.ejected
+            )
             for replica, link in links.by_replica.items()
         },
     )
@@ -33,7 +35,7 @@ def queue_lengths(table: Table) -> list[tuple[DeploymentKey, int]]:
 def _link_state(replica: Replica, link: Link) -> str:
     if replica.stopping:
         return "stopping"
-    if replica.ejected:
+    if replica.unreachable:
         return "unreachable"
     return "idle" if link.channel is None else "open"
 

@@ -1,9 +1,15 @@
-"""Power of two choices: on this node first, then in this zone, then anywhere."""
+"""Power of two choices, on this node, in this zone and elsewhere.
+
+The nearest of those candidates wins, unless it is clearly busier than a farther one. Room alone
+would not do: a model server never fills, so it would get every request.
+"""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ..replica import Replica
+
+_NEAR_ADVANTAGE = 1.1
 
 _load = attrgetter("load")
 
@@ -28,21 +34,23 @@ class LeastLoad:
         self._tiers = [tier for tier in (on_node, in_zone, far) if tier]
 
     def pick(self) -> Replica | None:
+        best = None
         for tier in self._tiers:
-            count = len(tier)
-            if count == 1:
-                only = tier[0]
-                if only.inflight < only.limit:
-                    return only
-                continue
-            index = int(self._random() * count)
-            first, second = tier[index], tier[index - 1 - int(self._random() * (count - 1))]
-            if second.inflight + second.others < first.inflight + first.others:
-                first, second = second, first
-            if first.inflight < first.limit:
-                return first
-            if second.inflight < second.limit:
-                return second
-            if replica := least_loaded(tier):
-                return replica
-        return None
+            candidate = self._pick_in(tier)
+            if best is None or (candidate and best.load > _NEAR_ADVANTAGE * candidate.load):
+                best = candidate
+        return best
+
+    def _pick_in(self, tier: Sequence[Replica]) -> Replica | None:
+        count = len(tier)
+        if count == 1:
+            return tier[0] if tier[0].inflight < tier[0].limit else None
+        index = int(self._random() * count)
+        first, second = tier[index], tier[index - 1 - int(self._random() * (count - 1))]
+        if first.inflight >= first.limit:
+            return second if second.inflight < second.limit else least_loaded(tier)
+        if second.inflight < second.limit and (
+            second.inflight + second.others < first.inflight + first.others
+        ):
+            return second
+        return first

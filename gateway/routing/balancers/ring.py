@@ -5,7 +5,9 @@ separate gateways agree without talking. A replica that is well above the mean l
 """
 
 import hashlib
+import heapq
 import struct
+from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 
@@ -23,27 +25,27 @@ def stable_hash(key: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=4).digest(), "big")
 
 
+def _points_of(replica_id: str) -> Sequence[int]:
+    points = sorted(_POINTS.unpack(hashlib.shake_128(replica_id.encode()).digest(_POINTS.size)))
+    # The first point again, one turn later, for keys that lie after the last.
+    return array("Q", [*points, points[0] + 2**32])
+
+
 class Ring:
+    """Each replica keeps its own points, so a change of one replica leaves nothing to rebuild."""
+
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self.replicas = replicas
-        points = sorted(
-            (point, replica.id, replica)
-            for replica in replicas
-            for point in _POINTS.unpack(hashlib.shake_128(replica.id.encode()).digest(_POINTS.size))
-        )
-        self._points = [point for point, _, _ in points]
-        self._owners = [replica for _, _, replica in points]
+        for replica in replicas:
+            replica.ring_points = replica.ring_points or _points_of(replica.id)
 
     def walk(self, key: bytes) -> Iterator[Replica]:
         """Every replica once, in this key's order of preference."""
-        index = bisect(self._points, stable_hash(key))
-        seen: set[Replica] = set()
-        while len(seen) < len(self.replicas):
-            replica = self._owners[index % len(self._owners)]
-            index += 1
-            if replica not in seen:
-                seen.add(replica)
-                yield replica
+        start = stable_hash(key)
+        ahead = [(r.ring_points[bisect(r.ring_points, start)], r.id, r) for r in self.replicas]
+        heapq.heapify(ahead)
+        while ahead:
+            yield heapq.heappop(ahead)[-1]
 
     def pick(self, key: bytes) -> Replica | None:
         loads = [r.load for r in self.replicas if r.usable]

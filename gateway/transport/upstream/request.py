@@ -4,7 +4,7 @@ import logging
 from enum import Enum, auto
 from time import monotonic
 
-from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, TOO_MANY_QUEUED_BYTES, Failure, Reason
+from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, Failure, Reason
 from gateway.base.request import Request
 from gateway.base.stream import Downstream
 from gateway.routing.pool import Pool, RejectReason
@@ -33,7 +33,9 @@ _REPLAY_SHARE, _MIN_REPLAYS = 0.2, 3
 # A client's close arrives behind its body. Reading on past the size of its socket's buffers is
 # the only way to learn that a queued request was abandoned.
 _READ_AHEAD_WHILE_QUEUED = 8 * 1024 * 1024
+_SMALL_BODY = 4096
 _RETRY_AFTER = 1.0
+_UNFIT_HEAD = Failure(Reason.HEAD_TOO_LARGE, "The request's head is too large to pass on.")
 
 
 class State(Enum):
@@ -71,15 +73,16 @@ class UpstreamRequest:
     __slots__ = (
         "_body",
         "_channel",
+        "_counted",
         "_downstream",
         "_hung_up",
         "_kind",
         "_paused",
         "_pool",
-        "_queued_bytes",
         "_replayed",
         "_replica",
         "_state",
+        "_status",
         "_stream_id",
         "_unacked_bytes",
         "_upstreams",
@@ -110,8 +113,8 @@ class UpstreamRequest:
         self._body = SendBuffer()
         self._replica: Replica | None = None  # set while a slot is held
         self._channel: Channel | None = None  # set while a stream is open
-        self._stream_id = 0
-        self._queued_bytes = 0  # of the body, counted against the queues' limit
+        self._stream_id = self._status = 0
+        self._counted = False  # the account of memory has bytes of this request
         self._unacked_bytes = 0  # of the response, for which the agent has no credit back
         self._paused = self._hung_up = self._replayed = False
 
@@ -123,18 +126,19 @@ class UpstreamRequest:
         self._body.add(data, end_stream)
         if self._channel is not None:
             self._send_body(self._channel)
-        elif self._state is QUEUED:
-            self._count_queued_bytes()
         if not end_stream:
             limit = _READ_AHEAD_WHILE_QUEUED if self._state is QUEUED else PIECE
             if self._body.size > limit:
                 self._set_paused(True)
+        # A small whole body is about to be started, and counts only if it must then queue.
+        if self._state is not NEW or not end_stream or self._body.size > _SMALL_BODY:
+            self._count_bytes()
 
     def start(self) -> None:
         self._state = QUEUED
         self._pool.submit(self)
         if self._state is QUEUED:
-            self._count_queued_bytes()
+            self._count_bytes()
 
     def resume_writing(self) -> None:
         if self._unacked_bytes and self._channel is not None:
@@ -150,7 +154,7 @@ class UpstreamRequest:
         if self._detach() is None:
             return
         if self._state is QUEUED:
-            self._leave_queue(DONE)
+            self._state = DONE
             self._pool.withdraw(self)
         elif self._channel is not None:
             if self._state is SENT:
@@ -159,15 +163,22 @@ class UpstreamRequest:
             # The slot stays taken until the handler has really stopped.
             self._channel.send(encode(Cancel(self._stream_id, interrupt=True)))
 
+    def shed(self, failure: Failure) -> None:
+        """The worker's memory is full, and this request holds the most."""
+        if (downstream := self._downstream) is not None:
+            self.cancel()
+            downstream.on_failure(failure)
+
     # From the pool
 
     def on_assigned(self, replica: Replica, granted: bool) -> None:
-        self._leave_queue(ASSIGNED)
-        self._replica = replica
+        self._state, self._replica = ASSIGNED, replica
+        if self._counted:
+            self._count_bytes()
         self._upstreams.links.to(self._pool, replica).open(self, granted)
 
     def on_rejected(self, why: RejectReason) -> None:
-        self._leave_queue(DONE)
+        self._state = DONE
         self._fail(_rejection(self._pool, why))
 
     # From the link
@@ -185,7 +196,13 @@ class UpstreamRequest:
         frame = encode(build(Open, (stream_id, granted, self._kind, head, data, not body.end_sent)))
         # Flush at once if the replica has nothing else from us: batching would only add delay.
         alone = self._replica.inflight == 1
-        (channel.add if alone else channel.send)(frame)
+        try:
+            (channel.add if alone else channel.send)(frame)
+        except ValueError as error:  # too large for a frame, or text that cannot be encoded
+            logger.warning("A request to %s does not fit the link: %s", self._pool.app, error)
+            self._release()
+            self._fail(_UNFIT_HEAD)
+            return False
         if not body.end_sent:
             self._send_body(channel)
         if self._hung_up:
@@ -200,10 +217,15 @@ class UpstreamRequest:
         self._body.add_credit(size)
         if self._downstream is not None:
             self._send_body(self._channel)
+            self._count_bytes()
 
     def on_reply(self, reply: Reply) -> None:
-        _, head, data, finish, _ = reply
+        _, head, data, finish, end = reply
         downstream, end_stream = self._downstream, finish is not None
+        if head is not None:
+            self._status = head[0]
+        if downstream is not None and (end_stream or end is not None):
+            self._record_result(handler_raised=end is not None and end[1])
         if finish is not None and downstream is not None:
             info = self.request.info
             info.replica_seconds, info.log_fields, *_ = finish
@@ -237,35 +259,57 @@ class UpstreamRequest:
         self._retry("refused")
 
     def on_lost(self) -> None:
-        if (
+        replica, pool = self._replica, self._pool
+        assert replica is not None
+        if not self._may_replay() or (replica.stopping and not pool.has_usable_replica()):
+            self._release()
+            self._fail(REPLICA_LOST)
+            return
+        self._replayed = True
+        self._upstreams.replaying += 1
+        if pool.has_usable_replica():
+            self._retry("replayed")
+        else:
+            # Only the link may have broken, so wait for one more dial.
+            self._upstreams.recorder.count("retries", (pool.app, "replayed"))
+            self._body.rewind()
+            self._state, self._channel = ASSIGNED, None
+            self._upstreams.links.to(pool, replica).open(self, granted=False)
+
+    def _may_replay(self) -> bool:
+        return (
             self._downstream is not None
             and self._state is SENT
             and self.request.method in _IDEMPOTENT
             and not self._replayed
             and self._upstreams.may_replay()
-        ):
-            self._replayed = True
-            self._upstreams.replaying += 1
-            self._retry("replayed")
-        else:
-            self._release()
-            self._fail(REPLICA_LOST)
+        )
+
+    def _record_result(self, handler_raised: bool) -> None:
+        assert self._replica is not None
+        self._pool.outliers.record(self._replica, handler_raised or self._status >= 500)
 
     def _accept(self) -> None:
         self._state = ACCEPTED
         self._body.forget_sent()
+        if self._counted:
+            self._count_bytes()
 
     def _retry(self, why: str) -> None:
         self._release()
         if self._downstream is None:
+            return
+        # A replay must not wait for a successor: this request may be what ended the replica.
+        if self._replayed and not self._pool.has_usable_replica():
+            self._fail(REPLICA_LOST)
             return
         self._upstreams.recorder.count("retries", (self._pool.app, why))
         self._body.rewind()
         self._state = QUEUED
         self._pool.resubmit(self)
         if self._state is QUEUED:
-            self._count_queued_bytes()
             self._set_paused(False)
+            self._count_bytes()
 
     def _send_body(self, channel: Channel) -> None:
         body = self._body
@@ -274,20 +318,12 @@ class UpstreamRequest:
         if body.size <= PIECE:
             self._set_paused(False)
 
-    def _count_queued_bytes(self) -> None:
-        buffers, size = self._upstreams.buffers, self._body.size
-        buffers.queued_bytes += size - self._queued_bytes
-        self._queued_bytes = size
-        if size and buffers.queued_bytes > buffers.limits.max_queued_bytes:
-            self._leave_queue(DONE)
-            self._pool.withdraw(self)
-            self._fail(TOO_MANY_QUEUED_BYTES)
-
-    def _leave_queue(self, state: State) -> None:
-        self._state = state
-        if self._queued_bytes:
-            self._upstreams.buffers.queued_bytes -= self._queued_bytes
-            self._queued_bytes = 0
+    def _count_bytes(self) -> None:
+        """May shed this very request, so it comes last."""
+        size = self._body.held_bytes
+        if size or self._counted:
+            self._counted = size > 0
+            self._upstreams.buffers.hold_request(self, size, queued=self._state is QUEUED)
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self._paused and (downstream := self._downstream) is not None:
@@ -308,8 +344,9 @@ class UpstreamRequest:
         """Detach the downstream, and return it unless it is already detached."""
         downstream, self._downstream = self._downstream, None
         if downstream is not None:
-            if self._body.size:
+            if self._counted:
                 self._body.clear()
+                self._count_bytes()
             if self._replayed:
                 self._upstreams.replaying -= 1
         return downstream

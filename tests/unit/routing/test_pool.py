@@ -37,7 +37,7 @@ def clock():
 
 @pytest.fixture
 def table(clock):
-    table = Table(RoutingContext(lambda: clock.now, random.Random(0).random))
+    table = Table(RoutingContext(lambda: clock.now, random.Random(0).random, queue_timeout=60))
     table.apply([("deployment", KEY, DeploymentRecord())])
     return table
 
@@ -50,11 +50,26 @@ def take(balancer, count):
         yield replica and replica.id
 
 
-def test_the_node_fills_first_then_the_zone():
+def test_among_equally_busy_replicas_the_node_comes_first_then_the_zone():
     places = {"far": ("b", "west"), "zone": ("c", "east"), "node": ("a", "east")}
     replicas = [Replica(name, record(node=n, zone=z)) for name, (n, z) in places.items()]
     picks = take(LeastLoad(replicas, "a", "east", random.random), 7)
-    assert list(picks) == ["node", "node", "zone", "zone", "far", "far", None]
+    assert list(picks) == ["node", "zone", "far", "node", "zone", "far", None]
+
+
+@pytest.mark.parametrize("near", [{"node": "a"}, {"zone": "east"}], ids=["node", "zone"])
+@pytest.mark.parametrize(("count", "clients"), [(2, 4), (2, 60), (3, 24), (8, 64)])
+def test_a_near_replica_that_never_fills_gets_little_more_than_its_share(near, count, clients):
+    replicas = [Replica(str(n), record(10**9, **({} if n else near))) for n in range(count)]
+    dice = random.Random(0)
+    balancer, running, picks = LeastLoad(replicas, "a", "east", dice.random), [], Counter()
+    for _ in range(20_000):
+        if len(running) == clients:
+            running.pop(dice.randrange(clients)).inflight -= 1
+        running.append(balancer.pick())
+        running[-1].inflight += 1
+        picks[running[-1].id] += 1
+    assert 0.95 <= picks["0"] / (20_000 / count) <= 1.25
 
 
 def test_two_choices_keep_loads_level_and_avoid_a_replica_that_others_use():
@@ -80,8 +95,8 @@ def test_waiting_for_a_first_replica_takes_as_long_as_it_takes(table, clock):
     assert waiters[1].outcome is RejectReason.WAITED_TOO_LONG
 
 
-def test_ejections_grow_but_the_last_replica_is_tried_again_at_once(table):
+def test_pauses_between_dials_grow_but_the_last_replica_is_tried_again_at_once(table):
     table.apply([("replica", "a", record()), ("replica", "b", record())])
     pool = table.pool(*KEY)
-    assert [pool.eject(pool.replicas["a"]) for _ in range(6)] == [0.5, 1, 2, 4, 8, 8]
-    assert pool.eject(pool.replicas["b"]) == 0.1
+    assert [pool.unreachable(pool.replicas["a"]) for _ in range(6)] == [0.5, 1, 2, 4, 8, 8]
+    assert pool.unreachable(pool.replicas["b"]) == 0.1

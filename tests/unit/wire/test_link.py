@@ -67,8 +67,8 @@ class Worker:
         # The clock stands still, so no request leaves the queue for having waited.
         context = RoutingContext(lambda: 0.0, random.Random(seed).random)
         self.pool = Pool("app", "Model", context, set())
-        eject = self.pool.eject
-        self.pool.eject = lambda replica: min(eject(replica), 0.002)  # dial again at once
+        eject = self.pool.unreachable
+        self.pool.unreachable = lambda replica: min(eject(replica), 0.002)  # dial again at once
         self.links = Links()
         self.links.secrets = [SECRET]
         self.buffers = BufferAccount(Limits())

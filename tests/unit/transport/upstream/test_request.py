@@ -35,7 +35,11 @@ class Routing(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now = 0.0
-        self.table = Table(RoutingContext(lambda: self.now, random.Random(0).random, max_queued=4))
+        self.table = Table(
+            RoutingContext(
+                lambda: self.now, random.Random(0).random, max_queued=4, queue_timeout=60
+            )
+        )
         self.table.apply([("deployment", KEY, DeploymentRecord())])
         self.pool = self.table.pool(*KEY)
         self.buffers = BufferAccount(Limits(max_queued_bytes=30))
@@ -48,7 +52,7 @@ class Routing(RuleBasedStateMachine):
 
     def link_to(self, _pool, replica):
         def open_stream(upstream, granted):
-            assert replica.usable
+            assert replica.usable or upstream._replayed
             assert granted or replica.inflight <= replica.capacity
             channel = SimpleNamespace(send=lambda _: None, add=lambda _: None, flush=lambda: None)
             if upstream.on_open(channel, 1, granted):
@@ -98,7 +102,10 @@ class Routing(RuleBasedStateMachine):
         self.replicas.append(self.pool.replicas[name])
 
     @precondition(lambda self: self.replicas)
-    @rule(which=any_one, what=st.sampled_from(["drop", "stopping", "eject", "restore", "grant"]))
+    @rule(
+        which=any_one,
+        what=st.sampled_from(["drop", "stopping", "unreachable", "reachable", "grant"]),
+    )
     def change_a_replica(self, which, what):
         replica = self.replicas[which % len(self.replicas)]
         if what == "drop":
