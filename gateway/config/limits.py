@@ -26,4 +26,5 @@ class Limits(Section):
     total_response_buffer: Size = 256 * MIB
     max_websocket_message: Size = 16 * MIB
     max_grpc_message: Annotated[Size, Field(lt=2 * GIB)] = 256 * MIB
+    max_grpc_calls: Count = 4096
     grpc_connection_age: Annotated[Duration, Field(le=20 * 86400)] = 300

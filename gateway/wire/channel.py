@@ -18,6 +18,7 @@ _MAX_UNSENT = 1024 * 1024 * 1024
 # With everything in one write, the two ends would work in turns and never at the same time.
 _FRAMES_PER_WRITE = 32
 _READ_SIZE = 1024 * 1024
+_ARRAY_START = 5
 
 _this_thread = threading.local()
 
@@ -29,15 +30,21 @@ def _read_buffer() -> memoryview:
     return cast(memoryview, _this_thread.buffer)
 
 
+class FrameTooLarge(ValueError):
+    """Raised to the sender, with nothing written: the peer would drop the whole connection."""
+
+
 class Channel(asyncio.BufferedProtocol):
     """Holds incoming bytes unparsed until `start`, so that a handshake can come first."""
 
     def __init__(self, max_block: int) -> None:
         self.transport: asyncio.Transport
         self.closed = False
+        self.key = b""  # on a listener's end, the one that the peer proved it holds
         self._loop = asyncio.get_running_loop()
         self._buffer = _read_buffer()
         self._decoder = BlockDecoder(max_block)
+        self._max_frame = max_block - _ARRAY_START
         self._pack = msgpack.Packer().pack
         self._outgoing: list[bytes] = []
         self._outgoing_size = 0
@@ -77,6 +84,11 @@ class Channel(asyncio.BufferedProtocol):
     def add(self, frame: Any) -> None:
         """Like `send`, for a caller that calls `flush` itself before the loop turns."""
         packed = self._pack(frame)
+        if self._outgoing_size + len(packed) > self._max_frame:
+            self.flush()
+            if len(packed) > self._max_frame:
+                raise FrameTooLarge(f"a frame of {len(packed)} bytes is over the limit")
+            self._loop.call_soon(self.flush)
         self._outgoing.append(packed)
         self._outgoing_size += len(packed)
         if self._outgoing_size >= PIECE or len(self._outgoing) >= _FRAMES_PER_WRITE:

@@ -159,6 +159,7 @@ class Listener:
             for key in self._keys():
                 expected = _prove(key, b"client", transcript)
                 if any(hmac.compare_digest(expected, proof) for proof in proofs):
+                    channel.key = key
                     transport.write(_prove(key, b"server", transcript))
                     on_failure.pop_all()
                     return channel
