@@ -56,6 +56,10 @@ class Shares(Message, tag="shares"):
     shares: dict[str, float]
 
 
+class ProviderKeys(Message, tag="provider keys"):
+    key_sets: dict[str, str]  # each identity provider's JSON Web Key Set, by its source
+
+
 class StartServing(Message, tag="serve"):
     pass
 
@@ -73,7 +77,15 @@ class Describe(Message, tag="describe"):
 
 
 ToWorker = (
-    TableUpdate | ConfigUpdate | CertificateUpdate | Shares | StartServing | Drain | Stop | Describe
+    TableUpdate
+    | ConfigUpdate
+    | CertificateUpdate
+    | Shares
+    | ProviderKeys
+    | StartServing
+    | Drain
+    | Stop
+    | Describe
 )
 
 

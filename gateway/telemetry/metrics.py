@@ -72,6 +72,9 @@ METRICS: dict[str, Metric] = {
     "mirrors_dropped": Metric(
         "gateway_mirrors_dropped_total", "Copies not sent, as too many were open.", _APP
     ),
+    "plugin_events": Metric(
+        "gateway_plugin_events_total", "What plug-ins count.", ("application", "plugin", "event")
+    ),
     "loop_lag": Metric(
         "gateway_event_loop_lag_seconds", "How late the workers' timers fire.", (), _SECONDS
     ),

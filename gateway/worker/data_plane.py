@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from gateway.base.rates import Buckets
@@ -15,8 +15,6 @@ from gateway.config.settings import Settings
 from gateway.control import child_messages as control
 from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, parse_changes
 from gateway.filters.endpoints import Directory
-from gateway.filters.keys import Keyring
-from gateway.filters.mirror import Mirrors
 from gateway.proxy import exchange
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
@@ -27,7 +25,7 @@ from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.request import Upstreams
 from gateway.wire.link import Links
 from gateway.worker import state
-from gateway.worker.chains import Chains
+from gateway.worker.policies import Policies
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +54,9 @@ class DataPlane:
         self.refuses_plaintext = False
         upstreams = Upstreams(self.links, self.buffers, self.recorder)
         self.handle: Handler = partial(exchange.handle, self.router, upstreams)
-        self._mirrors = Mirrors(self.router, upstreams)
+        self.policies = Policies(settings, buckets, self.router, upstreams, self.directory)
         self._settings = settings
-        self._buckets = buckets
         self._send = send
-        self._keyring = Keyring((), buckets, {})
-        self._shares: Mapping[str, float] = {}
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         self._configure_routes()
@@ -73,7 +68,9 @@ class DataPlane:
             case control.ConfigUpdate():
                 self._apply_config(message)
             case control.Shares():
-                self._apply_shares(message.shares)
+                self.policies.set_shares(message.shares)
+            case control.ProviderKeys():
+                self.policies.set_provider_keys(message.key_sets)
             case control.Drain():
                 self.directory.draining = True
             case control.Describe():
@@ -93,22 +90,12 @@ class DataPlane:
         self._timer.cancel()
         self.links.close()
         await self.router.fallback.close()
+        await self.policies.close()
         self._report()
         self.recorder.close()
 
     def _configure_routes(self) -> None:
-        chains = Chains(
-            self._settings,
-            self.config,
-            self.table,
-            self.directory,
-            self._keyring,
-            self._mirrors,
-            self.recorder.tracer,
-            self.refuses_plaintext,
-        )
-        self.directory.identify = self._keyring.identify
-        self.router.configure(self.config, chains)
+        self.policies.build_routes(self.refuses_plaintext)
 
     def _apply_table(self, update: control.TableUpdate) -> None:
         table, changes = self.table, list(parse_changes(update.changes))
@@ -137,15 +124,8 @@ class DataPlane:
         self.table.context.queue_timeout = config.limits.queue_timeout or math.inf
         for pool in self.table.pools.values():
             pool.set_balance(config.app(pool.app).balance)
-        self._keyring = Keyring(config.keys, self._buckets, update.buckets)
-        self._apply_shares(self._shares)
+        self.policies.configure(config, update.buckets)
         self.settings_changed()
-
-    def _apply_shares(self, shares: Mapping[str, float]) -> None:
-        self._shares = shares
-        for name, share in shares.items():
-            if limit := self._keyring.limits.get(name):
-                limit.set_share(share)
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
@@ -166,9 +146,6 @@ class DataPlane:
         self._loop.call_soon(self._report, True)
 
     def _report(self, urgent: bool = False) -> None:
-        limits = self._keyring.limits
-        demand = {name: limit.demand for name, limit in limits.items() if limit.demand}
-        for name in demand:
-            limits[name].demand = 0
+        demand = self.policies.take_demand()
         queued = state.queue_lengths(self.table)
         self._send(control.Report(urgent, queued, demand, self.recorder.take_report()))

@@ -353,7 +353,6 @@ class UpstreamRequest:
 
 
 def _head(request: Request) -> RequestHead:
-    root = request.root_path
     return RequestHead(
         request.method,
         request.info.route,
@@ -365,9 +364,7 @@ def _head(request: Request) -> RequestHead:
         request.server,
         request.version,
         request.scheme,
-        root + request.prefix,
-        root + request.path,
-        root.encode() + request.raw_path if root else request.raw_path,
+        *request.as_mounted(),
         request.query,
         request.extra,
     )
