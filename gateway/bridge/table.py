@@ -36,6 +36,7 @@ class TableBuilder:
         self._installer = Installer(
             secrets, settings.link_ports, settings.encrypt, self._replicas_changed
         )
+        self._installer.link_handles = settings.link_handles
         self._node = node
         self._encrypt = settings.encrypt
         self._on_stale = on_stale
@@ -156,7 +157,7 @@ class TableBuilder:
     def _build_part(self, key: DeploymentKey) -> Snapshot:
         view, (app, name) = self.watch.view, key
         is_published = key in self._published
-        self._installer.follow(key, view.replicas.get(key, ()) if is_published else ())
+        self._installer.follow(key, view.replicas.get(key, ()), is_published)
         if not is_published:
             return Snapshot()
         part = publish.deployment_part(view, key, self._installer.installations.get(key, {}))
