@@ -22,6 +22,7 @@ class ServeProxy(Record, frozen=True, omit_defaults=False):
     host: str = "127.0.0.1"
     http_port: int = 0
     grpc_port: int = 0
+    moved: dict[str, tuple[int, int]] = {}  # by node: the HTTP and gRPC ports, if not those above
 
 
 class GrpcMethod(Record, frozen=True):
@@ -51,6 +52,8 @@ class ClusterOptions(Record, frozen=True, omit_defaults=False):
     tls_files: tuple[str, str] | None = None  # Serve's certificate and key
     has_middleware: bool = False
     reflection: bool = True
+    prefer_node: bool = True  # whether replicas on the same node come first
+    prefer_zone: bool = True
     proxy: ServeProxy = ServeProxy()
     grpc: GrpcServices = GrpcServices()
     draining: bool = False  # Ray is draining the bridge's node
@@ -95,6 +98,7 @@ class LlmApp(Record, frozen=True):
 
     models: tuple[DiscoveredModel, ...]
     customised: bool  # its ingress is not Ray's own
+    timeout: float | None = None  # for a model's first item, if its ingress's environment sets one
 
 
 class RoutePattern(NamedTuple):
