@@ -3,29 +3,51 @@
 import asyncio
 import importlib
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing, closing, suppress
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import grpc
 import msgpack
-from starlette.concurrency import iterate_in_threadpool
 
 from ..wire import messages
 from .bootstrap import GrpcMethod
 from .call import Call
+from .generators import iterate_in_thread
 
 # Clients reject a status whose trailers pass 8 KiB, and details are percent-encoded on the way.
 _MAX_DETAILS = 4096
 _CUT_MARK = "... [truncated]"
+_OK = grpc.StatusCode.OK
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_PLAINTEXT = {"transport_security_type": [b"insecure"], "security_level": [b"TSI_SECURITY_NONE"]}
 
 _pack = msgpack.Packer().pack  # not thread-safe, so only the user's loop calls it
 
 
 @cache
-def _message_class(module: str, name: str) -> Any:
-    return attrgetter(name)(importlib.import_module(module))
+def _parser(module: str, name: str) -> Callable[[bytes], Any]:
+    """The name is a message class's, or that of a servicer's own deserializer."""
+    found = attrgetter(name)(importlib.import_module(module))
+    return getattr(found, "FromString", found)  # type: ignore[no-any-return]
+
+
+def _packable(text: Any) -> str | bytes | None:
+    if isinstance(text, str):
+        return text.encode(errors="replace").decode()
+    return text if isinstance(text, bytes) else None
+
+
+def _pack_status(code: str, details: str, trailers: Sequence[Any]) -> bytes:
+    try:
+        return _pack((code, details, [(name, value) for name, value in trailers]))  # type: ignore[no-any-return]
+    except (TypeError, ValueError, OverflowError):
+        # The worker leaves out a trailer that holds None, and warns of it.
+        pairs = [t if isinstance(t, tuple | list) and len(t) == 2 else (t, None) for t in trailers]
+        trailers = [(_packable(name), _packable(value)) for name, value in pairs]
+        return _pack((code, _packable(details), trailers))  # type: ignore[no-any-return]
 
 
 def _shorten(details: str) -> str:
@@ -56,7 +78,8 @@ class _ServicerContext:
         return [("request_id", self._call.head.request_id)]
 
     def auth_context(self) -> dict[str, list[bytes]]:
-        return {name: list(values) for name, values in self._call.extra.get("auth", {}).items()}
+        auth = self._call.extra.get("auth", _PLAINTEXT)
+        return {name: list(values) for name, values in auth.items()}
 
     def peer(self) -> Any:
         return self._call.extra["peer"]
@@ -67,8 +90,8 @@ class _ServicerContext:
     def peer_identity_key(self) -> Any:
         return self._call.extra.get("identity_key")
 
-    def code(self) -> None:
-        return None
+    def code(self) -> int:
+        return 0
 
     def details(self) -> str:
         return ""
@@ -97,7 +120,12 @@ class GrpcCall(Call):
             else:
                 await self._call(method)
         except Exception as error:
-            await self._finish(*self.context.adapter.grpc.explain(self.serve_request, error))
+            code, details = self.context.adapter.grpc.explain(self.serve_request, error)
+            await self._finish(code, details, failed=True)
+            raise
+        except asyncio.CancelledError:
+            if not self.client_left and not self.finished:
+                await self._finish(grpc.StatusCode.CANCELLED, "The handler was cancelled.")
             raise
 
     def hang_up(self, interrupt: bool) -> None:
@@ -107,45 +135,50 @@ class GrpcCall(Call):
 
     async def _call(self, method: GrpcMethod) -> None:
         entry = self.context.adapter.grpc
-        request_class = _message_class(*method.request_class)
+        parse = _parser(*method.request_class)
         if method.client_streams:
             self._input_cancelled = asyncio.Event()
-            argument = entry.input_stream(self._requests(request_class), self._input_cancelled)
+            argument = entry.input_stream(self._requests(parse), self._input_cancelled)
         elif message := await self.read_message():
-            argument = request_class.FromString(message[1])
+            argument = parse(message[1])
         else:
             raise ValueError("The call ended before its request had arrived.")
 
         if method.server_streams:
             await self._stream(entry.call_streaming(self.serve_request, argument))
-            await self._finish(grpc.StatusCode.OK, "")
+            await self._finish(_OK, "")
         else:
             result = await entry.call_unary(self.serve_request, argument)
-            await self._finish(grpc.StatusCode.OK, "", self._encode(result))
+            await self._finish(_OK, "", self._encode(result))
 
-    async def _requests(self, message_class: Any) -> AsyncIterator[Any]:
+    async def _requests(self, parse: Callable[[bytes], Any]) -> AsyncIterator[Any]:
         while message := await self.read_message():
-            yield message_class.FromString(message[1])
+            yield parse(message[1])
 
     async def _stream(self, results: Any) -> None:
+        in_thread = self.context.adapter.user_code.runs_sync_in_threads
         if inspect.iscoroutine(results):
+            in_thread = False
             results = await results
         if inspect.isasyncgen(results):
             try:
                 async for result in results:
                     await self.write(self._encode(result), True)
-            except asyncio.CancelledError as cancelled:
-                # A generator that is paused at a yield would otherwise never see the cancel.
-                await results.athrow(cancelled)
+            except BaseException:
+                # As in Serve. A generator that is paused at a yield would otherwise never know.
+                with suppress(StopAsyncIteration, asyncio.CancelledError):
+                    await results.athrow(asyncio.CancelledError())
                 raise
         elif not inspect.isgenerator(results):
             raise TypeError(f"{self.method_name} must return a generator.")
-        elif self.context.adapter.user_code.runs_sync_in_threads:
-            async for result in iterate_in_threadpool(results):
-                await self.write(self._encode(result), True)
+        elif in_thread:
+            async with aclosing(iterate_in_thread(lambda: results)) as items:
+                async for result in items:
+                    await self.write(self._encode(result), True)
         else:
-            for result in results:
-                await self.write(self._encode(result), True)
+            with closing(results):
+                for result in results:
+                    await self.write(self._encode(result), True)
 
     def _encode(self, message: Any) -> bytes:
         data = messages.encode(messages.BINARY, message.SerializeToString())
@@ -155,9 +188,15 @@ class GrpcCall(Call):
             return messages.encode(messages.COMPRESSION, bytes([compression or 0])) + data
         return data
 
-    async def _finish(self, code: grpc.StatusCode, details: str, message: bytes = b"") -> None:
+    async def _finish(
+        self, code: grpc.StatusCode, details: str, message: bytes = b"", failed: bool = False
+    ) -> None:
         """A code or details that the handler set win over these."""
         own_code, own_details, trailers = self.context.adapter.grpc.status(self.serve_request)
-        self.status = (own_code or code).name
-        status = _pack((self.status, _shorten(own_details or details), trailers))
+        code, details = own_code or code, str(own_details or details)
+        if not isinstance(code, grpc.StatusCode):
+            # grpcio also takes a code's number.
+            code = _CODES.get(code if isinstance(code, int) else None, grpc.StatusCode.UNKNOWN)
+        self.status = code.name
+        status = _pack_status(self.status, _shorten(details) if failed else details, trailers)
         await self.write(message + messages.encode(messages.STATUS, status), False)

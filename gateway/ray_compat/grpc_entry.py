@@ -1,25 +1,39 @@
 """Runs gRPC handlers with Serve's `grpc_context`, and reads what they set on it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from grpc import StatusCode
+from ray.serve import grpc_util
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from ray.serve.grpc_util import RayServegRPCContext, gRPCInputStream
+
+
+class _NoClientStreams(Exception):
+    pass
 
 
 class WrapperGrpcEntry:
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        # Calls already run on the user's loop, so skip the decorator that moves them there.
-        self._call_method: Callable[..., Awaitable[Any]] = wrapper.call_user_method.__wrapped__
+        self._call_method: Callable[..., Awaitable[Any]]
+        if hasattr(wrapper, "get_user_method_info"):
+            self._method_info = wrapper.get_user_method_info
+            # Calls already run on the user's loop, so skip the decorator that moves them there.
+            self._call_method = wrapper.call_user_method.__wrapped__
+        else:
+            self._method_info = wrapper._get_user_method_info
+            self._call_method = self._call_without_unpacking
 
     def attach_context(self, request: Any, servicer_context: Any) -> None:
-        request.grpc_context = RayServegRPCContext(servicer_context)
+        request.grpc_context = grpc_util.RayServegRPCContext(servicer_context)
 
     def input_stream(self, messages: AsyncIterator[Any], cancelled: asyncio.Event) -> Any:
-        return gRPCInputStream(messages, cancel_event=cancelled)
+        stream_class = getattr(grpc_util, "gRPCInputStream", None)
+        if stream_class is None:
+            raise _NoClientStreams
+        return stream_class(messages, cancel_event=cancelled)
 
     def call_unary(self, request: Any, argument: Any) -> Awaitable[Any]:
         _, keywords = self._handler(request)
@@ -27,7 +41,17 @@ class WrapperGrpcEntry:
 
     def call_streaming(self, request: Any, argument: Any) -> Any:
         handler, keywords = self._handler(request)
-        return handler(argument, **keywords)
+        if not (self._wrapper._run_sync_methods_in_threadpool and _is_sync(handler)):
+            return handler(argument, **keywords)
+
+        def call_at_first_item() -> Iterator[Any]:
+            """So that a plain function which returns a generator runs in the thread too."""
+            results = handler(argument, **keywords)
+            if not inspect.isgenerator(results):
+                raise TypeError(f"{request.call_method} must return a generator.")
+            yield from results
+
+        return call_at_first_item()
 
     def compression(self, request: Any) -> int | None:
         return request.grpc_context._compression  # type: ignore[no-any-return]
@@ -38,19 +62,35 @@ class WrapperGrpcEntry:
 
     def explain(self, request: Any, error: Exception) -> tuple[Any, str]:
         context = request.grpc_context
-        if context.code() in (None, StatusCode.OK):
-            context.set_code(None)  # An OK that was set before the error must not hide it.
-            details = f"{type(error).__name__}: {error}"
-        else:
-            details = str(error)
+        if context.code() and context.code() is not StatusCode.OK:
+            return context.code(), str(error)
+        context.set_code(None)  # An OK that was set before the error must not hide it.
+        if isinstance(error, _NoClientStreams):
+            return StatusCode.UNIMPLEMENTED, "Client streams need Ray 2.55 or later."
         if isinstance(error, BackPressureError):
             return StatusCode.RESOURCE_EXHAUSTED, error.message
         if isinstance(error, DeploymentUnavailableError):
             return StatusCode.UNAVAILABLE, error.message
-        return StatusCode.INTERNAL, details
+        code = StatusCode.DEADLINE_EXCEEDED if isinstance(error, TimeoutError) else None
+        return code or StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
 
     def _handler(self, request: Any) -> tuple[Any, dict[str, Any]]:
-        wrapper = self._wrapper
-        method = wrapper.get_user_method_info(request.call_method)
+        method = self._method_info(request.call_method)
         keywords = {"grpc_context": request.grpc_context} if method.takes_grpc_context_kwarg else {}
         return method.callable, keywords
+
+    async def _call_without_unpacking(
+        self, wrapper: Any, request: Any, arguments: tuple[Any], keywords: dict[str, Any]
+    ) -> Any:
+        """Up to Ray 2.47, `call_user_method` takes only the arguments of Serve's proxy."""
+        handler = self._method_info(request.call_method).callable
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise TypeError(f"{request.call_method} must return one message, not a generator.")
+        result, _ = await wrapper._call_func_or_gen(handler, args=arguments, kwargs=keywords)
+        return result
+
+
+def _is_sync(handler: Any) -> bool:
+    return (inspect.isfunction(handler) or inspect.ismethod(handler)) and not (
+        inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler)
+    )

@@ -1,6 +1,8 @@
 """The services that the gateway answers itself: Serve's API, health and reflection."""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -15,6 +17,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from gateway.base.request import Request
 from gateway.transport.downstream.grpc.call import make_request
 from gateway.transport.downstream.grpc.methods import Context, Method, set_status
+
+logger = logging.getLogger(__name__)
 
 _HEALTH = "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
@@ -31,14 +35,8 @@ class Directory(Protocol):
 class BuiltinServices:
     def __init__(self, directory: Directory, methods: Iterable[str], files: Sequence[bytes]):
         self._directory = directory
-        self._services = sorted({path.split("/")[1] for path in methods})
-        # A pool of our own, so that a new cluster can bring other definitions.
-        pool = descriptor_pool.DescriptorPool()
-        for file in (*files, health_pb2.DESCRIPTOR.serialized_pb):
-            pool.AddSerializedFile(file)
-        pool.AddSerializedFile(reflection_pb2.DESCRIPTOR.serialized_pb)
-        listed = [*self._services, _HEALTH, reflection.SERVICE_NAME]
-        self._reflection = reflection.aio.ReflectionServicer(listed, pool)
+        self._services = {path.rpartition("/")[0].lstrip("/") for path in methods}
+        self._reflection = _make_reflection(self._services, files)
 
     def methods(self, with_reflection: bool) -> dict[str, Method]:
         methods = {
@@ -105,6 +103,28 @@ class BuiltinServices:
 
     def _visible_apps(self, context: Context) -> list[str]:
         return list(self._directory.visible_apps(make_request("", context, False)).values())
+
+
+def _make_reflection(services: set[str], files: Sequence[bytes]) -> Any:
+    """Describes the services whose descriptors load. Calls do not depend on it."""
+    # A pool of our own, so that a new cluster can bring other definitions.
+    pool = descriptor_pool.DescriptorPool()
+    for file in files:
+        try:
+            pool.AddSerializedFile(file)
+        except Exception as error:
+            logger.warning("gRPC reflection leaves out a file that does not load: %s", error)
+    for module in (health_pb2, reflection_pb2):
+        # It clashes if the cluster has its own copy, which then stands.
+        with contextlib.suppress(TypeError):
+            pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    listed = []
+    for service in services | {_HEALTH, reflection.SERVICE_NAME}:
+        try:
+            listed.append(pool.FindServiceByName(service).full_name)
+        except KeyError:
+            logger.warning("gRPC reflection has no descriptor of %s. Its calls work.", service)
+    return reflection.aio.ReflectionServicer(listed, pool)
 
 
 async def _requests(context: Context, message_class: Any) -> AsyncIterator[Any]:

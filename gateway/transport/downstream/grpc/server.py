@@ -43,7 +43,9 @@ class GrpcServer:
         methods = services.methods
         builtin = BuiltinServices(self._directory, methods, services.files)
         relays = {path: self._relay(path, shape) for path, shape in methods.items()}
-        self._methods = relays | builtin.methods(with_reflection)
+        own = builtin.methods(with_reflection)
+        # As on Serve's proxy, an application's own health service is called, but not its `Healthz`.
+        self._methods = own | relays | {p: own[p] for p in own if p.startswith("/ray.serve.")}
         self._problem = services.error
 
     def set_certificates(self, tls: Tls) -> None:
