@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .llm_kinds import is_known_server
 from .pickle_outline import Inert, Outline
 
 _INGRESS_PACKAGE = "ray.llm._internal.serve.core.ingress"
@@ -22,6 +23,10 @@ _SERVED_PATHS = {
     "/v1/models",
     "/v1/models/{model:path}",
 }
+_UNKNOWN_SERVER = (
+    "the gateway does not know the class of its server {}, which `openai: gateway` would call "
+    "as it does Ray's LLMServer"
+)
 _CARD_FIELDS = ("id", "object", "owned_by", "permission", "metadata")
 
 
@@ -36,22 +41,56 @@ class LlmApplication(NamedTuple):
     models: tuple[LlmModel, ...]
     customised: bool  # its ingress is not Ray's own
     error: str | None = None  # why it could not be read; it then counts as customised
+    # Why it counts as customised though its ingress may be Ray's own, for the status.
+    reason: str | None = None
 
 
 def describe(
-    app: str, ingress: str, definition: bytes, keywords: Mapping[str, bytes]
+    app: str,
+    ingress: str,
+    definition: bytes,
+    keywords: Mapping[str, bytes],
+    definitions: Mapping[str, bytes] | None = None,
 ) -> LlmApplication:
-    """`definition` is the ingress's pickled class, `keywords` each deployment's arguments."""
+    """`definition` is the ingress's pickled class. The mappings are by deployment, and hold its
+    pickled arguments and class."""
     try:
-        return _read(app, ingress, definition, keywords)
+        arguments = Outline(keywords[ingress]).root
+        if "llm_deployments" not in arguments:
+            return _read_direct_streaming(ingress, arguments)
+        found = _read(app, arguments, definition, keywords)
+        if definitions is not None and not found.customised:
+            for model in found.models:
+                if not is_known_server(Outline(definitions[model.server])):
+                    reason = _UNKNOWN_SERVER.format(model.server)
+                    return found._replace(customised=True, reason=reason)
+        return found
     except Exception as error:
-        return LlmApplication((), customised=True, error=repr(error))
+        reason = f"its models could not be read ({error!r})"
+        return LlmApplication((), customised=True, error=repr(error), reason=reason)
+
+
+def _read_direct_streaming(ingress: str, arguments: Mapping[str, Any]) -> LlmApplication:
+    """The ingress is the model's server itself, or a router to applications of that kind."""
+    configs = arguments.get("llm_configs") or [arguments["llm_config"]]
+    models = tuple(
+        LlmModel(_model_id(config), ingress, config.field("lora_config") is not None, None)
+        for config in configs
+    )
+    return LlmApplication(models, customised=True, reason="it uses Ray's direct streaming")
+
+
+def _model_id(config: Inert) -> str:
+    loading = config.field("model_loading_config")
+    model_id = loading["model_id"] if isinstance(loading, dict) else loading.field("model_id")
+    if not isinstance(model_id, str):
+        raise ValueError("one of its servers has no model id")
+    return model_id
 
 
 def _read(
-    app: str, ingress: str, definition: bytes, keywords: Mapping[str, bytes]
+    app: str, arguments: Mapping[str, Any], definition: bytes, keywords: Mapping[str, bytes]
 ) -> LlmApplication:
-    arguments = Outline(keywords[ingress]).root
     handles = arguments.get("llm_deployments", ())
     cards = arguments.get("model_cards", {})
     # Ray 2.55 passes a list, and its ingress asks each server for its id.
@@ -64,7 +103,7 @@ def _read(
         server = target["deployment_name"]
         config = Outline(keywords[server]).root.get("llm_config")
         if model_id is None:
-            model_id = config.field("model_loading_config").field("model_id")
+            model_id = _model_id(config)
         has_adapters = model_id in arguments.get("lora_paths", ()) or (
             config is not None and config.field("lora_config") is not None
         )

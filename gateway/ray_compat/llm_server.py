@@ -1,5 +1,7 @@
 """Calls ray.serve.llm's servers. Imported only in a replica that has loaded them already."""
 
+import contextlib
+import inspect
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
@@ -26,15 +28,19 @@ _steps: ContextVar[StepTimes | None] = ContextVar("steps", default=None)
 class RayLlmServer:
     def __init__(self, server: Any) -> None:
         self._server = server
-        self.has_adapters: bool = server._llm_config.lora_config is not None
-        self.batch_seconds: float = server._get_batch_interval_ms() / 1000
+        config = getattr(server, "_llm_config", None)
+        self.has_adapters: bool = config is None or config.lora_config is not None
+        self.batch_seconds = 0.0
         mro = type(server).__mro__
         self._orchestrator = next((c for c in mro if c.__name__ == "PDOrchestratorMixin"), None)
         self.runs_prefill = self._orchestrator is not None
 
         # Ray's batcher delays the first token too, so the agent batches the later ones itself.
-        batch = server._batch_output_stream
-        server._batch_output_stream = lambda items: batch(items) if _steps.get() is None else items
+        if batch := getattr(server, "_batch_output_stream", None):  # SGLang's server has none.
+            self.batch_seconds = server._get_batch_interval_ms() / 1000
+            server._batch_output_stream = lambda items: (
+                batch(items) if _steps.get() is None else _one_by_one(items)
+            )
         if hasattr(server, "_get_connector_backend"):
             connector = server._get_connector_backend
             server._get_connector_backend = lambda: _TimedConnector(connector())
@@ -57,9 +63,8 @@ class RayLlmServer:
         server = self._server
         if one_phase and self._orchestrator is not None:
             server = super(self._orchestrator, server)  # skips the mixin that calls prefill
-        handler = getattr(server, method)
-        items: AsyncGenerator[Any, None] = await handler(parsed, RawRequestInfo(headers=headers))
-        return items
+        items = getattr(server, method)(parsed, RawRequestInfo(headers=headers))
+        return await items if inspect.isawaitable(items) else items  # type: ignore[no-any-return]
 
     def cause_of(self, error: Exception) -> BaseException | None:
         return getattr(error, "cause", None) or error.__cause__
@@ -67,6 +72,13 @@ class RayLlmServer:
     def explain(self, error: Exception, request_id: str) -> dict[str, Any]:
         fields: dict[str, Any] = get_response_for_error(error, request_id).error.model_dump()
         return fields
+
+
+async def _one_by_one(items: AsyncGenerator[Any, None]) -> AsyncGenerator[list[Any], None]:
+    """Still batches, because a subclass may read them."""
+    async with contextlib.aclosing(items):
+        async for item in items:
+            yield [item]
 
 
 class _TimedConnector:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 from ray import serve
 from ray.llm._internal.serve.core.configs import openai_api_models as api
 
@@ -30,6 +32,19 @@ class ScriptedEngine:
 
     def routing_stats(self):
         return {}
+
+    async def build_asgi_app(self):
+        """For direct streaming, in place of vLLM's own server."""
+        app = FastAPI()
+
+        @app.post("/v1/chat/completions")
+        async def chat(body: api.ChatCompletionRequest):
+            items = self.chat(body)
+            if body.stream:
+                return StreamingResponse(items, media_type="text/event-stream")
+            return (await anext(items)).model_dump()
+
+        return app
 
     async def resolve_lora(self, adapter):
         self._adapters.add(adapter.model_id)

@@ -1,6 +1,7 @@
 """Turns what a model yields into server-sent events, and notes the usage and errors in it."""
 
 import json
+import math
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,7 +10,28 @@ from ...wire.chunks import has_output
 
 DONE = "data: [DONE]\n\n"
 
-encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# What OpenAI and vLLM send for the log probability of a token that cannot occur.
+_LEAST_LOGPROB = -9999.0
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def encode(value: Any) -> str:
+    """Valid JSON, which has no infinity and no NaN."""
+    try:
+        return _encode(value)
+    except ValueError:
+        return _encode(_finite(value))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return _LEAST_LOGPROB if value < 0 else None
+    return value
 
 
 class ModelError(Exception):
@@ -64,6 +86,11 @@ def token_counts(answer: dict[str, Any]) -> dict[str, int]:
     }
 
 
+def _may_be_invalid(text: str) -> bool:
+    """Python's `json.dumps` writes these words for numbers that JSON lacks."""
+    return "Infinity" in text or "NaN" in text
+
+
 class Events:
     """One stream. A model's own `[DONE]` is dropped, because the call adds the only one."""
 
@@ -78,17 +105,21 @@ class Events:
             chunk = as_answer(item)
             return f"data: {encode(chunk)}\n\n" if self._keep(chunk) else ""
         # Ray's engines yield finished events, and most need no parsing.
-        if self.has_output and not ('"prompt_tokens"' in item or '"error"' in item or DONE in item):
+        if self.has_output and not (
+            '"prompt_tokens"' in item or '"error"' in item or DONE in item or _may_be_invalid(item)
+        ):
             return item
-        return "".join(f"{event}\n\n" for event in item.split("\n\n") if self._keep_text(event))
+        return "".join(map(self._render_text, item.split("\n\n")))
 
-    def _keep_text(self, event: str) -> bool:
+    def _render_text(self, event: str) -> str:
         if not event.startswith("data:"):
             if event and not event.startswith((":", "event:")):
                 raise TypeError("A model must yield dicts, or whole server-sent events.")
-            return bool(event)
+            return event and f"{event}\n\n"
         data = event[5:].strip()
-        return data != "[DONE]" and self._keep(as_answer(json.loads(data)))
+        if data == "[DONE]" or not self._keep(chunk := as_answer(json.loads(data))):
+            return ""
+        return f"data: {encode(chunk)}\n\n" if _may_be_invalid(data) else f"{event}\n\n"
 
     def _keep(self, chunk: dict[str, Any]) -> bool:
         self.has_output = self.has_output or has_output(chunk)

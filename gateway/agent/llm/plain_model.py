@@ -1,16 +1,15 @@
 """A plain deployment as a model: generators that take a dict and yield dicts."""
 
-import asyncio
-import contextlib
 import inspect
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
-from starlette.concurrency import iterate_in_threadpool
 
 from ...ray_compat.adapter import StepTimes, UserCode
 from .events import ModelError
+from .handlers import is_sync, open_stream
 
 
 class PlainModel:
@@ -20,7 +19,8 @@ class PlainModel:
         self.has_adapters = user_code.is_multiplexed()
         self._instance = user_code.instance
         self._use_threads = user_code.runs_sync_in_threads
-        self._takes_headers: dict[str, bool] = {}
+        # By method: whether it takes the headers, and whether it runs on a thread.
+        self._forms: dict[str, tuple[bool, bool]] = {}
 
     async def generate(
         self,
@@ -33,16 +33,12 @@ class PlainModel:
         handler = getattr(self._instance, method, None)
         if not callable(handler):
             raise ModelError(400, f"The model {body['model']} does not support {method}.")
-        if method not in self._takes_headers:
-            self._takes_headers[method] = "headers" in inspect.signature(handler).parameters
-        result = handler(body, headers=headers) if self._takes_headers[method] else handler(body)
-        if inspect.isawaitable(result):
-            result = await result
-        if isinstance(result, AsyncGenerator):
-            return result
-        if not inspect.isgenerator(result):
-            raise TypeError(f"{method} must be a generator.")
-        return self._from_sync(result)
+        if method not in self._forms:
+            takes_headers = "headers" in inspect.signature(handler).parameters
+            self._forms[method] = (takes_headers, self._use_threads and is_sync(handler))
+        takes_headers, in_thread = self._forms[method]
+        keywords = {"headers": headers} if takes_headers else {}
+        return await open_stream(partial(handler, body, **keywords), in_thread)
 
     def explain(self, error: Exception, request_id: str) -> ModelError:
         if isinstance(error, ValidationError):
@@ -51,17 +47,3 @@ class PlainModel:
         if isinstance(status, int) and 400 <= status <= 599 and status != 500:
             return ModelError(status, str(getattr(error, "detail", error)))
         return ModelError(500, f"Internal Server Error (Request ID: {request_id})")
-
-    async def _from_sync(self, items: Any) -> AsyncGenerator[Any, None]:
-        try:
-            if self._use_threads:
-                async for item in iterate_in_threadpool(items):
-                    yield item
-            else:
-                for item in items:
-                    yield item
-                    await asyncio.sleep(0)  # lets a cancel arrive
-        finally:
-            # A generator that is still running on its thread closes when it is collected.
-            with contextlib.suppress(ValueError):
-                items.close()

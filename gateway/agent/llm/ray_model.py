@@ -1,12 +1,14 @@
 """One of ray.serve.llm's servers as a model."""
 
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 
 from ...ray_compat.adapter import InvalidLlmRequest, LlmServer, StepTimes
 from .events import ModelError
+from .handlers import open_stream
 
 
 class RayModel:
@@ -34,7 +36,8 @@ class RayModel:
             parsed = server.parse(method, body)
         except InvalidLlmRequest as error:
             raise ModelError(400, f"Invalid request: {error}", code="invalid_parameter") from error
-        return await server.generate(method, parsed, headers, bool(phase), steps)
+        call = partial(server.generate, method, parsed, headers, bool(phase), steps)
+        return await open_stream(call, in_thread=False)
 
     def explain(self, error: Exception, request_id: str) -> ModelError:
         for candidate in (error, self._server.cause_of(error)):

@@ -1,5 +1,8 @@
 """A model's items as server-sent events."""
 
+import json
+import math
+
 import pytest
 
 from gateway.agent.llm.events import DONE, Events, ModelError
@@ -44,3 +47,12 @@ def test_an_error_item_has_a_status(error, status, form):
 def test_other_items_are_refused(item):
     with pytest.raises(TypeError, match="must yield dicts"):
         Events(wants_usage=False).render(item)
+
+
+@pytest.mark.parametrize("as_text", [False, True], ids=["dict", "finished event"])
+def test_numbers_that_json_lacks_become_valid_json(as_text):
+    events = Events(wants_usage=False)
+    events.render(token("first"))
+    chunk = token("NaN") | {"logprobs": [-math.inf, math.nan, -0.5]}
+    event = events.render(f"data: {json.dumps(chunk)}\n\n" if as_text else chunk)
+    assert json.loads(event.removeprefix("data:")) == chunk | {"logprobs": [-9999.0, None, -0.5]}

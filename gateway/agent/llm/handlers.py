@@ -1,0 +1,39 @@
+"""Calls a model's method, in any of the forms that Serve accepts for a streaming call."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any
+
+from ..generators import iterate_in_thread
+
+
+def is_sync(handler: Any) -> bool:
+    return not any(
+        inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        for function in (handler, inspect.unwrap(handler))
+    )
+
+
+async def open_stream(call: Callable[[], Any], in_thread: bool) -> AsyncGenerator[Any, None]:
+    """`call` may return a generator of either kind, or a coroutine that returns one."""
+    if in_thread:
+        return iterate_in_thread(lambda: _generator(call()))
+    result = call()
+    if inspect.isawaitable(result):
+        result = await result
+    return result if isinstance(result, AsyncGenerator) else _on_the_loop(_generator(result))
+
+
+def _generator(result: Any) -> Generator[Any, None, Any]:
+    if not inspect.isgenerator(result):
+        raise TypeError(f"A model's method must be a generator, not return {type(result)}.")
+    return result
+
+
+async def _on_the_loop(items: Generator[Any, None, Any]) -> AsyncGenerator[Any, None]:
+    with contextlib.closing(items):
+        for item in items:
+            yield item
+            await asyncio.sleep(0)  # lets a cancel arrive
