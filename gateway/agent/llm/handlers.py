@@ -27,7 +27,7 @@ async def open_stream(call: Callable[[], Any], in_thread: bool) -> AsyncGenerato
 
 
 def _generator(result: Any) -> Generator[Any, None, Any]:
-    if not inspect.isgenerator(result):
+    if not isinstance(result, Generator):
         raise TypeError(f"A model's method must be a generator, not return {type(result)}.")
     return result
 
