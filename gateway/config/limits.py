@@ -21,7 +21,7 @@ class Limits(Section):
     max_connections: Count | None = None
     max_queued: Count = 2048
     max_queued_bytes: Size = 256 * MIB
-    queue_timeout: Duration = 60
+    queue_timeout: Duration | None = None
     response_buffer: Size = 4 * MIB
     total_response_buffer: Size = 256 * MIB
     max_websocket_message: Size = 16 * MIB
