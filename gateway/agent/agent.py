@@ -13,6 +13,7 @@ from ..wire.handshake import Listener
 from .admission import Admission
 from .bootstrap import Bootstrap
 from .call import AgentContext, Call, logger
+from .forks import close_in_forks
 from .llm.model import Model
 from .mailbox import Mailbox
 from .peer import Peer
@@ -33,6 +34,7 @@ class Agent:
         identity: tuple[str, str] | None,
     ) -> None:
         self.port: int = sock.getsockname()[1]
+        close_in_forks(sock)
         self.removed = False
         self.peers: set[Peer] = set()
         self._adapter = adapter
@@ -83,7 +85,7 @@ class Agent:
             peer = self._running.get(call)
             if peer is None:
                 continue
-            head, data, finish, ended, credit = call.take_output()
+            head, chunks, data, finish, ended, credit = call.take_reply()
             channel = peer.channel
             channels.add(channel)
             end = None
@@ -95,6 +97,9 @@ class Agent:
             elif credit:
                 call.unacked_bytes -= credit
                 channel.add(encode(Credit(call.stream, credit)))
+            for chunk in chunks:
+                channel.add(encode(build(Reply, (call.stream, head, chunk, None, None))))
+                head = None
             if head or data or finish or end:
                 channel.add(encode(build(Reply, (call.stream, head, data, finish, end))))
         for channel in channels:
@@ -116,8 +121,6 @@ class Agent:
                 serve_metrics.record_success(call.head.route, ms)
                 continue
             serve_metrics.record_end(call.serve_request, error, call.status, ms)
-            if isinstance(error, asyncio.CancelledError):
-                self._adapter.cancel_children(call.internal_id)
 
     def _on_stopping(self) -> None:
         for peer in self.peers:
