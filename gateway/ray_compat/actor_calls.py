@@ -67,7 +67,8 @@ class ReplicaActor:
         self, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
     ) -> int:
         """Start or renew the agent, and return its port. `RemoteError` if it cannot run there."""
-        actor = await find_actor(self._replica_info.get_actor_handle)
+        info = self._replica_info
+        actor = getattr(info, "actor_handle", None) or await find_actor(info.get_actor_handle)
         result = await run_in_actor(actor, in_actors.install_agent, package, sources, bootstrap)
         if "error" in result:
             raise RemoteError(result["error"])

@@ -33,6 +33,12 @@ class Head(Protocol):
     def session_id(self) -> str: ...
     @property
     def client(self) -> tuple[str, int] | None: ...
+    @property
+    def headers(self) -> Sequence[tuple[bytes, bytes]]: ...
+    @property
+    def root_path(self) -> str: ...
+    @property
+    def path(self) -> str: ...
 
 
 class SlotWatcher(Protocol):
@@ -172,10 +178,13 @@ class ReplicaAdapter:
     grpc: GrpcEntry
     # Runs an HTTP or WebSocket request on the user's loop, as an ASGI application does.
     call_http: Callable[[dict[str, Any], Any, Any], Awaitable[None]]
-    # Serve's span around a request, given its headers. None while tracing is off.
+    # Serve's span around a request, given its call, which has the head and the status.
+    # None while tracing is off.
     span: Callable[[ServeRequest, Any], AbstractContextManager[None]] | None
-    # Cancels the handle calls that a request made, given its internal id. System loop only.
+    # Cancels the handle calls made so far by the request with this internal id. User loop only.
     cancel_children: Callable[[str], None]
     # Reports to the autoscaler when that is due; call it a few times a second on the system loop.
     # Its argument returns the mean number of running calls since it was last called.
     report_load: Callable[[Callable[[], float]], None]
+    # The route that Serve's logs and metrics give a request. None if that is the head's own.
+    find_route: Callable[[CallKind, Head], str] | None = None

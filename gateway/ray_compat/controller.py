@@ -20,6 +20,7 @@ from .descriptions import (
     ServicerMethod,
     Servicers,
 )
+from .older import llm as older_llm
 
 
 def _look_up() -> Any:
@@ -75,6 +76,8 @@ class Controller:
     ) -> dict[str, llm_apps.LlmApplication]:
         """Those of these applications that `ray.serve.llm` built, by name."""
         found = await run_in_actor(self._actor, in_actors.fetch_llm_pickles, list(ingresses))
+        if not older_llm.servers_can_be_called():
+            return dict.fromkeys(found, llm_apps.LlmApplication((), True, older_llm.TOO_OLD))
         return {
             app: await asyncio.to_thread(llm_apps.describe, app, *pickles)
             for app, pickles in found.items()

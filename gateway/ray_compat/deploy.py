@@ -1,11 +1,15 @@
 """The two ways to deploy, as `serve run` has them: an application, and a configuration file."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import pydantic
+import pydantic.v1
+from pydantic_core import InitErrorDetails, PydanticCustomError
 from ray import serve
 from ray.serve._private import api as serve_api
-from ray.serve.config import gRPCOptions
+from ray.serve.config import ProxyLocation, gRPCOptions
 from ray.serve.schema import ServeDeploySchema
 
 # Arguments of `serve_start`, and the fields that hold them. Older releases lack some fields.
@@ -31,7 +35,7 @@ class Application:
 class ServeConfig:
     def __init__(self, document: object) -> None:
         """`document` is a parsed Serve configuration file. Raises `pydantic.ValidationError`."""
-        self._schema: Any = ServeDeploySchema.model_validate(document)
+        self._schema: Any = _validate(document)
         self.app_names: list[str] = [app.name for app in self._schema.applications]
 
     def submit(self, default_host: str, choose_port: Callable[[int], int]) -> None:
@@ -40,8 +44,8 @@ class ServeConfig:
         `choose_port` gets each proxy port that the file asks for, and returns the one to use.
         """
         schema = self._schema
-        http, grpc = schema.http_options.model_dump(), schema.grpc_options.model_dump()
-        if "host" not in schema.http_options.model_fields_set:
+        http, grpc = dict(schema.http_options), dict(schema.grpc_options)
+        if "host" not in _fields_set(schema.http_options):
             http["host"] = default_host
         for options in (http, grpc):
             options["port"] = choose_port(options["port"])
@@ -50,10 +54,32 @@ class ServeConfig:
             for argument, name in _OPTIONAL_FIELDS.items()
             if (value := getattr(schema, name, None)) is not None
         }
+        if "proxy_location" in inspect.signature(serve_api.serve_start).parameters:
+            optional["proxy_location"] = schema.proxy_location
+        else:  # It would take the argument, and ignore it.
+            http["location"] = ProxyLocation._to_deployment_mode(schema.proxy_location)
         client = serve_api.serve_start(
-            http_options=http,
-            grpc_options=gRPCOptions(**grpc),
-            proxy_location=schema.proxy_location,
-            **optional,
+            http_options=http, grpc_options=gRPCOptions(**grpc), **optional
         )
         client.deploy_apps(schema)
+
+
+def _validate(document: object) -> Any:
+    if issubclass(ServeDeploySchema, pydantic.BaseModel):
+        return ServeDeploySchema.model_validate(document)
+    try:
+        return ServeDeploySchema.parse_obj(document)
+    except pydantic.v1.ValidationError as error:
+        problems = [
+            InitErrorDetails(
+                type=PydanticCustomError("invalid", "{text}", {"text": problem["msg"]}),
+                loc=problem["loc"],
+                input=document,
+            )
+            for problem in error.errors()
+        ]
+        raise pydantic.ValidationError.from_exception_data("ServeDeploySchema", problems) from None
+
+
+def _fields_set(model: Any) -> set[str]:
+    return model.model_fields_set if isinstance(model, pydantic.BaseModel) else model.__fields_set__

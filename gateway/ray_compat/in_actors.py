@@ -47,23 +47,35 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
     """What the controller does not push: its options, its proxies and the zones."""
     import os
 
-    from ray.serve._private import constants
+    from ray.serve._private import constants, proxy
+
+    def setting(name: str) -> Any:
+        """Older releases keep some beside the proxy."""
+        return getattr(constants if hasattr(constants, name) else proxy, name)
+
+    def timeout(options: Any) -> float | None:
+        own = getattr(options, "request_timeout_s", None)
+        seconds = own or setting("RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S") or 0
+        return seconds if seconds > 0 else None  # a negative one turns it off
 
     http_options, grpc_options = controller.get_http_config(), controller.get_grpc_config()
-    certificate = http_options.ssl_certfile
-    default_timeout = constants.RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S or None
-    proxies = [controller.get_proxy_details(node) for node in list(controller.get_proxies())]
+    certificate = getattr(http_options, "ssl_certfile", None)
+    keep_alive = setting("RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S")
+    proxies = {}
+    for node, actor in list(controller.get_proxies().items()):
+        details = controller.get_proxy_details(node)
+        if details and details.status == "HEALTHY":
+            proxies[details.node_ip] = actor
     node_cache = controller.cluster_node_info_cache
     zones = {
-        id: node_cache.get_node_labels(id).get("ray.io/availability-zone")
+        id: node_cache._cached_node_labels.get(id, {}).get("ray.io/availability-zone")
         for id in node_cache.get_alive_node_ids()
     }
     options = {
         "root_path": http_options.root_path,
-        "http_timeout": http_options.request_timeout_s or default_timeout,
-        "grpc_timeout": grpc_options.request_timeout_s or default_timeout,
-        "keep_alive": constants.RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S
-        or http_options.keep_alive_timeout_s,
+        "http_timeout": timeout(http_options),
+        "grpc_timeout": timeout(grpc_options),
+        "keep_alive": keep_alive if keep_alive > 0 else http_options.keep_alive_timeout_s,
         "session_header": getattr(constants, "SERVE_SESSION_ID", "x-session-id"),
         "forwarded_allow_ips": os.environ.get("FORWARDED_ALLOW_IPS"),
         "tls_files": (certificate, http_options.ssl_keyfile) if certificate else None,
@@ -76,15 +88,25 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
     return {
         "options": options,
         "proxies": {
-            "nodes": tuple(sorted({p.node_ip for p in proxies if p and p.status == "HEALTHY"})),
+            "nodes": tuple(sorted(proxies)),
             # A host of None turns the proxies off.
             "host": "127.0.0.1" if http_options.host is None else http_options.host,
             "http_port": http_options.port,
             "grpc_port": grpc_options.port,
         },
+        "movable_proxies": proxies
+        if hasattr(constants, "RAY_SERVE_WORKER_PROXY_HTTP_PORT")
+        else {},
         "zones": {id: zone for id, zone in zones.items() if zone},
         "grpc_servicers": tuple(grpc_options.grpc_servicer_functions),
     }
+
+
+def proxy_ports(proxy_actor: Any, usual: tuple[int, int]) -> tuple[int, int]:
+    """For HTTP and for gRPC. HAProxy's manager has no options of its own."""
+    if not hasattr(proxy_actor, "_http_options") or not hasattr(proxy_actor, "_grpc_options"):
+        return usual
+    return proxy_actor._http_options.port, proxy_actor._grpc_options.port
 
 
 def list_deployments(controller: Any) -> dict[tuple[str, str], Any]:

@@ -1,7 +1,6 @@
 """Load reports for Serve's autoscaler: running requests from agents, queued ones from bridges."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from collections import deque
@@ -9,19 +8,21 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import ActorDiedError
-from ray.serve._private import common, constants
+from ray.serve._private import constants
+
+from . import report_formats
+from .report_formats import Load, Sample
 
 logger = logging.getLogger(__name__)
-
-# Before 2.61 the autoscaler read window averages, which the sender had to supply.
-_WANTS_AVERAGES = any(
-    field.name == "aggregated_metrics" for field in dataclasses.fields(common.HandleMetricReport)
-)
 
 
 class AutoscalingWindow(NamedTuple):
     look_back: float  # seconds of samples that the autoscaler considers
     interval: float  # seconds between reports
+
+    @property
+    def sample_interval(self) -> float:
+        return min(self.look_back / 5, self.interval)
 
 
 def autoscaling_window(deployment_config: Any) -> AutoscalingWindow | None:
@@ -33,7 +34,11 @@ def autoscaling_window(deployment_config: Any) -> AutoscalingWindow | None:
 
 
 class LoadReporter:
-    """One reporter's samples for one deployment. A new report replaces the last with this id."""
+    """One reporter's samples for one deployment. A new report replaces the last with this id.
+
+    A sample holds until the next. The controller averages only over the time that all series
+    cover, so each report reaches back a whole window, with no load before the first sample.
+    """
 
     def __init__(
         self, deployment: tuple[str, str], reporter_id: str, replica_id: str | None = None
@@ -43,78 +48,75 @@ class LoadReporter:
         With `replica_id`, a replica's short unique id, the samples are requests that run there.
         Without it, they are queued requests.
         """
-        self._deployment_id = common.DeploymentID(name=deployment[1], app_name=deployment[0])
+        self._deployment = deployment
         self._reporter_id = reporter_id
         self._replica_id = replica_id
-        self._samples: deque[Any] = deque(maxlen=1024)
+        self._samples = deque([Sample(0.0, 0.0)], maxlen=1024)
         self._pushed_at = 0.0
         self._controller: Any = None
         self._sending: asyncio.Task[None] | None = None
         self._reported_load = False
+        self.last_reported = 0.0  # the sample that the autoscaler takes to hold now
 
     @property
     def is_quiet(self) -> bool:
         """Whether the window holds no load, and the autoscaler has no report of any."""
         return not self._reported_load and not self._has_load()
 
+    @property
+    def last_sample(self) -> float:
+        return self._samples[-1].value
+
     def sample_is_due(self, window: AutoscalingWindow) -> bool:
-        interval = min(window.look_back / 5, window.interval)
-        return not self._samples or time.time() - self._samples[-1].timestamp >= interval
+        return time.time() - self._samples[-1].time >= window.sample_interval
 
     def add(self, value: float, window: AutoscalingWindow) -> None:
-        now = time.time()
-        self._samples.append(common.TimeStampedValue(now, value))
-        while self._samples[0].timestamp < now - window.look_back:
-            self._samples.popleft()
+        now, samples = time.time(), self._samples
+        samples.append(Sample(now, value))
+        # The one that holds at the window's start stays.
+        while samples[1].time < now - window.look_back:
+            samples.popleft()
 
     def push(self, window: AutoscalingWindow, *, at_once: bool = False) -> None:
         """Send the samples if they are due, and no earlier report is on its way. Needs a loop."""
         now = time.time()
-        is_due = at_once or now - self._pushed_at >= window.interval
+        if at_once:
+            self._pushed_at = 0.0  # so that it stays due if it has to wait
+        is_due = now - self._pushed_at >= window.interval
         # No report counts as zero, and thousands of idle replicas would keep the controller busy.
         if not is_due or self.is_quiet or (self._sending and not self._sending.done()):
             return
         self._pushed_at, self._reported_load = now, self._has_load()
-        self._sending = asyncio.create_task(self._send(self._build(now)))
+        self.last_reported = self.last_sample
+        self._sending = asyncio.create_task(self._send(self._load(now, window)))
 
-    async def _send(self, report: Any) -> None:
+    async def _send(self, load: Load) -> None:
         try:
             try:
-                await self._deliver(report)
+                await self._deliver(load)
             except ActorDiedError:
                 self._controller = None  # another may have replaced it
-                await self._deliver(report)
+                await self._deliver(load)
         except Exception as error:
             logger.warning("The Serve controller did not take a load report: %s", error)
 
-    async def _deliver(self, report: Any) -> None:
+    async def _deliver(self, load: Load) -> None:
         if self._controller is None:
             self._controller = await asyncio.to_thread(
                 ray.get_actor, constants.SERVE_CONTROLLER_NAME, namespace=constants.SERVE_NAMESPACE
             )
-        await self._controller.record_autoscaling_metrics_from_handle.remote(report)
+        await report_formats.deliver(self._controller, load)
 
     def _has_load(self) -> bool:
         return any(sample.value for sample in self._samples)
 
-    def _build(self, now: float) -> Any:
-        series = list(self._samples)
-        mean = sum(sample.value for sample in series) / len(series)
-        replicas = []
-        if self._replica_id is not None:
-            replicas = [common.ReplicaID(self._replica_id, self._deployment_id).to_full_id_str()]
-        averages = {
-            "aggregated_queued_requests": 0.0 if replicas else mean,
-            "aggregated_metrics": {"running_requests": dict.fromkeys(replicas, mean)},
-        }
-        return common.HandleMetricReport(
-            deployment_id=self._deployment_id,
-            handle_id=self._reporter_id,
-            # The controller drops a proxy's or replica's report unless it owns that actor.
-            actor_id="gateway",
-            handle_source=common.DeploymentHandleSource.UNKNOWN,
-            queued_requests=[] if replicas else series,
-            metrics={"running_requests": dict.fromkeys(replicas, series)},
-            timestamp=now,
-            **(averages if _WANTS_AVERAGES else {}),
-        )
+    def _load(self, now: float, window: AutoscalingWindow) -> Load:
+        start, samples = now - window.look_back, self._samples
+        earlier = [sample for sample in samples if sample.time <= start] or [samples[0]]
+        series = [Sample(start, earlier[-1].value), *(s for s in samples if s.time > start)]
+        # The last sample counts for a whole interval, or a first request would weigh nothing.
+        end = max(now, series[-1].time + window.sample_interval)
+        ends = [*(sample.time for sample in series[1:]), end]
+        total = sum(s.value * (until - s.time) for s, until in zip(series, ends, strict=True))
+        mean = total / (end - start)
+        return Load(self._deployment, self._reporter_id, self._replica_id, series, mean, now)

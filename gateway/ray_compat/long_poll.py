@@ -17,6 +17,8 @@ from .descriptions import (
 )
 from .load_report import autoscaling_window
 
+# Of a release in which a deployment cannot choose one.
+_ONLY_ROUTER = "ray.serve:PowerOfTwoChoicesRequestRouter"
 _BALANCE_BY_ROUTER = {
     "PowerOfTwoChoicesRequestRouter": "least-load",
     "RoundRobinRouter": "round-robin",
@@ -55,17 +57,29 @@ async def _listen(controller: Any, topics: Iterable[Any]) -> AsyncIterator[dict[
 
 
 def _route(endpoint_info: Any) -> Route:
-    patterns = tuple(
-        (None if pattern.methods is None else tuple(pattern.methods), pattern.path)
-        for pattern in endpoint_info.route_patterns or ()
-    )
+    patterns = tuple(map(_pattern, getattr(endpoint_info, "route_patterns", None) or ()))
     return Route(endpoint_info.route, patterns, endpoint_info.app_is_cross_language)
+
+
+def _pattern(pattern: Any) -> tuple[tuple[str, ...] | None, str]:
+    if isinstance(pattern, str):
+        return None, pattern
+    return None if pattern.methods is None else tuple(pattern.methods), pattern.path
+
+
+def _router(deployment_config: Any) -> str:
+    """Its import path. The first releases with routers name it in the configuration itself."""
+    if not any("router" in field for field in vars(deployment_config)):
+        return _ONLY_ROUTER
+    # No default for the class: if its name moved, a custom router would be bypassed in silence.
+    owner = getattr(deployment_config, "request_router_config", deployment_config)
+    return str(owner.request_router_class)
 
 
 def _config(deployment_config: Any) -> DeploymentConfig:
     scaling = deployment_config.autoscaling_config
     backpressure = getattr(deployment_config, "backpressure_config", None)
-    router = str(deployment_config.request_router_config.request_router_class)
+    router = _router(deployment_config)
     router_name = router.replace(":", ".").rpartition(".")[2]
     return DeploymentConfig(
         scales_to_zero=(scaling.min_replicas if scaling else deployment_config.num_replicas) == 0,

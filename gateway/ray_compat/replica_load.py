@@ -4,12 +4,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ray.serve._private import constants
+
 from .load_report import LoadReporter, autoscaling_window
 
 
 class ReplicaLoad:
     def __init__(self, replica: Any) -> None:
         self._replica = replica
+        self._reports_for_itself: Callable[[], bool] = getattr(
+            replica._metrics_manager,
+            "should_collect_ongoing_requests",
+            lambda: not constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE,
+        )
         self._reporter = LoadReporter(
             (replica._deployment_id.app_name, replica._deployment_id.name),
             f"gateway-agent-{os.urandom(8).hex()}",
@@ -20,7 +27,7 @@ class ReplicaLoad:
         replica = self._replica
         window = autoscaling_window(replica._deployment_config)
         # A replica that reports for itself already counts the agent's calls.
-        if window is None or replica._metrics_manager.should_collect_ongoing_requests():
+        if window is None or self._reports_for_itself():
             take_mean_load()  # so that the first sample after a change of config is fresh
             return
         if self._reporter.sample_is_due(window):

@@ -28,10 +28,10 @@ class ReplicaContexts:
                 app_name=app_name,
                 multiplexed_model_id="",
                 grpc_context=None,
-                _client="",
-                cancel_on_parent_request_cancel=True,
             )
         )
+        # Assigned, because not every release's constructor takes it.
+        self._context_fields["cancel_on_parent_request_cancel"] = True
 
     def describe(
         self, kind: CallKind, internal_id: str, head: Head, method_name: str
@@ -45,10 +45,10 @@ class ReplicaContexts:
             app_name=self._app_name,
             multiplexed_model_id=head.model_id,
             is_streaming=True,
-            _http_method="" if is_grpc else "WS" if kind == "websocket" else head.method,
             _request_protocol=_GRPC if is_grpc else _HTTP,
         )
         # Assigned, because not every release's constructor takes them.
+        metadata._http_method = "" if is_grpc else "WS" if kind == "websocket" else head.method
         metadata.session_id = head.session_id
         metadata._client = _client_text(head.client)
         return metadata  # type: ignore[no-any-return]

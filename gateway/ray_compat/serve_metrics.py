@@ -12,6 +12,8 @@ _SUCCESSES_AT_ONCE = 32
 
 
 class ReplicaMetrics:
+    REQUIRED_NAMES: tuple[str, ...] = ("_record_errors_and_metrics",)
+
     def __init__(self, replica: Any, blank_request: ServeRequest) -> None:
         self._replica = replica
         self._metrics = metrics = replica._metrics_manager

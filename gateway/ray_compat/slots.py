@@ -2,15 +2,26 @@
 
 from typing import Any
 
+from ray.serve._private import constants
+
 from .adapter import SlotWatcher
+from .hooks import Hooks
 
 
 class SemaphoreSlots:
+    REQUIRED_NAMES = (
+        "_can_accept_request",
+        "_deployment_config.request_router_config",
+        "_semaphore._value",
+        "_semaphore.locked",
+        "max_ongoing_requests",
+    )
+
     def __init__(self, replica: Any) -> None:
         self._replica = replica
         self._semaphore = replica._semaphore
         self._router_entering = False
-        self._hooks: list[tuple[str, Any, Any]] = []
+        self._hooks = Hooks()
         self.release = self._semaphore.release
 
     @property
@@ -57,24 +68,22 @@ class SemaphoreSlots:
             if self._router_entering:
                 self._router_entering = False
             elif self._semaphore.locked():
-                backoff = replica._deployment_config.request_router_config.max_backoff_s
-                watcher.on_router_waiting(backoff)
+                watcher.on_router_waiting(_max_backoff(replica._deployment_config))
             return count()
 
         def perform_graceful_shutdown() -> Any:
             watcher.on_stopping()
             return shut_down()
 
-        for name, hook in (
-            ("_can_accept_request", can_accept_request),
-            ("get_num_ongoing_requests", get_num_ongoing_requests),
-            ("perform_graceful_shutdown", perform_graceful_shutdown),
-        ):
-            self._hooks.append((name, getattr(replica, name), hook))
-            setattr(replica, name, hook)
+        self._hooks.add(replica, "_can_accept_request", can_accept_request)
+        self._hooks.add(replica, "get_num_ongoing_requests", get_num_ongoing_requests)
+        self._hooks.add(replica, "perform_graceful_shutdown", perform_graceful_shutdown)
 
     def unwatch(self) -> None:
-        for name, original, hook in self._hooks:
-            # If another agent has wrapped ours since, ours stays and only passes calls on.
-            if getattr(self._replica, name) is hook:
-                setattr(self._replica, name, original)
+        self._hooks.remove_all()
+
+
+def _max_backoff(config: Any) -> float:
+    """A deployment's option, or in older releases a variable, or in the oldest a fixed time."""
+    default = getattr(constants, "RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S", 1.0)
+    return getattr(config.request_router_config, "max_backoff_s", default)

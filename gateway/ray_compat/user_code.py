@@ -1,9 +1,10 @@
 """The deployment's own object, and how Serve runs it."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from .adapter import LlmServer
+from .older import llm as older_llm
 
 
 class WrappedUserCode:
@@ -21,6 +22,8 @@ class WrappedUserCode:
     def llm_server(self) -> LlmServer | None:
         for cls in type(self.instance).__mro__:
             if cls.__name__ == "LLMServer" and cls.__module__.startswith("ray."):
+                if not older_llm.servers_can_be_called():
+                    return cast(LlmServer, older_llm.UncallableServer())
                 # Imported late, because only such a replica has ray.serve.llm's dependencies.
                 from .llm_server import RayLlmServer
 

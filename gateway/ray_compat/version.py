@@ -2,7 +2,7 @@
 
 import ray
 
-OLDEST = (2, 55)
+OLDEST = (2, 44)
 NEWEST = (2, 61)
 
 

@@ -2,11 +2,15 @@
 
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.request_router import RequestRouter
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from tests.apps.probe import Probe, deployment, probe
+
+try:
+    from ray.serve.request_router import RequestRouter
+except ImportError:  # before Ray 2.47
+    RequestRouter = object
 
 
 class FirstByNameRouter(RequestRouter):
@@ -21,7 +25,8 @@ class WithMovedInternals(Probe):
         super().__init__(version)
         from ray.serve._private.replica import Replica
 
-        del Replica.perform_graceful_shutdown
+        name = "perform_graceful_shutdown"
+        delattr(next(cls for cls in Replica.__mro__ if name in vars(cls)), name)
 
 
 def middlewares():

@@ -6,12 +6,21 @@ from collections import Counter
 
 import httpx
 import pytest
-import ray
 
+from gateway.ray_compat import version
 from tests.apps.api import build as build_api
 from tests.apps.probe import probe
+from tests.e2e import ray_versions
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
+
+RAY_RELEASE = version.release_of(version.installed())
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        ray_versions.mark(item, RAY_RELEASE)
 
 
 @pytest.fixture(scope="session")
@@ -113,4 +122,4 @@ def tag():
 
 @pytest.fixture(scope="session")
 def ray_version():
-    return tuple(int(part) for part in ray.__version__.split(".")[:2])
+    return RAY_RELEASE

@@ -1,10 +1,12 @@
 """What cannot take the link goes through Serve's proxy."""
 
+import inspect
 import os
 
 import grpc
 import pytest
-from ray.serve.config import RequestRouterConfig
+from ray import serve
+from ray.serve import config as serve_config
 
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
@@ -21,7 +23,11 @@ pytestmark = pytest.mark.usefixtures("api")
 
 
 def router(path):
-    return {"request_router_config": RequestRouterConfig(request_router_class=path)}
+    """The deployment's option for it, on a release that has one."""
+    option = {"request_router_class": path}
+    if hasattr(serve_config, "RequestRouterConfig"):
+        return {"request_router_config": serve_config.RequestRouterConfig(**option)}
+    return option if option.keys() <= inspect.signature(serve.deployment).parameters.keys() else {}
 
 
 @pytest.fixture(scope="module")

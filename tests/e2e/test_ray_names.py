@@ -15,8 +15,13 @@ from tests.support.ray_source import is_private, words_in_ray
 
 pytestmark = pytest.mark.smoke
 
-SOURCES = list((ROOT / "gateway" / "ray_compat").rglob("*.py"))
-TREES = [ast.parse(path.read_text()) for path in SOURCES]
+PACKAGE = ROOT / "gateway" / "ray_compat"
+TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("*.py")]
+OLDER_TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("older/*.py")]
+RELEASE = version.release_of(ray.__version__)
+# Outside older/, these are used only after a look has shown that the release is an older one.
+ONLY_IN_OLDER = {"_to_deployment_mode", "record_handle_metrics", "actor_handle"}
+recent = pytest.mark.skipif(RELEASE < (2, 55), reason="this release has older/ in their place")
 # These import only beside vLLM, and `make test-llm` runs them.
 NEEDS_VLLM = ("ray.llm", "ray.serve.llm")
 
@@ -33,7 +38,7 @@ def attributes_of(*variables):
     matches = (pattern.search(name) for tree in TREES for name in dotted_names(tree))
     found = {match[1] for match in matches if match}
     assert found
-    return found
+    return found - ONLY_IN_OLDER
 
 
 def missing(owner, names):
@@ -49,6 +54,7 @@ def missing(owner, names):
     return absent
 
 
+@recent
 def test_imported_names_exist():
     absent, checked = [], 0
     for tree in TREES:
@@ -59,6 +65,7 @@ def test_imported_names_exist():
             for alias in node.names:
                 local = f"{alias.asname or alias.name}."
                 uses = [name for name in dotted_names(tree) if name.startswith(local)]
+                uses = [name for name in uses if name.removeprefix(local) not in ONLY_IN_OLDER]
                 names = [alias.name, *(f"{alias.name}.{use.removeprefix(local)}" for use in uses)]
                 found = __import__(module, fromlist=[alias.name])
                 absent += [f"{module}.{name}" for name in missing(found, names)]
@@ -67,11 +74,9 @@ def test_imported_names_exist():
     assert absent == []
 
 
+@recent
 def test_the_replica_has_what_the_agent_uses(cluster):
-    from gateway.ray_compat.replica import REQUIRED_NAMES
-
     names = {
-        *REQUIRED_NAMES,
         *attributes_of("replica", "_replica"),
         *(f"_user_callable_wrapper.{name}" for name in attributes_of("wrapper", "_wrapper")),
         *(f"_metrics_manager.{name}" for name in attributes_of("metrics", "_metrics")),
@@ -82,6 +87,7 @@ def test_the_replica_has_what_the_agent_uses(cluster):
     assert cluster.in_replica(replica, lambda actor: missing(actor._replica_impl, names)) == []
 
 
+@recent
 def test_the_controller_has_what_the_bridge_uses(cluster):
     calls = {name.removesuffix(".remote") for name in attributes_of("controller", "_controller")}
     calls |= {f"cluster_node_info_cache.{name}" for name in attributes_of("node_cache")}
@@ -97,6 +103,7 @@ def test_the_controller_has_what_the_bridge_uses(cluster):
     assert cluster.in_controller(check) == []
 
 
+@recent
 def test_what_the_long_poll_sends_has_what_the_bridge_uses():
     from ray.serve._private import common
 
@@ -109,9 +116,30 @@ def test_what_the_long_poll_sends_has_what_the_bridge_uses():
         assert used - {*dir(cls), *cls.__dataclass_fields__} == set()
 
 
+def private_attributes(trees):
+    attributes = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
+    return {n.attr for n in attributes if is_private(n.attr) and ast.unparse(n.value) != "self"}
+
+
+def test_the_agents_own_check_passes(cluster):
+    def check(actor):
+        from gateway.ray_compat.replica import required_names
+
+        return missing(actor._replica_impl, required_names(actor._replica_impl))
+
+    assert cluster.in_replica(cluster.replicas("probe")[0], check) == []
+
+
+@pytest.mark.skipif(RELEASE != version.OLDEST, reason="only the oldest release needs all of them")
+def test_the_private_attributes_of_the_older_parts_are_in_rays_source():
+    used = private_attributes(OLDER_TREES) - {"_call_http_entrypoint", "_http_method"}
+    assert used
+    assert used - words_in_ray() == set()
+
+
+@recent
 def test_every_other_private_attribute_is_still_in_rays_source():
-    attributes = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-    used = {n.attr for n in attributes if is_private(n.attr) and ast.unparse(n.value) != "self"}
+    used = private_attributes(TREES) - ONLY_IN_OLDER
     used -= {"_private", "_method_handlers"}  # a package, and one of grpcio's
     if ray.__version__.startswith("2.55."):
         used.discard("_get_connector_backend")  # the agent looks before it uses this one
@@ -119,14 +147,13 @@ def test_every_other_private_attribute_is_still_in_rays_source():
     assert used - words_in_ray() == set()
 
 
-@pytest.mark.skipif(
-    version.release_of(ray.__version__) < version.NEWEST, reason="older releases lack these"
-)
+@pytest.mark.skipif(RELEASE < version.NEWEST, reason="older releases lack these")
 def test_names_that_are_read_with_a_default_are_still_in_rays_source():
     """If one of these moved, its default would be used in silence."""
     calls = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Call)]
     names = [n.args[1] for n in calls if ast.unparse(n.func) in ("getattr", "hasattr")]
     used = {name.value for name in names if isinstance(name, ast.Constant)}
     used -= {"serves", "origin", "__wrapped__"}  # our own, and Python's
+    used -= ONLY_IN_OLDER
     assert len(used) > 5
     assert used - words_in_ray() == set()

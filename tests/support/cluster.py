@@ -1,4 +1,7 @@
-"""A real Ray cluster with a scratch home. It needs a token, and asks no metadata address."""
+"""A real Ray cluster with a scratch home. It asks no metadata address.
+
+It needs a token, on the releases of Ray that have them.
+"""
 
 import contextlib
 import itertools
@@ -210,7 +213,8 @@ def _demand(controller, app, deployment):
     from ray.serve._private.common import DeploymentID
 
     manager = controller.autoscaling_state_manager
-    return manager.get_total_num_requests_for_deployment(DeploymentID(deployment, app))
+    total = getattr(manager, "get_total_num_requests_for_deployment", None)
+    return (total or manager.get_total_num_requests)(DeploymentID(deployment, app))
 
 
 def _replicas(app, state):
