@@ -58,18 +58,31 @@ async def run_in_actor(actor: Any, function: Callable[..., Any], *arguments: Any
 
 
 class ReplicaActor:
-    __slots__ = ("_replica_info",)
+    __slots__ = ("_actor", "_replica_info")
 
     def __init__(self, replica_info: Any) -> None:
         self._replica_info = replica_info
+        self._actor: Any = None
 
     async def install_agent(
         self, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
     ) -> int:
         """Start or renew the agent, and return its port. `RemoteError` if it cannot run there."""
-        info = self._replica_info
-        actor = getattr(info, "actor_handle", None) or await find_actor(info.get_actor_handle)
+        actor = await self._find()
         result = await run_in_actor(actor, in_actors.install_agent, package, sources, bootstrap)
         if "error" in result:
             raise RemoteError(result["error"])
         return int(result["port"])
+
+    async def call_shipped(
+        self, package: str, sources: Mapping[str, str], function: str, *arguments: Any
+    ) -> Any:
+        """Call `module:name` of the agent's package. `sources` may be empty after the first."""
+        self._actor = self._actor or await self._find()
+        call = in_actors.call_shipped
+        return await run_in_actor(self._actor, call, package, sources, function, *arguments)
+
+    async def _find(self) -> Any:
+        """Older releases publish the handle itself."""
+        handle = getattr(self._replica_info, "actor_handle", None)
+        return handle or await find_actor(self._replica_info.get_actor_handle)

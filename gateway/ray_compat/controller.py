@@ -21,6 +21,7 @@ from .descriptions import (
     Servicers,
 )
 from .older import llm as older_llm
+from .proxy_ports import ProxyPorts
 
 
 def _look_up() -> Any:
@@ -38,6 +39,7 @@ def serve_is_running() -> bool:
 class Controller:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
+        self._proxy_ports = ProxyPorts()
 
     @classmethod
     async def find(cls) -> "Controller":
@@ -54,9 +56,12 @@ class Controller:
 
     async def describe_cluster(self) -> ClusterDescription:
         found = await run_in_actor(self._actor, in_actors.describe_cluster)
+        proxies = Proxies(**found["proxies"])
+        usual = (proxies.http_port, proxies.grpc_port)
+        moved = await self._proxy_ports.moved(found["movable_proxies"], usual)
         return ClusterDescription(
             ServeOptions(**found["options"]),
-            Proxies(**found["proxies"]),
+            proxies._replace(moved=moved),
             found["zones"],
             found["grpc_servicers"],
         )
@@ -69,7 +74,7 @@ class Controller:
         """This runs in the controller, whose environment Serve's proxies import them in."""
         found = await run_in_actor(self._actor, in_controller_grpc.load_servicers, import_paths)
         methods = {path: ServicerMethod(**method) for path, method in found["methods"].items()}
-        return Servicers(methods, found["files"])
+        return Servicers(methods, found["files"], found["problems"])
 
     async def find_llm_apps(
         self, ingresses: Iterable[DeploymentKey]

@@ -1,7 +1,7 @@
 """The two ways to deploy, as `serve run` has them: an application, and a configuration file."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
@@ -21,15 +21,17 @@ _OPTIONAL_FIELDS = {
 
 
 class Application:
-    def __init__(self, application_or_builder: object) -> None:
+    def __init__(
+        self, application_or_builder: object, arguments: Mapping[str, str] | None = None
+    ) -> None:
         """Raises `TypeError` or `ValueError` if it is neither."""
         self._application = serve_api.call_user_app_builder_with_args_if_necessary(
-            application_or_builder, {}
+            application_or_builder, dict(arguments or {})
         )
 
-    def run(self) -> None:
+    def run(self, name: str = "default", route_prefix: str = "/") -> None:
         """Returns once it is running."""
-        serve.run(self._application)
+        serve.run(self._application, name=name, route_prefix=route_prefix)
 
 
 class ServeConfig:

@@ -49,6 +49,7 @@ class DeploymentUpdate(NamedTuple):
 class DeploymentSpec(NamedTuple):
     version: str | None  # of its code
     routes_ingress: bool  # it chooses the replica for its application's requests
+    llm_timeout: float | None = None  # what its environment sets for ray.serve.llm's ingress
 
 
 class Proxies(NamedTuple):
@@ -56,6 +57,7 @@ class Proxies(NamedTuple):
     host: str
     http_port: int
     grpc_port: int
+    moved: dict[str, tuple[int, int]] = {}  # noqa: RUF012  # by node, its own two ports
 
 
 class ServeOptions(NamedTuple):
@@ -68,6 +70,8 @@ class ServeOptions(NamedTuple):
     tls_files: tuple[str, str] | None  # a certificate and its key
     has_middleware: bool
     reflection: bool
+    prefer_node: bool = True
+    prefer_zone: bool = True
 
 
 class ClusterDescription(NamedTuple):
@@ -86,3 +90,4 @@ class ServicerMethod(NamedTuple):
 class Servicers(NamedTuple):
     methods: dict[str, ServicerMethod]  # by path
     files: tuple[bytes, ...]  # descriptors, each after those that it imports
+    problems: tuple[str, ...] = ()  # each function or method that was left out, and why

@@ -15,6 +15,13 @@ def install_agent(
     actor: Any, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Import the agent from `sources`, by module name, and start it. A renewal needs none."""
+    try:
+        return {"port": import_shipped(package, sources, "agent.install").install(actor, bootstrap)}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def import_shipped(package: str, sources: Mapping[str, str], module: str) -> Any:
     import importlib.abc
     import importlib.util
     import sys
@@ -34,13 +41,21 @@ def install_agent(
         def get_code(self, fullname: str) -> Any:
             return compile(sources[fullname], fullname.replace(".", "/") + ".py", "exec")
 
-    try:
-        if not any(getattr(finder, "serves", None) == package for finder in sys.meta_path):
-            sys.meta_path.append(SourceFinder())
-        installer = importlib.import_module(f"{package}.agent.install")
-        return {"port": installer.install(actor, bootstrap)}
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}"}
+    if not any(getattr(finder, "serves", None) == package for finder in sys.meta_path):
+        sys.meta_path.append(SourceFinder())
+    return importlib.import_module(f"{package}.{module}")
+
+
+def call_shipped(
+    actor: Any, package: str, sources: Mapping[str, str], function: str, *arguments: Any
+) -> Any:
+    """Call `module:name` with the actor. Raises `LookupError` if it needs `sources`."""
+    import sys
+
+    module, name = function.split(":")
+    if not sources and package not in sys.modules:
+        raise LookupError(package)
+    return getattr(import_shipped(package, sources, module), name)(actor, *arguments)
 
 
 def describe_cluster(controller: Any) -> dict[str, Any]:
@@ -84,6 +99,8 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
             or getattr(http_options, "middlewares", ())
         ),
         "reflection": getattr(grpc_options, "enable_reflection", True),
+        "prefer_node": constants.RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING,
+        "prefer_zone": constants.RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING,
     }
     return {
         "options": options,
@@ -115,9 +132,23 @@ def list_deployments(controller: Any) -> dict[tuple[str, str], Any]:
             "version": info.version,
             "routes_ingress": getattr(info, "ingress_request_router", False)
             or getattr(info, "router_application", False),
+            "llm_timeout": _llm_timeout(info.replica_config),
         }
         for id, (info, _) in controller.list_deployments_internal().items()
     }
+
+
+def _llm_timeout(replica_config: Any) -> float | None:
+    import os
+
+    name = "RAY_SERVE_LLM_ROUTER_HTTP_TIMEOUT"
+    runtime_env = getattr(replica_config, "ray_actor_options", {}).get("runtime_env") or {}
+    text = (runtime_env.get("env_vars") or {}).get(name, os.environ.get(name))
+    try:
+        # Ray's ingress gives up at once on a negative one, and never on `inf`.
+        return None if text is None else max(0.0, min(1e9, float(text)))
+    except ValueError:
+        return None  # Ray's ingress cannot start with it, and says so itself.
 
 
 def fetch_llm_pickles(controller: Any, ingresses: Sequence[tuple[str, str]]) -> dict[str, Any]:
@@ -128,6 +159,10 @@ def fetch_llm_pickles(controller: Any, ingresses: Sequence[tuple[str, str]]) -> 
     found = {}
     for app, ingress in ingresses:
         keywords = {n: c.serialized_init_kwargs or b"" for n, c in configs.get(app, {}).items()}
-        if b"llm_deployments" in keywords.get(ingress, b""):
-            found[app] = (ingress, configs[app][ingress].serialized_deployment_def, keywords)
+        arguments = keywords.get(ingress, b"")
+        # With direct streaming, the ingress is a server, or a router to applications that are.
+        is_direct = b"model_applications" in arguments or "LLMRouter" in keywords
+        if b"llm_deployments" in arguments or (is_direct and b"llm_config" in arguments):
+            classes = {n: c.serialized_deployment_def for n, c in configs[app].items()}
+            found[app] = (ingress, classes[ingress], keywords, classes)
     return found

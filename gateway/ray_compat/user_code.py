@@ -4,6 +4,7 @@ import inspect
 from typing import Any, cast
 
 from .adapter import LlmServer
+from .llm_kinds import speaks_rays_protocol
 from .older import llm as older_llm
 
 
@@ -20,15 +21,14 @@ class WrappedUserCode:
         )
 
     def llm_server(self) -> LlmServer | None:
-        for cls in type(self.instance).__mro__:
-            if cls.__name__ == "LLMServer" and cls.__module__.startswith("ray."):
-                if not older_llm.servers_can_be_called():
-                    return cast(LlmServer, older_llm.UncallableServer())
-                # Imported late, because only such a replica has ray.serve.llm's dependencies.
-                from .llm_server import RayLlmServer
+        if not speaks_rays_protocol(self.instance):
+            return None
+        if not older_llm.servers_can_be_called():
+            return cast(LlmServer, older_llm.UncallableServer())
+        # Imported late, because only such a replica has ray.serve.llm's dependencies.
+        from .llm_server import RayLlmServer
 
-                return RayLlmServer(self.instance)
-        return None
+        return RayLlmServer(self.instance)
 
 
 def _is_multiplexed(member: Any) -> bool:

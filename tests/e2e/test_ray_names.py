@@ -20,7 +20,12 @@ TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("*.py")]
 OLDER_TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("older/*.py")]
 RELEASE = version.release_of(ray.__version__)
 # Outside older/, these are used only after a look has shown that the release is an older one.
-ONLY_IN_OLDER = {"_to_deployment_mode", "record_handle_metrics", "actor_handle"}
+ONLY_IN_OLDER = {
+    "_to_deployment_mode",
+    "record_handle_metrics",
+    "actor_handle",
+    "_get_user_method_info",
+}
 recent = pytest.mark.skipif(RELEASE < (2, 55), reason="this release has older/ in their place")
 # These import only beside vLLM, and `make test-llm` runs them.
 NEEDS_VLLM = ("ray.llm", "ray.serve.llm")

@@ -86,7 +86,7 @@ def test_client_streams_work_or_are_refused_with_the_reason(gateway, ray_version
     if ray_version >= (2, 55):
         assert result[1] == "OK"
     else:
-        assert result[1:3] == ("UNIMPLEMENTED", "Serve has no client streams before Ray 2.55.")
+        assert result[1:3] == ("UNIMPLEMENTED", "Client streams need Ray 2.55 or later.")
 
 
 def test_the_tables_of_tests_name_only_tests_that_exist():
