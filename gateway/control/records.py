@@ -98,6 +98,7 @@ class LlmApp(Record, frozen=True):
 
     models: tuple[DiscoveredModel, ...]
     customised: bool  # its ingress is not Ray's own
+    reason: str | None = None  # why it counts as customised, if it is not for its ingress
     timeout: float | None = None  # for a model's first item, if its ingress's environment sets one
 
 
