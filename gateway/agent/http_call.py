@@ -1,5 +1,7 @@
 """HTTP and WebSocket requests, as the ASGI messages that Serve's entry point expects."""
 
+import asyncio
+import time
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -13,6 +15,8 @@ AsgiMessage = Mapping[str, Any]
 
 _ABNORMAL_CLOSE = 1006
 _INTERNAL_ERROR = 1011
+# Seconds for which a handler's messages to a closed WebSocket are dropped before they raise.
+_SEND_GRACE = 1.0
 
 
 class ClientLeft(OSError):
@@ -31,7 +35,10 @@ class HttpCall(Call):
     _discarding = False
 
     def serve(self) -> Awaitable[None]:
-        return self.context.adapter.call_http(self._scope(), self.receive, self.send)
+        adapter, extra = self.context.adapter, self.head.extra
+        if extra and extra.get("may_lack_handler") and not callable(adapter.user_code.instance):
+            return self._refuse(404)  # A plain model need not speak HTTP.
+        return adapter.call_http(self._scope(), self.receive, self.send)
 
     async def receive(self) -> AsgiMessage:
         if not self._body_delivered:
@@ -71,6 +78,10 @@ class HttpCall(Call):
             self.respond(status, _headers(message.get("headers", ())))
             self.status = str(status)
 
+    async def _refuse(self, status: int) -> None:
+        await HttpCall.send(self, {"type": "http.response.start", "status": status})
+        await self.write(b"", False)
+
     def _scope(self) -> dict[str, Any]:
         head = self.head
         return {
@@ -95,12 +106,14 @@ class WebSocketCall(HttpCall):
     keeps_chunks = False
     _connected = False
     _accepted = False
+    _dropping_since = 0.0
     _own_close = (_ABNORMAL_CLOSE, "")
     _disconnect: AsgiMessage | None = None
 
     async def serve(self) -> None:
         scope = self._scope()
         del scope["method"]
+        scope["asgi"]["spec_version"] = "2.4"
         offered = b",".join(v for name, v in self.head.headers if name == b"sec-websocket-protocol")
         scope["subprotocols"] = [p.strip() for p in offered.decode("latin-1").split(",") if p]
         scope["extensions"] = {"websocket.http.response": {}}
@@ -140,11 +153,22 @@ class WebSocketCall(HttpCall):
             # Serve's 500 for an exception. `serve` closes with the matching code.
             return
         elif self.client_left or self.finished:
-            raise ClientLeft
+            await self._drop()
         elif message.get("bytes") is not None:
             await self.write(messages.encode(messages.BINARY, bytes(message["bytes"])), True)
-        else:
+        elif message.get("text") is not None:
             await self.write(messages.encode(messages.TEXT, message["text"].encode()), True)
+
+    async def _drop(self) -> None:
+        """Serve never raises, so a broadcast survives a listener that has just left.
+
+        But a handler that only sends would then keep its slot for ever.
+        """
+        now = time.monotonic()
+        self._dropping_since = self._dropping_since or now
+        if self._task is not None and now - self._dropping_since > _SEND_GRACE:
+            raise ClientLeft
+        await asyncio.sleep(0)
 
     async def _answer_handshake(self, message: AsgiMessage) -> None:
         kind = message["type"]
@@ -155,8 +179,7 @@ class WebSocketCall(HttpCall):
             self._accepted, self.status = True, "101"
             self.respond(101, headers)
         elif kind == "websocket.close":
-            await super().send({"type": "http.response.start", "status": 403})
-            await self.write(b"", False)
+            await self._refuse(403)
         elif kind.startswith("websocket.http.") or message.get("status", 0) >= 500 or self.status:
             await super().send({**message, "type": kind.removeprefix("websocket.")})
         else:

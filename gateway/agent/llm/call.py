@@ -90,6 +90,8 @@ class LlmCall(Call):
             body: dict[str, Any] = json.loads(data[cut:])
         except RecursionError:
             raise ModelError(400, "The request's body is nested too deeply.") from None
+        except ValueError as error:  # The worker only skims a large body.
+            raise ModelError(400, f"The request's body is not valid JSON: {error}") from None
         body["model"] = self.extra["model"]
         if phase:
             body.setdefault("request_id", self.head.request_id)

@@ -193,3 +193,14 @@ async def test_a_models_usage_is_logged_and_prefill_answers_with_its_handoff(thr
         assert response.finish[1] == {"input_tokens": 120, "output_tokens": 34}
         worker.open(2, b'{"stream": true}', kind="llm", extra=extra | {"leg": "prefill"})
         assert json.loads((await worker.response(2)).body) == {"max_tokens": 1}
+
+
+@on_a_loop
+async def test_a_model_refuses_what_the_worker_could_not_check(threaded):
+    async with replica_of(None, threaded=threaded, instance=Model()) as replica:
+        worker = await replica.connect()
+        worker.open(1, b'{"a": "\xff"}', kind="llm", extra={"method": "chat", "model": "m"})
+        assert (await worker.response(1)).status == 400
+        worker.open(2, extra={"may_lack_handler": True})
+        response = await worker.response(2)
+        assert (response.status, response.raised) == (404, False)

@@ -125,3 +125,23 @@ async def test_a_websockets_close_can_be_read_again(threaded):
         worker.send(Data(1, messages.encode_close(4000, "bye"), False))
         await worker.response(1)
     assert seen == [{"type": "websocket.disconnect", "code": 4000, "reason": "bye"}] * 2
+
+
+@on_a_loop
+async def test_sends_to_a_closed_websocket_raise_only_if_they_go_on(threaded, monkeypatch):
+    monkeypatch.setattr("gateway.agent.http_call._SEND_GRACE", 0.05)
+    dropped = []
+
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "websocket.accept"})
+        await receive()
+        while True:
+            dropped.append(await send(message(1, 1)))
+
+    async with replica_of(app, threaded=threaded) as replica:
+        worker = await replica.connect()
+        worker.open(1, more=True, kind="websocket")
+        worker.send(Data(1, messages.encode_close(1000), False), Cancel(1, False))
+        assert not (await worker.response(1)).raised
+        assert dropped
