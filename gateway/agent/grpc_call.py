@@ -172,7 +172,8 @@ class GrpcCall(Call):
         elif not inspect.isgenerator(results):
             raise TypeError(f"{self.method_name} must return a generator.")
         elif in_thread:
-            async with aclosing(iterate_in_thread(lambda: results)) as items:
+            generator: Any = results
+            async with aclosing(iterate_in_thread(lambda: generator)) as items:
                 async for result in items:
                     await self.write(self._encode(result), True)
         else:

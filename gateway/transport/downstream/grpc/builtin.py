@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -16,13 +16,17 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gateway.base.request import Request
 from gateway.transport.downstream.grpc.call import make_request
-from gateway.transport.downstream.grpc.methods import Context, Method, set_status
+from gateway.transport.downstream.grpc.methods import set_status
+from gateway.transport.downstream.grpc.open_call import OpenCall
 
 logger = logging.getLogger(__name__)
 
 _HEALTH = "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
 _Status = health_pb2.HealthCheckResponse
+
+
+Serve = Callable[[OpenCall], Awaitable[bytes | None]]
 
 
 class Directory(Protocol):
@@ -38,71 +42,75 @@ class BuiltinServices:
         self._services = {path.rpartition("/")[0].lstrip("/") for path in methods}
         self._reflection = _make_reflection(self._services, files)
 
-    def methods(self, with_reflection: bool) -> dict[str, Method]:
-        methods = {
-            "/ray.serve.RayServeAPIService/Healthz": Method(self._healthz, False),
-            "/ray.serve.RayServeAPIService/ListApplications": Method(self._list_apps, False),
-            f"/{_HEALTH}/Check": Method(self._check, False),
-            f"/{_HEALTH}/Watch": Method(self._watch, True),
+    def methods(self, with_reflection: bool) -> dict[str, tuple[Serve, bool]]:
+        """By path, each with whether the server streams."""
+        methods: dict[str, tuple[Serve, bool]] = {
+            "/ray.serve.RayServeAPIService/Healthz": (self._healthz, False),
+            "/ray.serve.RayServeAPIService/ListApplications": (self._list_apps, False),
+            f"/{_HEALTH}/Check": (self._check, False),
+            f"/{_HEALTH}/Watch": (self._watch, True),
         }
         # The two versions have the same messages.
         for version in ("v1", "v1alpha") if with_reflection else ():
             path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
-            methods[path] = Method(self._reflect, True)
+            methods[path] = (self._reflect, True)
         return methods
 
     # Serve's two responses have the wire form of these well-known types, so no Ray is needed.
 
-    async def _healthz(self, context: Context) -> bytes:
-        await context.read()
-        return _serialize(StringValue(value=self._report_health(context)))
+    async def _healthz(self, call: OpenCall) -> bytes:
+        await call.read()
+        return _serialize(StringValue(value=self._report_health(call)))
 
-    async def _list_apps(self, context: Context) -> bytes:
-        await context.read()
-        self._report_health(context)
-        return _serialize(FieldMask(paths=self._visible_apps(context)))
+    async def _list_apps(self, call: OpenCall) -> bytes:
+        await call.read()
+        self._report_health(call)
+        return _serialize(FieldMask(paths=self._visible_apps(call)))
 
-    async def _check(self, context: Context) -> bytes:
-        request = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
+    async def _check(self, call: OpenCall) -> bytes:
+        request = await anext(_requests(call, health_pb2.HealthCheckRequest), None)
         if request is None:
             return b""
-        status = self._status(request.service, context)
+        status = self._status(request.service, call)
         if status == _Status.SERVICE_UNKNOWN:
-            set_status(context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
+            set_status(call.context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
         return _serialize(_Status(status=status))
 
-    async def _watch(self, context: Context) -> None:
-        request = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
+    async def _watch(self, call: OpenCall) -> None:
+        request = await anext(_requests(call, health_pb2.HealthCheckRequest), None)
         if request is None:
             return
         last = None
         while True:
-            if (status := self._status(request.service, context)) != last:
+            if (status := self._status(request.service, call)) != last:
                 last = status
-                await context.write(_serialize(_Status(status=status)))
+                await call.write(_serialize(_Status(status=status)))
             await asyncio.sleep(_WATCH_SECONDS)
 
-    async def _reflect(self, context: Context) -> None:
-        if not self._visible_apps(context):
+    async def _reflect(self, call: OpenCall) -> None:
+        if not self._visible_apps(call):
             message = "Reflection is for callers that may use an application."
-            set_status(context, grpc.StatusCode.UNAUTHENTICATED, message)
+            set_status(call.context, grpc.StatusCode.UNAUTHENTICATED, message)
             return
-        requests = _requests(context, reflection_pb2.ServerReflectionRequest)
-        async for response in self._reflection.ServerReflectionInfo(requests, context):
-            await context.write(_serialize(response))
+        call.may_be_quiet = True
+        requests = _requests(call, reflection_pb2.ServerReflectionRequest)
+        async for response in self._reflection.ServerReflectionInfo(requests, call.context):
+            await call.write(_serialize(response))
 
-    def _status(self, service: str, context: Context) -> Any:
-        if service and service not in self._services and service not in self._visible_apps(context):
+    def _status(self, service: str, call: OpenCall) -> Any:
+        if service and service not in self._services and service not in self._visible_apps(call):
             return _Status.SERVICE_UNKNOWN
         return _Status.SERVING if self._directory.health()[0] else _Status.NOT_SERVING
 
-    def _report_health(self, context: Context) -> str:
+    def _report_health(self, call: OpenCall) -> str:
         healthy, message = self._directory.health()
-        set_status(context, grpc.StatusCode.OK if healthy else grpc.StatusCode.UNAVAILABLE, message)
+        set_status(
+            call.context, grpc.StatusCode.OK if healthy else grpc.StatusCode.UNAVAILABLE, message
+        )
         return message
 
-    def _visible_apps(self, context: Context) -> list[str]:
-        return list(self._directory.visible_apps(make_request("", context, False)).values())
+    def _visible_apps(self, call: OpenCall) -> list[str]:
+        return list(self._directory.visible_apps(make_request("", call, False)).values())
 
 
 def _make_reflection(services: set[str], files: Sequence[bytes]) -> Any:
@@ -127,12 +135,14 @@ def _make_reflection(services: set[str], files: Sequence[bytes]) -> Any:
     return reflection.aio.ReflectionServicer(listed, pool)
 
 
-async def _requests(context: Context, message_class: Any) -> AsyncIterator[Any]:
-    while (message := await context.read()) is not grpc.aio.EOF:
+async def _requests(call: OpenCall, message_class: Any) -> AsyncIterator[Any]:
+    while (message := await call.read()) is not grpc.aio.EOF:
         try:
             request = message_class.FromString(message)
         except DecodeError:
-            set_status(context, grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse.")
+            set_status(
+                call.context, grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse."
+            )
             return
         yield request
 

@@ -4,60 +4,61 @@ import asyncio
 import logging
 import math
 import re
-from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
-from gateway.base import addresses
 from gateway.base.errors import Failure, Reason
-from gateway.base.request import GRPC, Address, Request
-from gateway.base.stream import Handler
+from gateway.base.request import GRPC, Request
+from gateway.base.stream import ClientStream, Handler
 from gateway.transport.buffers import BufferAccount
-from gateway.transport.downstream.grpc.methods import Context, Metadata
+from gateway.transport.downstream.grpc.connection import client_address
+from gateway.transport.downstream.grpc.methods import Metadata
+from gateway.transport.downstream.grpc.open_call import OpenCall, too_large
 from gateway.transport.downstream.response_queue import ResponseQueue
 from gateway.wire import messages
 
 logger = logging.getLogger(__name__)
 
 _TRAILER_NAME = re.compile(r"[0-9a-z_.-]+")
+_MESSAGE_START = len(messages.encode(messages.BINARY, b""))
 _NO_MESSAGE = Failure(Reason.BAD_REQUEST, "The call carried no readable request message.")
 
 
-def make_request(path: str, context: Context, secure: bool) -> Request:
+def make_request(path: str, call: OpenCall, secure: bool) -> Request:
+    context, peer = call.context, call.peer
     headers = [
         (name.encode(), value if isinstance(value, bytes) else value.encode(errors="replace"))
         for name, value in context.invocation_metadata()
     ]
-    peer = context.peer()
     extra = {"peer": peer}
     if secure:
         extra["auth"] = context.auth_context()
         extra["identities"] = context.peer_identities()
         extra["identity_key"] = context.peer_identity_key()
-    return Request(GRPC, path, b"", b"", headers, "2", "grpc", _address(peer), None, None, extra)
-
-
-@lru_cache(maxsize=1024)
-def _address(peer: str) -> Address | None:
-    try:
-        return addresses.split(unquote(peer.partition(":")[2]))
-    except ValueError:
-        return None
+    client = client_address(peer)
+    request = Request(GRPC, path, b"", b"", headers, "2", "grpc", client, None, None, extra)
+    request.authority = context.authority
+    return request
 
 
 class GrpcDownstream(ResponseQueue):
-    def __init__(self, buffers: BufferAccount, request: Request, context: Context) -> None:
+    def __init__(self, buffers: BufferAccount, request: Request, call: OpenCall) -> None:
         super().__init__(buffers)
         self._request = request
-        self._context = context
+        self._call = call
+        self._context = call.context
         self._decoder = messages.MessageDecoder()
         self._status: messages.Status | None = None
         self._has_message = False
+        call.relay = self
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
-        for kind, payload in self._decoder.feed(data):
+        decoder = self._decoder
+        was_unfinished, whole = decoder.size, decoder.feed(data)
+        if was_unfinished and whole:
+            self.hold_partial(0)  # First, or the message would count twice.
+        for kind, payload in whole:
             if kind == messages.BINARY:
                 self._has_message = True
                 self.put(payload)
@@ -68,53 +69,79 @@ class GrpcDownstream(ResponseQueue):
             elif kind == messages.COMPRESSION and not self._has_message:
                 # The head names the algorithm, and leaves with the first message.
                 self._context.set_compression(grpc.Compression(payload[0]))
+        if decoder.size:
+            self._hold_unfinished(decoder.size)
         super().on_response_body(b"", end_stream)
+        if end_stream and self._reading_resumed is not None:
+            self.resume_reading()
+
+    def on_failure(self, failure: Failure) -> None:
+        super().on_failure(failure)
+        self.resume_reading()
+
+    def shed(self, failure: Failure) -> None:
+        self._decoder = messages.MessageDecoder()
+        super().shed(failure)
+        self._call.cancel(failure)
 
     async def run(
-        self, handler: Handler, client_streams: bool, server_streams: bool
+        self, handler: Handler, client_streams: bool, server_streams: bool, refusal: Failure | None
     ) -> bytes | None:
         """Returns the response, if the method has just one."""
-        context, reading, response = self._context, None, b""
+        call, reading = self._call, None
+        response = None if server_streams else b""
         # Keys and limits are checked before any message is read.
         stream = self.stream = handler(self._request, self)
         try:
+            if self._reading_resumed is not None and not self.ended:
+                await self.wait_until_reading()  # A guard is still deciding.
             if self.ended:
                 pass
+            elif refusal is not None:
+                stream.fail(refusal)
             elif client_streams:
                 stream.start()
-                reading = asyncio.create_task(self._read_all())
-            elif (message := await context.read()) is grpc.aio.EOF:
-                stream.fail(_NO_MESSAGE)
-            else:
-                stream.on_request_body(messages.encode(messages.BINARY, message), end_stream=True)
+                reading = asyncio.create_task(self._read_all(stream))
+            elif _pass_on(await call.read(), stream, end_stream=True):
                 stream.start()
+            else:
+                stream.fail(_NO_MESSAGE)
             while (message := await self.take()) is not None:
                 if server_streams:
-                    await context.write(message)
+                    await call.write(message)
+                    del message  # It is no longer counted, and the next may be long in coming.
                 else:
                     response = message
         finally:
             if reading is not None:
                 reading.cancel()
-            if not self.ended and context.time_remaining() == 0:
+            if not self.ended and self._context.time_remaining() == 0:
                 stream.report_status("DEADLINE_EXCEEDED")
+            call.relay = None
             self.close()
         self._set_status()
-        return None if server_streams else response
+        return call.finish(response)
 
-    async def _read_all(self) -> None:
-        stream, context = self.stream, self._context
-        assert stream is not None
-        while (message := await context.read()) is not grpc.aio.EOF:
-            stream.on_request_body(messages.encode(messages.BINARY, message), end_stream=False)
+    async def _read_all(self, stream: ClientStream) -> None:
+        call = self._call
+        while _pass_on(await call.read(), stream, end_stream=False):
             await self.wait_until_reading()
+            if self.ended:
+                return
         # A cancelled call also reads as an end, just before grpcio cancels its handler. Reading
         # once more lets that news arrive first, so a broken upload does not look complete.
-        await context.read()
+        await call.read()
         stream.on_request_body(b"", end_stream=True)
 
+    def _hold_unfinished(self, size: int) -> None:
+        limit = self._buffers.limits.max_grpc_message
+        if size > limit + _MESSAGE_START:
+            self.shed(too_large(limit))
+        else:
+            self.hold_partial(size)
+
     def _set_status(self) -> None:
-        if self._status is not None:
+        if self._status is not None and self.failure is None:
             code, details, trailers = self._status
         else:
             assert self.failure is not None
@@ -122,6 +149,8 @@ class GrpcDownstream(ResponseQueue):
             trailers = (("request_id", self._request.id),)
             if self.failure.retry_after is not None:
                 trailers += (("retry-after", str(math.ceil(self.failure.retry_after))),)
+        if self.headers:  # Only filters add any.
+            trailers = (*trailers, *((name.decode("latin-1"), v) for name, v in self.headers))
         self._context.set_trailing_metadata(self._sendable(trailers))
         if code != "OK":
             self._context.set_code(grpc.StatusCode[code])
@@ -135,6 +164,14 @@ class GrpcDownstream(ResponseQueue):
             names = [name for name, value in trailers if not _is_legal(name, value)]
             logger.warning("gRPC forbids the trailers %.200r of %s.", names, self._request.info.app)
         return good
+
+
+def _pass_on(message: Any, stream: ClientStream, end_stream: bool) -> bool:
+    """False at the end. A function, so that no waiting coroutine keeps the message alive."""
+    if message is grpc.aio.EOF:
+        return False
+    stream.on_request_body(messages.encode(messages.BINARY, message), end_stream)
+    return True
 
 
 def _is_legal(name: Any, value: Any) -> bool:

@@ -1,6 +1,6 @@
 """What a gRPC method is to the listeners that run it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -9,7 +9,16 @@ Metadata = Sequence[tuple[str, str | bytes]]
 
 
 class Context(Protocol):
-    """The part of `grpc.aio.ServicerContext` that methods may use. Messages are bytes."""
+    """The part of `grpc.aio.ServicerContext` that methods use, and `cancel`. Messages are bytes."""
+
+    authority: str  # empty where grpcio does not tell
+    cancels_writes: bool  # whether `cancel` also drops a message that the client does not take
+
+    def cancel(self, code: grpc.StatusCode, details: str) -> None:
+        """End the call with this status, and cancel the method's task."""
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        """Just one. It runs when the status has left, or the call was cancelled."""
 
     def read(self) -> Awaitable[Any]:
         """The next message, or `grpc.aio.EOF`."""
@@ -65,4 +74,4 @@ class GrpcListener(Protocol):
 
 
 FindMethod = Callable[[str], Method | None]
-Options = Sequence[tuple[str, int]]
+Options = Mapping[str, int]

@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Awaitable
-from pathlib import Path
 from typing import Any
 
 import grpc
 
+from gateway.base import addresses
+from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
 from gateway.base.stream import Handler
-from gateway.config.schema import Tls
 from gateway.control.records import GrpcMethod, GrpcServices
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.grpc.aio import AioListener
-from gateway.transport.downstream.grpc.builtin import BuiltinServices, Directory
+from gateway.transport.downstream.grpc.builtin import BuiltinServices, Directory, Serve
 from gateway.transport.downstream.grpc.call import GrpcDownstream, make_request
+from gateway.transport.downstream.grpc.clients import Clients
 from gateway.transport.downstream.grpc.methods import (
     Context,
     FindMethod,
@@ -23,6 +24,7 @@ from gateway.transport.downstream.grpc.methods import (
     Options,
     set_status,
 )
+from gateway.transport.downstream.grpc.options import server_options
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,9 @@ class GrpcServer:
         self._handler = handler
         self._directory = directory
         self._buffers = buffers
+        self.clients = Clients(buffers)
         self._listener: GrpcListener
+        self._services: tuple[GrpcServices, bool] | None = None
         self._certificates: Any = None
         self._wants_client_certificate = False
         self._methods: dict[str, Method] = {}
@@ -40,36 +44,26 @@ class GrpcServer:
         self.set_services(GrpcServices(error="Route table is not populated yet."), False)
 
     def set_services(self, services: GrpcServices, with_reflection: bool) -> None:
+        if (services, with_reflection) == self._services:
+            return
+        self._services = services, with_reflection
         methods = services.methods
         builtin = BuiltinServices(self._directory, methods, services.files)
         relays = {path: self._relay(path, shape) for path, shape in methods.items()}
-        own = builtin.methods(with_reflection)
+        own = {path: self._builtin(*how) for path, how in builtin.methods(with_reflection).items()}
         # As on Serve's proxy, an application's own health service is called, but not its `Healthz`.
         self._methods = own | relays | {p: own[p] for p in own if p.startswith("/ray.serve.")}
         self._problem = services.error
 
-    def set_certificates(self, tls: Tls) -> None:
+    def set_certificates(self, certificate: Certificate) -> None:
         """New connections use these; open ones carry on."""
-        pair = (Path(tls.key).read_bytes(), Path(tls.cert).read_bytes())
-        authority = Path(tls.client_ca).read_bytes() if tls.client_ca else None
+        pair, authority = (certificate.key, certificate.cert), certificate.client_ca
         self._certificates = grpc.ssl_server_certificate_configuration([pair], authority)
         self._wants_client_certificate = authority is not None
 
     async def start(self, address: str) -> None:
-        limits = self._buffers.limits
-        options = {
-            "grpc.so_reuseport": 1,
-            "grpc.enable_channelz": 0,
-            "grpc.max_receive_message_length": limits.max_grpc_message,
-            "grpc.max_send_message_length": limits.max_grpc_message,
-            "grpc.max_metadata_size": limits.max_header_bytes,
-            "grpc.absolute_max_metadata_size": limits.max_header_bytes,
-            # Clients reconnect now and then, so that new gateways get their share. Calls finish.
-            "grpc.max_connection_age_ms": int(limits.grpc_connection_age * 1000),
-            "grpc.keepalive_permit_without_calls": 1,
-            "grpc.http2.min_ping_interval_without_data_ms": 10_000,
-        }
-        self._listener = _make_listener(self._find, list(options.items()))
+        self.clients.port = addresses.split(address)[1]
+        self._listener = _make_listener(self._find, server_options(self._buffers.limits))
         try:
             self._listener.bind(address, self._credentials())
         except RuntimeError:
@@ -79,6 +73,7 @@ class GrpcServer:
     async def stop(self, timeout: float) -> None:
         """Send GOAWAY, and give open calls `timeout` seconds."""
         await self._listener.stop(timeout)
+        self.clients.close()
 
     def _credentials(self) -> grpc.ServerCredentials | None:
         if self._certificates is None:
@@ -97,13 +92,25 @@ class GrpcServer:
         set_status(context, grpc.StatusCode.UNAVAILABLE, self._problem or "")
         return b""
 
+    def _builtin(self, serve: Serve, server_streams: bool) -> Method:
+        async def run(context: Context) -> bytes | None:
+            call = self.clients.open_builtin(context)
+            return call.finish(await serve(call))
+
+        return Method(run, server_streams)
+
     def _relay(self, path: str, shape: GrpcMethod) -> Method:
         client_streams, server_streams = shape.client_streams, shape.server_streams
+        may_be_quiet = client_streams and server_streams
+        # Raw bytes may be a compressed file, which must arrive as it was sent.
+        inflates = shape.request_class != ("builtins", "bytes")
 
         def relay(context: Context) -> Awaitable[bytes | None]:
-            request = make_request(path, context, self._certificates is not None)
-            call = GrpcDownstream(self._buffers, request, context)
-            return call.run(self._handler, client_streams, server_streams)
+            call, refusal = self.clients.open_relayed(context)
+            call.may_be_quiet, call.inflates = may_be_quiet, inflates
+            request = make_request(path, call, self._certificates is not None)
+            downstream = GrpcDownstream(self._buffers, request, call)
+            return downstream.run(self._handler, client_streams, server_streams, refusal)
 
         return Method(relay, server_streams)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,21 +20,28 @@ _ENCODINGS = {grpc.Compression.Deflate: "deflate", grpc.Compression.Gzip: "gzip"
 
 
 class CoreContext:
+    cancels_writes = True
+
     __slots__ = (
         "_call",
         "_code",
         "_deadline",
         "_details",
         "_head",
+        "_is_closed",
         "_loop",
         "_metadata",
+        "_on_done",
         "_task",
         "_trailers",
+        "authority",
     )
 
     def __init__(self, event: Any, loop: asyncio.AbstractEventLoop) -> None:
         self._call = event.call
-        self._deadline: float = event.call_details.deadline
+        details = event.call_details
+        self.authority: str = details.host.decode(errors="replace")
+        self._deadline: float = details.deadline
         self._metadata: Metadata = event.invocation_metadata
         self._loop = loop
         self._task: asyncio.Task[None] | None = None
@@ -41,9 +49,20 @@ class CoreContext:
         self._code = _OK
         self._details = ""
         self._trailers: Metadata = ()
+        self._is_closed = False
+        self._on_done: Callable[[Any], None] | None = None
 
     def start(self, method: Method | None) -> None:
         self._task = self._loop.create_task(self._run(method))
+
+    def cancel(self, code: grpc.StatusCode, details: str) -> None:
+        if not self._is_closed:
+            self._call.cancel(code.value[0], details)
+            if self._task is not None:
+                self._task.cancel()
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._on_done = callback
 
     def read(self) -> asyncio.Future[Any]:
         message = self._loop.create_future()
@@ -103,8 +122,9 @@ class CoreContext:
             details = f"The gateway failed with {type(error).__name__}."
             self._call.cancel(grpc.StatusCode.INTERNAL.value[0], details)
         finally:
-            # A server cannot finish stopping while a call is referred to.
-            self._call = self._task = None
+            self._task = None
+            if self._is_closed:
+                self._release()
 
     def _finish(self, response: bytes | None) -> None:
         code = self._code
@@ -128,8 +148,17 @@ class CoreContext:
             raise RuntimeError(f"grpcio refused an operation with error {error}")
 
     def _on_close(self, event: Any) -> None:
-        if self._task is not None and event.batch_operations[0].cancelled():
+        self._is_closed = True
+        if self._task is None:
+            self._release()
+        elif event.batch_operations[0].cancelled():
             self._task.cancel()
+
+    def _release(self) -> None:
+        # A server cannot finish stopping while a call is referred to.
+        on_done, self._on_done, self._call = self._on_done, None, None
+        if on_done is not None:
+            on_done(self)
 
 
 def _on_read(future: asyncio.Future[Any], event: Any) -> None:

@@ -24,6 +24,7 @@ _REQUIRED_NAMES = attrgetter(
     "Call.peer",
     "Call.start_server_batch",
     "CallDetails.deadline",
+    "CallDetails.host",
     "CallDetails.method",
     "CompletionQueue.poll",
     "ReceiveCloseOnServerOperation.cancelled",
@@ -52,7 +53,7 @@ class CoreListener:
         self._find = find
         self._loop = asyncio.get_running_loop()
         self._queue = cygrpc.CompletionQueue()
-        self._server = cygrpc.Server(tuple(options), False)
+        self._server = cygrpc.Server(tuple(options.items()), False)
         self._server.register_completion_queue(self._queue)
         self._completions = Completions(self._queue)
         self._offers = 0

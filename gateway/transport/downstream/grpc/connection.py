@@ -1,0 +1,137 @@
+"""What one client's connection is in the middle of.
+
+grpcio hands over whole messages only, and Python cannot set its memory quota. So a message under
+way is measured from outside: the bytes that the kernel has counted, less those of whole messages.
+That is known for a connection and not for a call, so its waiting calls share the result.
+"""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Protocol
+from urllib.parse import unquote
+
+from gateway.base import addresses
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import Address
+from gateway.config.limits import Limits
+from gateway.config.units import KIB, MIB
+from gateway.transport.buffers import BufferAccount
+from gateway.transport.downstream.grpc.sockets import Socket
+from gateway.transport.stalls import SLOW_READER, SLOW_SENDER, StallClock
+
+# Built-in methods need no key, and their requests are names.
+MAX_BUILTIN_MESSAGE = 16 * KIB
+BUILTIN_TOO_LARGE = Failure(
+    Reason.BODY_TOO_LARGE, f"This method takes messages of up to {MAX_BUILTIN_MESSAGE} bytes."
+)
+# Well above that, because other calls' heads and refused messages are counted too.
+_MAX_UNFINISHED_BUILTIN = MIB
+# Frames and TLS records add to each message: about this much, and under a hundredth of its size.
+_FRAMING = 64
+
+
+class WaitingCall(Protocol):
+    is_builtin: bool
+    may_be_quiet: bool
+    received: int  # the bytes of its whole messages
+    sent: int
+
+    def shed(self, failure: Failure) -> None: ...
+
+
+@lru_cache(maxsize=1024)
+def client_address(peer: str) -> Address | None:
+    try:
+        return addresses.split(unquote(peer.partition(":")[2]))
+    except ValueError:
+        return None
+
+
+@dataclass(slots=True)
+class _Wait:
+    """One direction of a call that each look has found waiting for its client."""
+
+    whole: int
+    partial: int = 0
+    progress: int = 0
+    clock: StallClock = field(default_factory=StallClock)
+
+    def has_stalled(self, now: float, whole: int, gain: int, size: int, limits: Limits) -> bool:
+        """`gain` may be other calls' bytes, so it counts only up to the message's `size`."""
+        if whole != self.whole:
+            self.progress += max(whole - self.whole - self.partial, 0)
+            self.whole, self.partial = whole, 0
+        gain = max(min(gain, size - self.partial), 0)
+        self.partial += gain
+        self.progress += gain
+        return self.clock.has_stalled(now, self.progress, limits)
+
+
+class Connection:
+    """A holder of the requests' bytes that grpcio has not yet handed over."""
+
+    def __init__(self, buffers: BufferAccount) -> None:
+        self.socket: Socket | None = None
+        self.calls = 0
+        self.bytes_received = 0  # as of the last look
+        self.reading: dict[WaitingCall, int] = {}  # with `bytes_received` when each read began
+        self.writing: dict[WaitingCall, int] = {}  # with the message's size
+        self._buffers = buffers
+        self._bytes_acked = 0
+        self._whole_in = self._whole_out = 0  # since the last look
+        self._unfinished = 0
+        self._held = 0
+        self._reads: dict[WaitingCall, _Wait] = {}
+        self._writes: dict[WaitingCall, _Wait] = {}
+
+    def end_read(self, call: WaitingCall, size: int) -> None:
+        del self.reading[call]
+        self._whole_in += size + (size >> 7) + _FRAMING
+        if self._held:
+            # At once, because the message's next holder is about to count it.
+            self._hold(max(self._held - size, 0) if self.reading else 0)
+
+    def end_write(self, call: WaitingCall) -> None:
+        size = self.writing.pop(call, 0)
+        self._whole_out += size + (size >> 7) + _FRAMING
+
+    def look(self, now: float) -> None:
+        """Count what has arrived, and end the calls that are over a limit."""
+        counts = self.socket.byte_counts() if self.socket else None
+        if counts is None:
+            self.socket = None
+        acked, received = counts or (self._bytes_acked, self.bytes_received)
+        gain_in = received - self.bytes_received - self._whole_in
+        gain_out = acked - self._bytes_acked - self._whole_out
+        self._bytes_acked, self.bytes_received = acked, received
+        self._whole_in = self._whole_out = 0
+
+        since_oldest_read = received - next(iter(self.reading.values()), received)
+        self._unfinished = max(min(self._unfinished + gain_in, since_oldest_read), 0)
+        if self._unfinished > _MAX_UNFINISHED_BUILTIN and all(c.is_builtin for c in self.reading):
+            self.shed(BUILTIN_TOO_LARGE)
+        self._hold(self._unfinished)
+        self._end_stalled(now, gain_in, gain_out)
+
+    def shed(self, failure: Failure) -> None:
+        self._unfinished = self._held = 0
+        self._buffers.hold_request(self, 0)
+        for call in list(self.reading):
+            call.shed(failure)
+
+    def _hold(self, size: int) -> None:
+        if size != self._held:
+            self._held = size
+            self._buffers.hold_request(self, size)
+
+    def _end_stalled(self, now: float, gain_in: int, gain_out: int) -> None:
+        limits = self._buffers.limits
+        uploads = (call for call in self.reading if not call.may_be_quiet)
+        self._reads = {call: self._reads.get(call) or _Wait(call.received) for call in uploads}
+        self._writes = {call: self._writes.get(call) or _Wait(call.sent) for call in self.writing}
+        for call, wait in self._reads.items():
+            if wait.has_stalled(now, call.received, gain_in, limits.max_grpc_message, limits):
+                call.shed(SLOW_SENDER)
+        for call, wait in self._writes.items():
+            if wait.has_stalled(now, call.sent, gain_out, self.writing.get(call, 0), limits):
+                call.shed(SLOW_READER)

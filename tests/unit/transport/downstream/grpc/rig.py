@@ -1,0 +1,121 @@
+"""A real gRPC listener, data plane, link and agent on one loop, with no cluster."""
+
+import asyncio
+import contextlib
+import dataclasses
+from types import SimpleNamespace
+
+import grpc
+
+from gateway.agent import bootstrap
+from gateway.control.records import GrpcMethod, GrpcServices, ReplicaRecord
+from gateway.control.snapshot import Snapshot
+from gateway.transport.downstream.grpc import server
+from gateway.transport.downstream.grpc.aio import AioListener
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
+from tests.support.cluster import free_port
+from tests.unit.agent.replica import replica_of
+from tests.unit.plane import Plane
+
+_SHAPES = {"Unary": (0, 0), "ServerStream": (0, 1), "ClientStream": (1, 0), "Bidi": (1, 1)}
+ECHO = GrpcServices(
+    {
+        f"/gatewaytest.Echo/{name}": GrpcMethod(*map(bool, shape), ("tests.apps.echo_pb2", "Note"))
+        for name, shape in _SHAPES.items()
+    }
+)
+
+
+class Echo:
+    async def Unary(self, note):
+        if note.text == "wait":
+            await asyncio.Event().wait()
+        return Note(data=bytes(note.count)) if note.count else note
+
+    async def ServerStream(self, note):
+        for _ in range(note.count):
+            yield Note(data=note.data)
+
+    async def ClientStream(self, notes):
+        return Note(count=sum([1 async for _ in notes]))
+
+    async def Bidi(self, notes):
+        async for note in notes:
+            yield note
+
+
+def _call(request, argument):
+    return getattr(Echo(), request.head.method.rpartition("/")[2])(argument)
+
+
+# In place of Serve's part of a call.
+ENTRY = SimpleNamespace(
+    attach_context=lambda *_: None,
+    input_stream=lambda messages, _: messages,
+    call_unary=_call,
+    call_streaming=_call,
+    compression=lambda _: None,
+    status=lambda _: (None, "", ()),
+    explain=lambda _, error: (grpc.StatusCode.INTERNAL, repr(error)),
+)
+
+
+def serve_echo(replica):
+    """Gives a `tests.unit.agent.replica.Replica` the Echo service."""
+    context = replica.agent.context
+    context.adapter = dataclasses.replace(context.adapter, grpc=ENTRY)
+    context.grpc_methods = {
+        path: bootstrap.GrpcMethod(shape.client_streams, shape.server_streams, shape.request_class)
+        for path, shape in ECHO.methods.items()
+    }
+
+
+@contextlib.asynccontextmanager
+async def listening(plane, listener="core", services=ECHO):
+    """A `GrpcServer` for the plane. Its port is `clients.port`."""
+    grpc_server = server.GrpcServer(plane.handle, plane.directory, plane.buffers)
+    grpc_server.set_services(services, True)
+    make = server._make_listener
+    server._make_listener = AioListener if listener == "aio" else make
+    try:
+        await grpc_server.start(f"127.0.0.1:{free_port()}")
+    finally:
+        server._make_listener = make
+    try:
+        yield grpc_server
+    finally:
+        await grpc_server.stop(0)
+
+
+@contextlib.asynccontextmanager
+async def echo_gateway(listener="core", slots=100, services=ECHO, **limits):
+    plane = Plane({"limits": limits})
+    async with replica_of(None, slots) as replica, listening(plane, listener, services) as ours:
+        serve_echo(replica)
+        record = ReplicaRecord(("app", "Model"), "127.0.0.1", replica.agent.port, slots)
+        plane.change([("replica", replica.name, _encoded(record))])
+        port, clients, buffers = ours.clients.port, ours.clients, plane.buffers
+
+        def is_idle():
+            held = buffers.request_bytes + buffers.response_bytes
+            return not (held or replica.slots.load or clients.relayed or clients.builtin)
+
+        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) as channel:
+            yield SimpleNamespace(
+                port=port,
+                server=ours,
+                clients=clients,
+                buffers=buffers,
+                slots=replica.slots,
+                channel=channel,
+                stub=EchoStub(channel),
+                is_idle=is_idle,
+            )
+    await plane.close()
+
+
+def _encoded(record):
+    changes = Snapshot(replicas={"": record}).changes_since()
+    return next(fields for kind, _, fields in changes if kind == "replica")
