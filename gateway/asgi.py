@@ -13,6 +13,7 @@ from gateway.base import addresses, logs
 from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
 from gateway.cli import settings_from_environment
+from gateway.config.settings import is_service_link
 from gateway.control.child_messages import Started
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.transport.downstream.asgi import AsgiDownstream, Receive, Scope, Send
@@ -46,7 +47,7 @@ class _Gateway:
         settings = self._settings
         try:
             # Only when asked for, because a server's processes cannot all have the default port.
-            if "GATEWAY_ADMIN_PORT" in os.environ:
+            if (port := os.environ.get("GATEWAY_ADMIN_PORT")) and not is_service_link(port):
                 sock = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
                 await self._control_plane.admin.start(sock)
             await self._control_plane.run()

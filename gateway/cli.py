@@ -1,4 +1,4 @@
-"""The command line. Every option is also a `GATEWAY_*` variable."""
+"""The command line. The gateway's own options are also `GATEWAY_*` variables."""
 
 import asyncio
 import json
@@ -12,19 +12,43 @@ from gateway import __version__
 from gateway.admin import status_command
 from gateway.base import addresses, logs
 from gateway.base.errors import UserError
+from gateway.config.deploy_options import deploy_settings
 from gateway.config.load import load
 from gateway.config.schema import Config
-from gateway.config.settings import ClusterSettings, Settings, default_workers
+from gateway.config.settings import (
+    ClusterSettings,
+    DeploySettings,
+    Settings,
+    default_workers,
+    is_service_link,
+)
 from gateway.config.units import seconds
 from gateway.supervisor import main as supervisor
 
 _PORT = click.IntRange(0, 65535)
 
 
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        if value is not None and is_service_link(value):
+            click.echo(
+                f"Ignoring {self.envvar}={value}, which Kubernetes sets for a Service.", err=True
+            )
+            return None
+        return value
+
+
 def _option(flag: str, text: str, **details: Any) -> Callable[[Any], Any]:
     variable = "GATEWAY_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(
-        flag, envvar=variable, help=text, show_default=True, show_envvar=True, **details
+        flag,
+        cls=_Option,
+        envvar=variable,
+        help=text,
+        show_default=True,
+        show_envvar=True,
+        **details,
     )
 
 
@@ -69,14 +93,32 @@ def _cluster_options(command: Any) -> Any:
     return command
 
 
-@click.group()
+def _deploy_options(command: Any) -> Any:
+    """Those of `serve run`. They describe one command's application, so they have no variables."""
+    folder = click.Path(exists=True, file_okay=False)
+    for option in (
+        click.option("--runtime-env-json", help="Ray's runtime environment.", metavar="JSON"),
+        click.option("--runtime-env", help="The same, in a YAML file.", metavar="FILE"),
+        click.option("--working-dir", help="The runtime environment's folder.", metavar="DIR|URI"),
+        click.option("--route-prefix", help="The application's route.", default="/"),
+        click.option("--name", help="The application's name.", default="default"),
+        click.option("--app-dir", "-d", help="Where MODULE is.", type=folder, default="."),
+        click.option("--reload", "-r", help="Deploy again when the code changes.", is_flag=True),
+        click.argument("arguments", metavar="[KEY=VALUE]...", nargs=-1),
+        click.argument("target", metavar="[MODULE:APP | serve.yaml]", required=False),
+    ):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gateway")
 def commands() -> None:
     """A fast, standalone ingress for Ray Serve."""
 
 
 @commands.command()
-@click.argument("deploy", metavar="[MODULE:APP | serve.yaml]", required=False)
+@_deploy_options
 @_cluster_options
 @_option("--bridge", "Use these bridges; needs no Ray.", type=_bridges, metavar="HOST:PORT,...")
 @_option("--host", "Where clients connect.", default="127.0.0.1")
@@ -138,9 +180,20 @@ def check(file: str | None, schema: bool) -> None:
         click.echo(f"{file} is valid.")
 
 
+def _take_deploy_settings(options: dict[str, Any]) -> DeploySettings | None:
+    names = ("arguments", "runtime_env", "runtime_env_json", "working_dir")
+    given = {n: options.pop(n) for n in (*names, "app_dir", "name", "route_prefix", "reload")}
+    target = options.pop("target")
+    deploy = deploy_settings(target or "", **given)
+    if target is None and deploy != DeploySettings(""):
+        raise UserError("These options are for deploying; name the application as MODULE:APP.")
+    return deploy if target else None
+
+
 def _settings(options: dict[str, Any]) -> Settings:
-    names = ("address", "cluster_timeout", "link_ports", "link_handles", "encrypt", "deploy")
-    cluster = ClusterSettings(**{name: options.pop(name) for name in names})
+    deploy = _take_deploy_settings(options)
+    names = ("address", "cluster_timeout", "link_ports", "link_handles", "encrypt")
+    cluster = ClusterSettings(deploy=deploy, **{name: options.pop(name) for name in names})
     bridges = options.pop("bridge") or ()
     if bridges and (cluster.deploy or cluster.address != "auto" or cluster.link_ports):
         raise UserError(

@@ -7,16 +7,20 @@ import os
 import signal
 import socket
 import sys
-from typing import NoReturn
+from pathlib import Path
+from typing import NoReturn, Protocol
 
 import ray
 from ray import serve
 
 from gateway.base import logs
-from gateway.bridge.launch import deploy, join
+from gateway.bridge.launch import join
+from gateway.bridge.launch.failures import any_application_can_run
+from gateway.bridge.launch.import_path import ImportPath
+from gateway.bridge.launch.serve_file import ServeFile
 from gateway.bridge.server import Bridge
-from gateway.config.settings import ClusterSettings
-from gateway.control.child_messages import BridgeBootstrap, Started
+from gateway.config.settings import ClusterSettings, DeploySettings
+from gateway.control.child_messages import BridgeBootstrap, GaveUp, ServeAddresses, Started
 from gateway.control.codec import sender
 from gateway.control.parent import Parent, guard_process_group
 from gateway.ray_compat import driver
@@ -24,36 +28,62 @@ from gateway.ray_compat import driver
 logger = logging.getLogger(__name__)
 
 
+class Target(Protocol):
+    """What `gateway run` deploys."""
+
+    def submit(self) -> ServeAddresses:
+        """Start Serve if need be. Does not wait for an application."""
+
+    def follow(self) -> list[str]:
+        """Blocks until each application runs or has failed, and returns those that failed."""
+
+
 def run(parent: Parent[BridgeBootstrap]) -> None:
     settings = parent.bootstrap.settings
     if join.uses_tls():
         settings = dataclasses.replace(settings, encrypt=True)
-    own_cluster = _join_and_deploy(settings, parent)
-    asyncio.run(_serve(settings, parent, own_cluster))
-
-
-def _join_and_deploy(settings: ClusterSettings, parent: Parent[BridgeBootstrap]) -> bool:
-    """Returns whether this process started the cluster."""
     if settings.deploy is None:
         join.join(settings)
-        return False
-    sys.path.insert(0, os.getcwd())
-    start_application = deploy.prepare(settings.deploy, parent.bootstrap.taken_ports)
-    own_cluster = False
-    if not ray.is_initialized():
-        own_cluster = join.wants_local(settings.address)
-        if own_cluster:
-            # Ray's dashboard agent would otherwise linger for minutes.
-            guard_process_group()
-            join.start_local()
-        else:
-            join.join(settings)
-    start_application()
-    return own_cluster
+        asyncio.run(_serve(settings, parent, Started(), None))
+        return
+    # Loaded first, so that a mistake shows before a cluster is started for it.
+    target = _load(settings.deploy)
+    own_cluster = not ray.is_initialized() and join.wants_local(settings.address)
+    if own_cluster:
+        # Ray's dashboard agent would otherwise linger for minutes.
+        guard_process_group()
+        join.start_local(settings.deploy)
+    elif not ray.is_initialized():
+        join.join(settings)
+    started = Started(own_cluster=own_cluster, addresses=target.submit())
+    asyncio.run(_serve(settings, parent, started, target))
+
+
+def _load(deploy: DeploySettings) -> Target:
+    sys.path.insert(0, os.path.abspath(deploy.app_dir))
+    if not deploy.is_file:
+        return ImportPath(deploy)
+    if deploy != DeploySettings(deploy.target, {}, deploy.runtime_env, deploy.app_dir):
+        logger.warning("A Serve file takes no arguments, --name, --route-prefix or --reload.")
+    return ServeFile(Path(deploy.target))
+
+
+async def _wait_for_total_failure(target: Target | None) -> str:
+    """Returns only if no application can run. Meanwhile each is served as soon as it is ready."""
+    try:
+        failed = await asyncio.to_thread(target.follow) if target else []
+        if failed and not await asyncio.to_thread(any_application_can_run):
+            return f"{', '.join(failed)} failed to deploy; correct the error above."
+    except Exception:
+        logger.exception("Lost track of the deployment; `serve status` shows how it ends.")
+    return await asyncio.Future()
 
 
 async def _serve(
-    settings: ClusterSettings, parent: Parent[BridgeBootstrap], own_cluster: bool
+    settings: ClusterSettings,
+    parent: Parent[BridgeBootstrap],
+    started: Started,
+    target: Target | None,
 ) -> None:
     bridge = Bridge(settings, parent.bootstrap.tokens, driver.own_node())
     raylet_ended = asyncio.create_task(join.wait_for_raylet_to_end(driver.raylet_address()))
@@ -61,15 +91,20 @@ async def _serve(
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     channel = await parent.connect()
     channel.start(lambda _: None, lambda: signal.raise_signal(signal.SIGTERM))
-    sender(channel)(Started(own_cluster=own_cluster))
-    await asyncio.wait([serving, raylet_ended], return_when=asyncio.FIRST_COMPLETED)
+    sender(channel)(started)
+    failure = asyncio.create_task(_wait_for_total_failure(target))
+    await asyncio.wait([serving, raylet_ended, failure], return_when=asyncio.FIRST_COMPLETED)
+    if failure.done():
+        sender(channel)(GaveUp(failure.result(), final=True))
+        channel.flush()
+        _exit(1)
     if raylet_ended.done():
         logger.error("This Ray node has stopped.")
         _exit(1)
     if not serving.cancelled():
         logger.error("The bridge failed.", exc_info=serving.exception())
         _exit(1)
-    if own_cluster:
+    if started.own_cluster:
         serve.shutdown()  # so that the application's own clean-up runs
     ray.shutdown()
     _exit(0)

@@ -4,9 +4,27 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 TOKEN_VARIABLES = ("GATEWAY_TOKEN", "GATEWAY_TOKEN_ALT")
 _MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class DeploySettings:
+    """What `gateway run` deploys. The names are those of `serve run`."""
+
+    target: str  # an import path, or a Serve configuration file
+    arguments: dict[str, str] = field(default_factory=dict)  # for a builder
+    runtime_env: dict[str, Any] = field(default_factory=dict)
+    app_dir: str = "."
+    name: str = "default"
+    route_prefix: str = "/"
+    reload: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        return self.target.endswith((".yaml", ".yml"))
 
 
 @dataclass(frozen=True)
@@ -18,7 +36,7 @@ class ClusterSettings:
     link_ports: tuple[int, int] | None = None
     link_handles: tuple[str, ...] = ()  # applications, or just "all"
     encrypt: bool = False
-    deploy: str | None = None
+    deploy: DeploySettings | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,11 @@ def tokens_from_environment() -> tuple[str, ...]:
     """The shared secret, and the one that is accepted beside it during a rotation."""
     values = (os.environ.get(name, "").strip() for name in TOKEN_VARIABLES)
     return tuple(value for value in values if value)
+
+
+def is_service_link(value: str) -> bool:
+    """Kubernetes gives every pod such a GATEWAY_PORT if a Service is named gateway."""
+    return value.startswith(("tcp://", "udp://", "sctp://"))
 
 
 def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

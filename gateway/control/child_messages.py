@@ -16,9 +16,9 @@ Labels = tuple[str, ...]
 
 class WorkerBootstrap(Struct):
     settings: Settings
-    listener: int  # the HTTP socket's descriptor
+    listeners: Sequence[int]  # the HTTP sockets' descriptors
     buckets: int  # the descriptor of the rate limits' shared memory
-    grpc_address: str
+    grpc_addresses: Sequence[str]
     tls: bool
 
 
@@ -26,7 +26,6 @@ class BridgeBootstrap(Struct):
     settings: ClusterSettings
     tokens: Sequence[str]
     listener: int
-    taken_ports: Sequence[int]  # the gateway's own, which Serve's proxy must avoid
 
 
 # To a worker
@@ -92,13 +91,22 @@ ToWorker = (
 # From a child
 
 
+class ServeAddresses(Struct, frozen=True):
+    """Where a Serve file wants clients served, if the gateway does that in the proxy's place."""
+
+    http: tuple[str, int] | None = None
+    grpc: tuple[str, int] | None = None
+
+
 class Started(Message, tag="started"):
     engine: str = ""  # a worker's: which one, and why
     own_cluster: bool = False  # a bridge's: it started Ray itself
+    addresses: ServeAddresses = ServeAddresses()  # a bridge's
 
 
 class GaveUp(Message, tag="gave up"):
     message: str  # for the operator
+    final: bool = False  # another try would fail too
 
 
 class Measurements(Struct):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gateway import bridge
 from gateway.base.errors import UserError
 from gateway.config.settings import TOKEN_VARIABLES, ClusterSettings
-from gateway.control.child_messages import BridgeBootstrap, FromChild, Started
+from gateway.control.child_messages import BridgeBootstrap, FromChild, ServeAddresses, Started
 from gateway.supervisor.child import Child
 
 # Enough for a local cluster to stop.
@@ -23,7 +23,6 @@ class BridgeChild(Child):
         sock: socket.socket,
         settings: ClusterSettings,
         tokens: Sequence[str],
-        taken_ports: Sequence[int] = (),
         secret_variables: Sequence[str] = (),
     ) -> None:
         if importlib.util.find_spec("ray") is None:
@@ -37,12 +36,15 @@ class BridgeChild(Child):
         self._sock = sock
         self._settings = settings
         self._tokens = tokens
-        self._taken_ports = taken_ports
+        self.serve_addresses = ServeAddresses()
 
     def bootstrap(self) -> BridgeBootstrap:
-        return BridgeBootstrap(self._settings, self._tokens, self._sock.fileno(), self._taken_ports)
+        return BridgeBootstrap(self._settings, self._tokens, self._sock.fileno())
 
     def on_message(self, message: FromChild) -> None:
-        if isinstance(message, Started) and not message.own_cluster:
+        if not isinstance(message, Started):
+            return
+        self.serve_addresses = message.addresses
+        if not message.own_cluster:
             # A successor waits for the cluster to come back, and must not undo later deploys.
             self._settings = dataclasses.replace(self._settings, deploy=None, cluster_timeout=0)

@@ -39,7 +39,7 @@ class Child:
         self._descriptors = descriptors
         self._environment = {k: v for k, v in os.environ.items() if k not in hidden_variables}
         self._process: asyncio.subprocess.Process | None = None
-        self._gave_up_because: str | None = None
+        self._gave_up: GaveUp | None = None
         self._retiring = False
 
     def bootstrap(self) -> msgspec.Struct:
@@ -62,8 +62,8 @@ class Child:
             if self._retiring:
                 return
             ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            problem = self._gave_up_because or f"The {self.name} {ending}."
-            if not self.started.is_set():
+            problem = self._gave_up.message if self._gave_up else f"The {self.name} {ending}."
+            if not self.started.is_set() or (self._gave_up and self._gave_up.final):
                 raise UserError(problem)
             if time.monotonic() - spawned_at > _STABLE_SECONDS:
                 pause = _FIRST_PAUSE
@@ -88,7 +88,7 @@ class Child:
 
     async def _run_once(self) -> int:
         ours, theirs = socket.socketpair()
-        self._gave_up_because = None
+        self._gave_up = None
         with theirs:
             descriptors = [theirs.fileno(), *self._descriptors]
             parent = Parent(os.getpid(), theirs.fileno(), descriptors, self.bootstrap())
@@ -130,7 +130,7 @@ class Child:
 
     def _on_message(self, message: FromChild) -> None:
         if isinstance(message, GaveUp):
-            self._gave_up_because = message.message
+            self._gave_up = message
             return
         self.on_message(message)
         if isinstance(message, Started):

@@ -52,7 +52,7 @@ class _Worker:
 
 
 class ControlPlane:
-    def __init__(self, settings: Settings, taken_ports: Sequence[int] = ()) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.config = ConfigWatch(settings.config)
         self.servable = asyncio.Event()
@@ -80,7 +80,6 @@ class ControlPlane:
                 sock,
                 dataclasses.replace(settings.cluster, encrypt=encrypt),
                 tokens,
-                taken_ports,
                 [key.secret_env for key in config.keys if key.secret_env],
             )
         self.bridge = BridgeClient(
@@ -106,6 +105,12 @@ class ControlPlane:
                 task.cancel()
             if self._own_bridge is not None:
                 await self._own_bridge.retire(STOP_SECONDS, terminate=True)
+
+    async def serve_addresses(self) -> control.ServeAddresses:
+        """Known only once the bridge has seen whether Serve was running already."""
+        assert self._own_bridge is not None
+        await self._own_bridge.started.wait()
+        return self._own_bridge.serve_addresses
 
     def kill_bridge(self) -> None:
         if self._own_bridge is not None:

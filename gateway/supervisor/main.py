@@ -26,6 +26,7 @@ from gateway.control.child_messages import FromChild, Started, Stop, WorkerBoots
 from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
 from gateway.supervisor.child import Child
 from gateway.supervisor.control_plane import ControlPlane
+from gateway.supervisor.listeners import Listeners
 from gateway.wire.channel import Channel
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class WorkerChild(Child):
         self, number: int, control_plane: ControlPlane, bootstrap: WorkerBootstrap
     ) -> None:
         super().__init__(
-            f"worker {number}", [bootstrap.listener, bootstrap.buckets], TOKEN_VARIABLES
+            f"worker {number}", [*bootstrap.listeners, bootstrap.buckets], TOKEN_VARIABLES
         )
         self._environment.setdefault("GRPC_VERBOSITY", "ERROR")
         # Otherwise glibc returns each large body's pages to the kernel, and faults them in again.
@@ -91,53 +92,73 @@ async def _first_of(*jobs: Awaitable[Any]) -> None:
 
 async def run_gateway(settings: Settings) -> None:
     signals = Signals()
-    http = addresses.listen(settings.host, settings.port, "--port")
+    listeners = Listeners(settings)
     admin = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
-    # Workers bind this one themselves and share it, which would hide that it is in use.
-    with addresses.listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
-        grpc_port = probe.getsockname()[1]
     settings = dataclasses.replace(
-        settings, port=_port(http), grpc_port=grpc_port, admin_port=_port(admin)
+        settings,
+        port=_port(listeners.http[0]),
+        grpc_port=listeners.grpc[0][1],
+        admin_port=_port(admin),
     )
-    control_plane = ControlPlane(settings, (settings.port, grpc_port, settings.admin_port))
+    control_plane = ControlPlane(settings)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, control_plane.config.reload)
+    await control_plane.admin.start(admin)
+    controlling = asyncio.create_task(control_plane.run())
+    try:
+        if settings.cluster.deploy is not None and settings.cluster.deploy.is_file:
+            asking = asyncio.create_task(control_plane.serve_addresses())
+            await _first_of(signals.first, controlling, asking)
+            if not asking.done():
+                return
+            listeners.add(asking.result())
+        await _run_workers(settings, control_plane, listeners, signals, controlling)
+    finally:
+        controlling.cancel()
+        signals.second.add_done_callback(lambda _: control_plane.kill_bridge())
+        await asyncio.gather(controlling, return_exceptions=True)
+        await control_plane.admin.stop()
 
+
+async def _run_workers(
+    settings: Settings,
+    control_plane: ControlPlane,
+    listeners: Listeners,
+    signals: Signals,
+    controlling: asyncio.Task[None],
+) -> None:
+    """Until a signal has drained them, or the control plane has ended."""
     with tempfile.TemporaryFile() as buckets:
         buckets.truncate(BUCKETS_SIZE)
         bootstrap = WorkerBootstrap(
             settings,
-            listener=http.fileno(),
+            listeners=[sock.fileno() for sock in listeners.http],
             buckets=buckets.fileno(),
-            grpc_address=addresses.join(settings.host, grpc_port),
+            grpc_addresses=[addresses.join(*address) for address in listeners.grpc],
             tls=bool(control_plane.config.config.tls),
         )
-        workers = [
-            WorkerChild(number, control_plane, bootstrap) for number in range(settings.workers)
-        ]
+        workers = [WorkerChild(n, control_plane, bootstrap) for n in range(settings.workers)]
         control_plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
-        await control_plane.admin.start(admin)
-        controlling = asyncio.create_task(control_plane.run())
         working = [asyncio.create_task(worker.keep_running()) for worker in workers]
         announcing = asyncio.create_task(_announce(settings, control_plane, workers))
         try:
             await _first_of(signals.first, controlling, *working)
-            draining = asyncio.create_task(_drain(settings, control_plane, workers, http, signals))
+            draining = asyncio.create_task(
+                _drain(settings, control_plane, workers, listeners, signals)
+            )
             await _first_of(draining, signals.second)
             draining.cancel()
         finally:
             await asyncio.gather(*(worker.retire(0) for worker in workers))
-            for task in (announcing, controlling, *working):
+            for task in (announcing, *working):
                 task.cancel()
-            signals.second.add_done_callback(lambda _: control_plane.kill_bridge())
-            await asyncio.gather(controlling, *working, return_exceptions=True)
-            await control_plane.admin.stop()
+            await asyncio.gather(*working, return_exceptions=True)
 
 
 async def _drain(
     settings: Settings,
     control_plane: ControlPlane,
     workers: list[WorkerChild],
-    http: socket.socket,
+    listeners: Listeners,
     signals: Signals,
 ) -> None:
     was_ready = control_plane.servable.is_set()
@@ -146,7 +167,7 @@ async def _drain(
         logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
         await asyncio.sleep(settings.drain_delay)
     logger.info("Stopping; open requests have %g s.", settings.drain_timeout)
-    http.close()
+    listeners.close()
     control_plane.broadcast(Stop())
     await asyncio.gather(*(w.retire(settings.drain_timeout + _EXIT_SECONDS) for w in workers))
 
@@ -160,8 +181,8 @@ async def _announce(
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
     scheme = "https" if control_plane.config.config.tls else "http"
     url = f"{scheme}://{addresses.join(host, settings.port)}"
-    apps = control_plane.bridge.table.apps.values()
-    route = min((app.route for app in apps), default="/-/routes")
+    table = control_plane.bridge.table
+    route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
     click.echo(
         f"HTTP    {url}\n"
         f"gRPC    {addresses.join(host, settings.grpc_port)}\n"

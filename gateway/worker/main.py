@@ -25,16 +25,21 @@ class Worker(DataPlane):
         settings = bootstrap.settings
         super().__init__(settings, Buckets(bootstrap.buckets), codec.sender(channel))
         engine, self._engine_note = engines.create(settings.engine, bootstrap.tls)
-        self._grpc_address = bootstrap.grpc_address
-        self._http = HttpServer(
-            socket.socket(fileno=bootstrap.listener),
-            engine,
-            self.handle,
-            self.buffers,
-            self.recorder.refused,
-            self.recorder.open_requests,
-        )
-        self._grpc = GrpcServer(self.handle, self.directory, self.buffers)
+        self._http = [
+            HttpServer(
+                socket.socket(fileno=descriptor),
+                engine,
+                self.handle,
+                self.buffers,
+                self.recorder.refused,
+                self.recorder.open_requests,
+            )
+            for descriptor in bootstrap.listeners
+        ]
+        self._grpc = {
+            address: GrpcServer(self.handle, self.directory, self.buffers)
+            for address in bootstrap.grpc_addresses
+        }
         self._certificate: Certificate | None = None
         self._may_serve = asyncio.Event()
         self._must_stop = asyncio.Event()
@@ -43,8 +48,10 @@ class Worker(DataPlane):
 
     async def run(self) -> None:
         await self._may_serve.wait()
-        await self._grpc.start(self._grpc_address)
-        self._http.start()
+        for address, grpc in self._grpc.items():
+            await grpc.start(address)
+        for http in self._http:
+            http.start()
         # What exists now lives for good, so the collector need not visit it again.
         gc.collect()
         gc.freeze()
@@ -52,7 +59,10 @@ class Worker(DataPlane):
         self._send(control.Started(engine=self._engine_note))
         await self._must_stop.wait()
         timeout = self._settings.drain_timeout
-        await asyncio.gather(self._http.stop(timeout), self._grpc.stop(timeout))
+        await asyncio.gather(
+            *(http.stop(timeout) for http in self._http),
+            *(grpc.stop(timeout) for grpc in self._grpc.values()),
+        )
         await self.close()
 
     def on_message(self, message: control.ToWorker) -> None:
@@ -64,18 +74,20 @@ class Worker(DataPlane):
             case control.StartServing():
                 self._may_serve.set()
             case control.Drain():
-                self._http.draining = True
+                for http in self._http:
+                    http.draining = True
             case control.Stop():
                 self._must_stop.set()
 
     def connections(self) -> int:
-        return len(self._http.connections)
+        return sum(len(http.connections) for http in self._http)
 
     def settings_changed(self) -> None:
         options = self.table.options
-        self._http.keep_alive = self.config.limits.keep_alive or options.keep_alive
-        if self.table.populated:
-            self._grpc.set_services(options.grpc, options.reflection)
+        for http in self._http:
+            http.keep_alive = self.config.limits.keep_alive or options.keep_alive
+        for grpc in self._grpc.values() if self.table.populated else ():
+            grpc.set_services(options.grpc, options.reflection)
         self._use_certificate()
         super().settings_changed()
 
@@ -83,9 +95,12 @@ class Worker(DataPlane):
         tls, certificate = self.config.tls, self._certificate
         wants_https = bool(tls or (tls is None and self.table.options.tls_files))
         self.refuses_plaintext = wants_https and certificate is None
-        self._http.use_tls(certificate.server_context() if wants_https and certificate else None)
+        context = certificate.server_context() if wants_https and certificate else None
+        for http in self._http:
+            http.use_tls(context)
         if tls and certificate:
-            self._grpc.set_certificates(tls)
+            for grpc in self._grpc.values():
+                grpc.set_certificates(certificate)
 
 
 async def _run(parent: Parent[control.WorkerBootstrap]) -> None:

@@ -15,7 +15,7 @@ import ray
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.bridge.launch import ray_logs
-from gateway.config.settings import ClusterSettings
+from gateway.config.settings import ClusterSettings, DeploySettings
 from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def join(settings: ClusterSettings) -> None:
         if address := find_cluster(wanted):
             try:
                 with ray_logs.deferred_output():
-                    _init(address=address, log_to_driver=settings.deploy is not None)
+                    _init(settings.deploy, address=address)
                 return
             except ConnectionError as error:
                 # A cluster that is still starting fails in the same way, so try again.
@@ -83,11 +83,16 @@ def wants_local(address: str) -> bool:
     return address == "local"
 
 
-def start_local() -> None:
+def start_local(deploy: DeploySettings) -> None:
     logger.info("Starting a Ray cluster on this machine.")
     # A small machine that is starting everything at once needs longer than Serve expects.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
-    _init(address="local", include_dashboard=False, **driver.confine_to_loopback())
+    if deploy.app_dir != ".":
+        # Ray's workers search only the driver's working directory by themselves.
+        paths = [os.path.abspath(deploy.app_dir), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # `serve status` and `serve deploy` talk to the dashboard.
+    _init(deploy, address="local", dashboard_host="127.0.0.1", **driver.confine_to_loopback())
 
 
 def _check_address(address: str) -> None:
@@ -123,14 +128,22 @@ def uses_tls() -> bool:
     return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
 
 
-def _init(**options: Any) -> None:
+def _init(deploy: DeploySettings | None, **options: Any) -> None:
     try:
-        ray.init(namespace="serve", logging_level=logging.ERROR, **options)
+        ray.init(
+            namespace="serve",
+            logging_level=logging.ERROR,
+            log_to_driver=deploy is not None,
+            runtime_env=(deploy and deploy.runtime_env) or None,
+            **options,
+        )
     except Exception as error:
         if explanation := _explain(error):
             raise UserError(explanation) from None
+        if deploy and deploy.runtime_env and isinstance(error, ValueError | TypeError):
+            raise UserError(f"Ray refuses the runtime environment: {error}") from None
         raise
-    if options.get("log_to_driver", True):
+    if deploy is not None:
         ray_logs.show_only_warnings()
 
 

@@ -1,0 +1,72 @@
+"""The addresses at which workers take clients."""
+
+import logging
+import socket
+
+from gateway.base import addresses
+from gateway.base.errors import UserError
+from gateway.base.request import Address
+from gateway.config.settings import Settings
+from gateway.control.child_messages import ServeAddresses
+
+logger = logging.getLogger(__name__)
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+
+
+class Listeners:
+    """Workers inherit the HTTP sockets. They bind the gRPC addresses themselves, and share them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.http = [addresses.listen(settings.host, settings.port, "--port")]
+        self.grpc = [_probe(settings.host, settings.grpc_port, "--grpc-port")]
+
+    def add(self, wanted: ServeAddresses) -> None:
+        """Also listen where a Serve file says. Call this before any worker starts."""
+        for protocol, address, add in (
+            ("HTTP", wanted.http, self._add_http),
+            ("gRPC", wanted.grpc, self._add_grpc),
+        ):
+            try:
+                if address is not None and add(address):
+                    place = addresses.join(*address)
+                    logger.info("Also serving %s at %s, as Serve would.", protocol, place)
+            except UserError as error:
+                logger.warning("Not serving %s where Serve would: %s", protocol, error)
+
+    def close(self) -> None:
+        for sock in self.http:
+            sock.close()
+
+    def _add_http(self, address: Address) -> bool:
+        ours = self.http[0].getsockname()[:2]
+        if _covers(ours, address):
+            return False
+        if not _covers(address, ours):
+            self.http.append(addresses.listen(*address, "http_options"))
+            return True
+        self.http[0].close()
+        try:
+            self.http[0] = addresses.listen(*address, "http_options")
+        except UserError:
+            self.http[0] = addresses.listen(ours[0], ours[1], "--port")
+            raise
+        return True
+
+    def _add_grpc(self, address: Address) -> bool:
+        if _covers(self.grpc[0], address):
+            return False
+        address = _probe(*address, "grpc_options")
+        self.grpc = [address] if _covers(address, self.grpc[0]) else [*self.grpc, address]
+        return True
+
+
+def _probe(host: str, port: int, option: str) -> Address:
+    """Workers share a gRPC port, which would hide that another program has it."""
+    with addresses.listen(host, port, option) as sock:
+        return sock.getsockname()[:2]  # type: ignore[no-any-return]
+
+
+def _covers(wide: Address, narrow: Address) -> bool:
+    host = socket.gethostbyname(narrow[0]) if narrow[0] == "localhost" else narrow[0]
+    return wide[1] == narrow[1] and wide[0] in (host, *_EVERY_INTERFACE)

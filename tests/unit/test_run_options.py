@@ -1,0 +1,64 @@
+"""The options that `gateway run` shares with `serve run`, and variables that Kubernetes sets."""
+
+import pytest
+from click.testing import CliRunner
+
+from gateway import cli
+from gateway.base.errors import UserError
+from gateway.config.settings import DeploySettings
+from tests.support.gateways import Gateway, last_words
+
+
+def deploy(*arguments):
+    return cli._settings(dict(cli.run.make_context("run", list(arguments)).params)).cluster.deploy
+
+
+def test_serve_runs_options(tmp_path):
+    (tmp_path / "env.yaml").write_bytes("\ufeffpip: [a]\r\nworking_dir: old\r\n".encode())
+    options = ["--runtime-env", str(tmp_path / "env.yaml"), "--working-dir", "new", "-r"]
+    environment = {"pip": ["a"], "working_dir": "new"}
+    assert deploy("m:build", "a=1", "b=x=y", *options) == DeploySettings(
+        "m:build", {"a": "1", "b": "x=y"}, environment, reload=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["m:app", "word"], "write KEY=VALUE"),
+        (["m:app", "--runtime-env-json", "{'a': 1}"], "--runtime-env-json does not parse"),
+        (["m:app", "--runtime-env-json", "[]"], "must be a mapping"),
+        (["m:app", "--runtime-env", "nowhere.yaml"], "Cannot read nowhere.yaml"),
+        (["m:app", "--runtime-env", "a", "--runtime-env-json", "{}"], "not both"),
+        (["--reload"], "name the application"),
+    ],
+)
+def test_a_mistake_in_them(arguments, expected):
+    with pytest.raises(UserError, match=expected):
+        deploy(*arguments)
+
+
+def test_h_is_help():
+    assert "--route-prefix" in CliRunner().invoke(cli.commands, ["run", "-h"]).output
+
+
+def test_a_services_address_is_no_port(monkeypatch, capsys):
+    monkeypatch.setenv("GATEWAY_PORT", "tcp://10.0.0.1:80")
+    monkeypatch.setenv("GATEWAY_GRPC_PORT", "9001")
+    settings = cli.settings_from_environment()
+    assert (settings.port, settings.grpc_port) == (8000, 9001)
+    assert capsys.readouterr().err.startswith("Ignoring GATEWAY_PORT=tcp://10.0.0.1:80")
+
+
+def test_an_error_in_a_builder_keeps_its_traceback(tmp_path):
+    (tmp_path / "model.py").write_text("def build(args):\n    raise ValueError(args['why'])\n")
+    with Gateway(tmp_path, "model:build", "why=no", "--address", "local", cwd=tmp_path) as gateway:
+        assert gateway.wait(120) == 1
+    assert "raise ValueError(args['why'])\nValueError: no\n" in gateway.log
+    assert gateway.log.endswith("The builder model:build failed; correct the error above.\n")
+
+
+def test_a_variable_that_is_no_application(tmp_path):
+    (tmp_path / "model.py").write_text("app = 5")
+    sentence = last_words(Gateway(tmp_path, "model:app", "--address", "local", cwd=tmp_path))
+    assert "name a Serve application as MODULE:VARIABLE" in sentence
