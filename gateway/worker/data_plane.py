@@ -106,7 +106,8 @@ class DataPlane:
             if kind == OPTIONS and record is not None:
                 self.links.require_tls = update.encrypt or record.encrypt
                 # Only a bridge of our own is known to share our node.
-                node, zone = (record.node, record.zone) if update.own_bridge else (None, None)
+                node = record.node if update.own_bridge and record.prefer_node else None
+                zone = record.zone if update.own_bridge and record.prefer_zone else None
                 table.context.locality = Locality(node, self._settings.zone or zone)
             elif kind == DEPLOYMENT and record is not None:
                 table.pool(*key).set_balance(self.config.app(key[0]).balance)

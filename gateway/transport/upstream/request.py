@@ -221,25 +221,25 @@ class UpstreamRequest:
 
     def on_reply(self, reply: Reply) -> None:
         _, head, data, finish, end = reply
-        downstream, end_stream = self._downstream, finish is not None
+        downstream, replica = self._downstream, self._replica
+        if downstream is None or replica is None:
+            return
         if head is not None:
             self._status = head[0]
-        if downstream is not None and (end_stream or end is not None):
-            self._record_result(handler_raised=end is not None and end[1])
-        if finish is not None and downstream is not None:
+        if finish is not None or end is not None:
+            handler_raised = end is not None and end[1]
+            self._pool.outliers.record(replica, handler_raised or self._status >= 500)
+        if finish is not None:
             info = self.request.info
-            info.replica_seconds, info.log_fields, *_ = finish
+            info.replica_seconds, info.log_fields = finish[:2]
             self._detach()
         elif self._state is SENT:
             self._accept()
-        if downstream is None:
-            return
         try:
             if head is not None:
-                status, headers, *_ = head
-                downstream.on_response_head(status, headers, data, end_stream)
-            elif data or end_stream:
-                downstream.on_response_body(data, end_stream)
+                downstream.on_response_head(self._status, head[1], data, finish is not None)
+            elif data or finish is not None:
+                downstream.on_response_body(data, finish is not None)
         except Exception:
             # Caught here, or it would end every stream on the link.
             logger.exception("Could not relay a response of %s.", self._pool.app)
@@ -284,10 +284,6 @@ class UpstreamRequest:
             and not self._replayed
             and self._upstreams.may_replay()
         )
-
-    def _record_result(self, handler_raised: bool) -> None:
-        assert self._replica is not None
-        self._pool.outliers.record(self._replica, handler_raised or self._status >= 500)
 
     def _accept(self) -> None:
         self._state = ACCEPTED
