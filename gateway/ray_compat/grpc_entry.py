@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import Any
 
 from grpc import StatusCode
 from ray.serve import grpc_util
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+from .user_methods import methods_class
 
 
 class _NoClientStreams(Exception):
@@ -17,14 +19,7 @@ class _NoClientStreams(Exception):
 class WrapperGrpcEntry:
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        self._call_method: Callable[..., Awaitable[Any]]
-        if hasattr(wrapper, "get_user_method_info"):
-            self._method_info = wrapper.get_user_method_info
-            # Calls already run on the user's loop, so skip the decorator that moves them there.
-            self._call_method = wrapper.call_user_method.__wrapped__
-        else:
-            self._method_info = wrapper._get_user_method_info
-            self._call_method = self._call_without_unpacking
+        self._methods = methods_class(wrapper)(wrapper)
 
     def attach_context(self, request: Any, servicer_context: Any) -> None:
         request.grpc_context = grpc_util.RayServegRPCContext(servicer_context)
@@ -37,7 +32,7 @@ class WrapperGrpcEntry:
 
     def call_unary(self, request: Any, argument: Any) -> Awaitable[Any]:
         _, keywords = self._handler(request)
-        return self._call_method(self._wrapper, request, (argument,), keywords)
+        return self._methods.call(request, (argument,), keywords)
 
     def call_streaming(self, request: Any, argument: Any) -> Any:
         handler, keywords = self._handler(request)
@@ -75,19 +70,9 @@ class WrapperGrpcEntry:
         return code or StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
 
     def _handler(self, request: Any) -> tuple[Any, dict[str, Any]]:
-        method = self._method_info(request.call_method)
+        method = self._methods.info(request.call_method)
         keywords = {"grpc_context": request.grpc_context} if method.takes_grpc_context_kwarg else {}
         return method.callable, keywords
-
-    async def _call_without_unpacking(
-        self, wrapper: Any, request: Any, arguments: tuple[Any], keywords: dict[str, Any]
-    ) -> Any:
-        """Up to Ray 2.47, `call_user_method` takes only the arguments of Serve's proxy."""
-        handler = self._method_info(request.call_method).callable
-        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
-            raise TypeError(f"{request.call_method} must return one message, not a generator.")
-        result, _ = await wrapper._call_func_or_gen(handler, args=arguments, kwargs=keywords)
-        return result
 
 
 def _is_sync(handler: Any) -> bool:
