@@ -31,5 +31,6 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
             "and checks no key; firewall it, or set proxy_location: Disabled."
         )
     if error := options.grpc.error:
-        found.append(f"gRPC is unavailable, because {error}.")
+        subject = "Part of gRPC" if options.grpc.methods else "gRPC"
+        found.append(f"{subject} is unavailable, because {error}.")
     return found + problems(config, table)
