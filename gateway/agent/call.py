@@ -1,7 +1,7 @@
 """One request inside the replica: its task, and its bytes in both directions.
 
 A call belongs to the user's loop until its state is `ENDED`, and to the system loop from then on.
-Before that, the system loop only constructs it, keeps `unacked_bytes` and calls `take_output`.
+Before that, the system loop only constructs it, keeps `unacked_bytes` and calls `take_reply`.
 """
 
 import asyncio
@@ -59,7 +59,7 @@ class AgentContext:
 
     adapter: ReplicaAdapter
     model: Model
-    post: Callable[["Call"], None]  # has the system loop call `take_output`
+    post: Callable[["Call"], None]  # has the system loop call `take_reply`
     flush: Callable[[], None] | None  # does so at once; only if user code shares that loop
     grpc_methods: Mapping[str, GrpcMethod] = field(default_factory=dict)
 
@@ -99,7 +99,7 @@ class Call:
     _finished_at: float | None = None  # when the response's last byte joined the output
     _flushed_at: float = 0.0
     _posted: bool = False
-    # How far `take_output` has come.
+    # How far `take_reply` has come.
     _credited: int = 0
     _head_taken: bool = False
     _finish_taken: bool = False
@@ -238,10 +238,6 @@ class Call:
 
     # For the system loop
 
-    def take_output(self) -> tuple[Any, bytes, tuple[float, Any] | None, bool, int]:
-        head, chunks, data, finish, ended, credit = self.take_reply()
-        return head, b"".join((*chunks, data)), finish, ended, credit
-
     def take_reply(self) -> tuple[Any, Sequence[bytes], bytes, tuple[float, Any] | None, bool, int]:
         """The new head, chunks, data and finish, whether the call has ended, and credit to return.
 
@@ -273,6 +269,8 @@ class Call:
         try:
             if self._client is _CANCELLED:
                 raise asyncio.CancelledError
+            if adapter.find_route is not None:
+                self.head = self.head._replace(route=adapter.find_route(self.kind, self.head))
             self.prepare()
             adapter.contexts.enter(self.internal_id, self.head, self._serve_request)
             if adapter.span is not None:

@@ -152,7 +152,7 @@ class WebSocketCall(HttpCall):
         elif kind != "websocket.send":
             # Serve's 500 for an exception. `serve` closes with the matching code.
             return
-        elif self.client_left or self.finished:
+        elif self.client_left or self.finished or self._disconnect is not None:
             await self._drop()
         elif message.get("bytes") is not None:
             await self.write(messages.encode(messages.BINARY, bytes(message["bytes"])), True)

@@ -53,9 +53,10 @@ class LlmDiscovery:
     ) -> None:
         try:
             found = await controller.find_llm_apps(unread)
-            for name, _ in unread:
+            for name, ingress in unread:
                 if name in found:
-                    self.apps[name] = _record(name, found[name])
+                    spec = (self._specs or {}).get((name, ingress))
+                    self.apps[name] = _record(name, found[name], spec.llm_timeout if spec else None)
                 else:
                     self.apps.pop(name, None)
             self._read.update(unread)
@@ -67,9 +68,10 @@ class LlmDiscovery:
             self._on_change()
 
 
-def _record(name: str, app: LlmApplication) -> LlmApp:
+def _record(name: str, app: LlmApplication, timeout: float | None) -> LlmApp:
     if app.error:
         logger.warning(
             "Cannot read the models of %s, so its own ingress serves it: %s", name, app.error
         )
-    return LlmApp(tuple(DiscoveredModel(**model._asdict()) for model in app.models), app.customised)
+    models = tuple(DiscoveredModel(**model._asdict()) for model in app.models)
+    return LlmApp(models, app.customised, timeout=timeout, reason=app.reason)

@@ -1,10 +1,11 @@
 """Cancels the handle calls that a request has made so far, and none that it makes afterwards."""
 
 import asyncio
-from typing import Any
 
 from ray.serve import context as serve_context
 from ray.serve._private.router import SingletonThreadRouter
+
+from .older.child_calls import running_calls
 
 
 class ChildCalls:
@@ -14,10 +15,9 @@ class ChildCalls:
     finds every call that was made before it, and runs ahead of every later one.
     """
 
-    def __init__(self, _system_loop: object = None) -> None:
+    def __init__(self) -> None:
         self._unassigned = serve_context._get_requests_pending_assignment
-        # Older releases keep no list of these.
-        self._running: Any = getattr(serve_context, "_get_in_flight_requests", lambda _: {})
+        self._running = running_calls()
 
     def cancel(self, internal_id: str) -> None:
         """Call it on the user's loop, just before the request's task is cancelled."""
