@@ -18,6 +18,11 @@ def check_version(ray_version: str) -> None:
         raise UserError(
             f"Ray {ray_version} is too old; upgrade the cluster to Ray {_OLDEST} or later."
         )
+    if version.protobuf_is_too_new():
+        raise UserError(
+            f"Serve in Ray {ray_version} does not work with the installed protobuf; run "
+            "pip install serve-gateway 'protobuf<7'."
+        )
     if release > version.NEWEST:
         logger.warning(
             "Ray %s is newer than this gateway was tested with. Where the agent's own check "

@@ -1,6 +1,9 @@
 """Which releases of Ray this package knows. It loads on any release."""
 
+from pathlib import Path
+
 import ray
+from google.protobuf.descriptor import FieldDescriptor
 
 OLDEST = (2, 44)
 NEWEST = (2, 61)
@@ -13,3 +16,12 @@ def installed() -> str:
 def release_of(version: str) -> tuple[int, int]:
     major, minor = version.split(".")[:2]
     return int(major), int(minor)
+
+
+def protobuf_is_too_new() -> bool:
+    """Older releases of Serve read a field that protobuf 7 removed, and do not declare that."""
+    config = Path(ray.__file__).parent / "serve/_private/config.py"
+    if hasattr(FieldDescriptor, "label") or not config.exists():
+        return False
+    source = config.read_bytes()
+    return b"field.label" in source and b"is_repeated" not in source

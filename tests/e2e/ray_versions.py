@@ -18,9 +18,22 @@ SMOKE = (
     "test_scheduling.py::test_no_kind_of_caller_is_starved_of_the_only_slot",
 )
 
+_CLIENT_STREAMS = (
+    "test_fallback.py::test_grpc[Bidi",
+    "test_fallback.py::test_grpc[ClientStream",
+    "test_grpc.py::test_a_cancelled_upload_never_looks_complete",
+    "test_grpc.py::test_a_message_over_the_limit_is_refused",
+    "test_grpc.py::test_a_slow_handler_stops_the_upload",
+    "test_grpc.py::test_both_directions_flow_at_once",
+    "test_grpc.py::test_calls_end_as_through_serves_proxy[Bidi",
+    "test_grpc.py::test_calls_end_as_through_serves_proxy[ClientStream",
+    "test_grpc.py::test_compression_chosen_in_mid_stream_harms_no_call",
+)
+
 # The first release that has what the test needs.
 NEEDS = {
     "test_fallback.py::test_a_custom_router_still_decides": (2, 47),
+    **dict.fromkeys(_CLIENT_STREAMS, (2, 55)),
 }
 
 

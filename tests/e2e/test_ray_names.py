@@ -16,7 +16,10 @@ from tests.support.ray_source import is_private, words_in_ray
 pytestmark = pytest.mark.smoke
 
 PACKAGE = ROOT / "gateway" / "ray_compat"
-TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("*.py")]
+MODULES = {path.stem: ast.parse(path.read_text()) for path in PACKAGE.glob("*.py")}
+TREES = list(MODULES.values())
+# In this one, `replica` and `target_info` are the controller's own records.
+OTHER_MEANINGS = MODULES["in_controller_states"]
 OLDER_TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("older/*.py")]
 RELEASE = version.release_of(ray.__version__)
 # Outside older/, these are used only after a look has shown that the release is an older one.
@@ -37,10 +40,11 @@ def dotted_names(tree):
     return {name for name in names if re.fullmatch(r"[\w.]+", name)}
 
 
-def attributes_of(*variables):
+def attributes_of(*variables, without=None):
     """What the source reads from anything that has one of these names."""
     pattern = re.compile(rf"(?:^|\.)(?:{'|'.join(variables)})\.(.+)")
-    matches = (pattern.search(name) for tree in TREES for name in dotted_names(tree))
+    trees = [tree for tree in TREES if tree is not without]
+    matches = (pattern.search(name) for tree in trees for name in dotted_names(tree))
     found = {match[1] for match in matches if match}
     assert found
     return found - ONLY_IN_OLDER
@@ -82,7 +86,7 @@ def test_imported_names_exist():
 @recent
 def test_the_replica_has_what_the_agent_uses(cluster):
     names = {
-        *attributes_of("replica", "_replica"),
+        *attributes_of("replica", "_replica", without=OTHER_MEANINGS),
         *(f"_user_callable_wrapper.{name}" for name in attributes_of("wrapper", "_wrapper")),
         *(f"_metrics_manager.{name}" for name in attributes_of("metrics", "_metrics")),
         *(f"_semaphore.{name}" for name in attributes_of("_semaphore")),
@@ -95,6 +99,7 @@ def test_the_replica_has_what_the_agent_uses(cluster):
 @recent
 def test_the_controller_has_what_the_bridge_uses(cluster):
     calls = {name.removesuffix(".remote") for name in attributes_of("controller", "_controller")}
+    calls -= {"_actor", *ONLY_IN_OLDER}  # the first is of our own `Controller`
     calls |= {f"cluster_node_info_cache.{name}" for name in attributes_of("node_cache")}
     http, grpc = attributes_of("http_options"), attributes_of("grpc_options")
 
@@ -117,7 +122,8 @@ def test_what_the_long_poll_sends_has_what_the_bridge_uses():
         ("target_info", common.DeploymentTargetInfo),
         ("replica_info", common.RunningReplicaInfo),
     ):
-        used = {name.partition(".")[0] for name in attributes_of(variable, f"_{variable}")}
+        names = attributes_of(variable, f"_{variable}", without=OTHER_MEANINGS)
+        used = {name.partition(".")[0] for name in names}
         assert used - {*dir(cls), *cls.__dataclass_fields__} == set()
 
 
@@ -158,7 +164,7 @@ def test_names_that_are_read_with_a_default_are_still_in_rays_source():
     calls = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Call)]
     names = [n.args[1] for n in calls if ast.unparse(n.func) in ("getattr", "hasattr")]
     used = {name.value for name in names if isinstance(name, ast.Constant)}
-    used -= {"serves", "origin", "__wrapped__"}  # our own, and Python's
+    used -= {"serves", "origin", "__wrapped__", "__self__"}  # our own, and Python's
     used -= ONLY_IN_OLDER
     assert len(used) > 5
     assert used - words_in_ray() == set()

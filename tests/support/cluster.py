@@ -88,8 +88,8 @@ class Cluster:
     def __exit__(self, *_):
         self.stop()
 
-    def add_node(self, host="127.0.0.1", netns=None, arguments=()):
-        return self._start_node([f"--address={self.address}", *arguments], host, netns)
+    def add_node(self, host="127.0.0.1", netns=None, arguments=(), env=None):
+        return self._start_node([f"--address={self.address}", *arguments], host, netns, env)
 
     def call(self, function, *arguments, timeout=240):
         """Run `function` in a driver of this cluster, and return its result."""
@@ -146,7 +146,7 @@ class Cluster:
             process.stop()
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def _start_node(self, arguments, host, netns, attempts=3):
+    def _start_node(self, arguments, host, netns, env=None, attempts=3):
         command = [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
             *(f"--node-ip-address={host}", "--num-cpus=16", "--object-store-memory=200000000"),
@@ -155,14 +155,14 @@ class Cluster:
         ]
         log = self.home / f"node-{len(self.nodes)}.log"
         log.unlink(missing_ok=True)
-        node = Process(command, log, self.env, netns)
+        node = Process(command, log, self.env | (env or {}), netns)
         try:
             node.wait_for(lambda: "Ray runtime started" in node.log)
         except RuntimeError:
             # On a busy machine, Ray gives up on its own agents after 15 s.
             if attempts == 1:
                 raise
-            return self._start_node(arguments, host, netns, attempts - 1)
+            return self._start_node(arguments, host, netns, env, attempts - 1)
         self.nodes.append(node)
         return node
 
@@ -206,7 +206,8 @@ def _delete(names):
 def _in_actor(name, function, arguments):
     import ray
 
-    return ray.get(ray.get_actor(name, "serve").__ray_call__.remote(function, *arguments))
+    actor = ray.get_actor(name, "serve")  # An older Ray's methods do not keep their actor alive.
+    return ray.get(actor.__ray_call__.remote(function, *arguments))
 
 
 def _demand(controller, app, deployment):

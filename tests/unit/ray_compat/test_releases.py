@@ -7,7 +7,7 @@ import pytest
 
 from gateway.base.errors import UserError
 from gateway.bridge.main import check_version
-from gateway.ray_compat import long_poll
+from gateway.ray_compat import long_poll, version
 from gateway.ray_compat.deploy import ServeConfig
 
 pytestmark = pytest.mark.smoke
@@ -46,3 +46,12 @@ def test_only_a_ray_before_the_oldest_is_refused():
     check_version("2.44.1")
     with pytest.raises(UserError, match=r"Ray 2\.43\.0 is too old"):
         check_version("2.43.0")
+
+
+def test_protobuf_7_is_named_as_the_cause_on_a_ray_that_it_breaks(monkeypatch):
+    monkeypatch.setattr(version, "FieldDescriptor", SimpleNamespace(is_repeated=None))
+    if version.release_of(version.installed()) >= (2, 58):
+        check_version(version.installed())
+    else:
+        with pytest.raises(UserError, match="'protobuf<7'"):
+            check_version(version.installed())
