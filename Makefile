@@ -1,9 +1,10 @@
 # Each target sets up what it needs under .venv*. Only Python and make must be there already.
 PYTHON ?= python3
 BIN := .venv/bin
-OLDER_RAYS := 2.55.1 2.58.2
+OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 # Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
+SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
 
 .PHONY: run test test-slow test-ray-versions test-oldest-ray lint protos constraints
 
@@ -18,11 +19,11 @@ test-slow: .venv/has-dev
 
 test-ray-versions: $(OLDER_RAYS:%=.venv-ray-%/has-dev) .venv/has-dev
 	@status=0; for environment in $(^D); do \
-		echo "In $$environment"; $$environment/bin/pytest tests/e2e || status=1; \
+		echo "In $$environment"; $$environment/bin/pytest $(SMOKE) || status=1; \
 	done; exit $$status
 
 test-oldest-ray: .venv-ray-$(firstword $(OLDER_RAYS))/has-dev
-	$(<D)/bin/pytest -m smoke
+	$(<D)/bin/pytest $(SMOKE)
 
 -include tests/llm/llm.mk
 
@@ -58,7 +59,7 @@ INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)
 # Older Rays fail with the newest FastAPI, protobuf and grpcio, so those are held back here.
 .venv-ray-%/has-dev: pyproject.toml constraints.txt Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	grep -v -E '^(fastapi|starlette|proto|grpcio|google)' constraints.txt > $(@D)/constraints.txt
+	grep -v -E '^(fastapi|starlette|proto|grpcio|google|click)' constraints.txt > $(@D)/constraints.txt
 	$(INSTALL) --constraint $(@D)/constraints.txt --editable '.[dev]' \
-		ray==$* $(if $(filter 2.55.%,$*),'fastapi<0.130') 'protobuf<7' 'grpcio<1.77'
+		ray==$* $(if $(filter 2.58.%,$*),,'fastapi<0.130') 'protobuf<7' 'grpcio<1.77'
 	touch $@
