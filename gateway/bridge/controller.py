@@ -252,4 +252,8 @@ async def _load_services(controller: Controller, import_paths: Sequence[str]) ->
         logger.error("Cannot load the cluster's grpc_servicer_functions: %s", error)
         return GrpcServices(error=f"grpc_servicer_functions cannot be loaded: {error}")
     methods = {path: GrpcMethod(**method._asdict()) for path, method in servicers.methods.items()}
-    return GrpcServices(methods, servicers.files)
+    problem = None
+    if servicers.problems:
+        problem = f"grpc_servicer_functions cannot be loaded: {'; '.join(servicers.problems)}"
+        logger.error("Some gRPC methods are unavailable, because %s", problem)
+    return GrpcServices(methods, servicers.files, problem)
