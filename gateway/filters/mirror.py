@@ -14,7 +14,7 @@ from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.routing.queue import LOW
-from gateway.transport.buffers import BufferAccount
+from gateway.transport.buffers import SHED, BufferAccount
 from gateway.transport.upstream.request import Upstreams
 from gateway.wire import messages
 
@@ -22,6 +22,9 @@ from gateway.wire import messages
 MAX_COPIES = 128
 MAX_BYTES = 32 * MIB
 COPY_TIMEOUT = 60.0
+_LIMITS = Limits(
+    max_queued_bytes=MAX_BYTES, max_grpc_message=MAX_BYTES, total_response_buffer=MAX_BYTES
+)
 
 
 class Mirrors:
@@ -30,10 +33,9 @@ class Mirrors:
     def __init__(self, router: Router, upstreams: Upstreams) -> None:
         self.router = router
         # An account of their own, or waiting copies would use up the room for clients' requests.
-        buffers = BufferAccount(Limits(max_queued_bytes=MAX_BYTES))
-        self.upstreams = Upstreams(upstreams.links, buffers, upstreams.recorder)
+        self.buffers = BufferAccount(_LIMITS)
+        self.upstreams = Upstreams(upstreams.links, self.buffers, upstreams.recorder)
         self.open: set[Copy] = set()
-        self.buffered_bytes = 0
 
     def count_dropped(self, app: str) -> None:
         self.upstreams.recorder.count("mirrors_dropped", (app,))
@@ -49,7 +51,7 @@ class MirrorFilter(Filter):
         self._mirrors = mirrors
         self._percentages = percentages
         self._planned: list[tuple[RouteConfig, Request]] = []
-        self._early_body: list[bytes] = []
+        self._early_body = bytearray()
         self._body_complete = False
         self._copies: list[Copy] = []
 
@@ -64,14 +66,15 @@ class MirrorFilter(Filter):
     def on_request_body(self, data: bytes, end_stream: bool) -> bytes:
         self._body_complete = end_stream
         if self._planned:
-            self._early_body.append(data)
+            self._early_body += data
+            self._mirrors.buffers.hold_request(self, len(self._early_body))
         for copy in self._copies:
             copy.on_request_body(data, end_stream)
         return data
 
     def on_dispatch(self) -> None:
-        planned, self._planned = self._planned, []
-        body, self._early_body = b"".join(self._early_body), []
+        body = bytes(self._early_body)
+        planned = self._take_planned()
         for target, request in planned:
             if len(self._mirrors.open) >= MAX_COPIES:
                 self._mirrors.count_dropped(target.app.name)
@@ -82,10 +85,22 @@ class MirrorFilter(Filter):
             copy.exchange.start()
 
     def on_end(self) -> None:
+        self._take_planned()
         # The rest of the request will never come, and copies must not hold slots for it.
         if not self._body_complete:
             for copy in self._copies:
                 copy.abandon()
+
+    def shed(self, failure: Failure) -> None:
+        for target, _ in self._take_planned():
+            self._mirrors.count_dropped(target.app.name)
+
+    def _take_planned(self) -> list[tuple[RouteConfig, Request]]:
+        planned, self._planned = self._planned, []
+        if self._early_body:
+            self._early_body = bytearray()
+            self._mirrors.buffers.hold_request(self, 0)
+        return planned
 
 
 class Copy:
@@ -94,8 +109,6 @@ class Copy:
     def __init__(self, mirrors: Mirrors, target: RouteConfig, request: Request) -> None:
         self._mirrors = mirrors
         self._grpc_messages = messages.MessageDecoder() if request.protocol == GRPC else None
-        self._paused = False
-        self._buffered_bytes = 0  # those that flow control does not bound
         mirrors.open.add(self)
         target.take_over(request)
         self.exchange = Exchange(mirrors.router, mirrors.upstreams, request, self)
@@ -103,12 +116,9 @@ class Copy:
 
     def on_request_body(self, data: bytes, end_stream: bool) -> None:
         self.exchange.on_request_body(data, end_stream)
-        if data and (self._paused or end_stream) and not self.exchange.ended:
-            self._buffered_bytes += len(data)
-            self._mirrors.buffered_bytes += len(data)
-            if self._mirrors.buffered_bytes > MAX_BYTES:
-                self._mirrors.count_dropped(self.exchange.request.info.app)
-                self.abandon()
+
+    def shed(self, failure: Failure) -> None:
+        self.exchange.fail(failure)
 
     def abandon(self) -> None:
         self._end()
@@ -126,6 +136,8 @@ class Copy:
                 self.exchange.report_status(messages.decode_status(payload).code)
         if end_stream:
             self._end()
+        elif self._grpc_messages is not None:
+            self._mirrors.buffers.hold_response(self, self._grpc_messages.size)
 
     def on_failure(self, failure: Failure) -> None:
         self._end()
@@ -134,15 +146,16 @@ class Copy:
         return True
 
     def pause_reading(self) -> None:
-        self._paused = True
+        """The body piles up in the upstream, until the mirrors' account sheds it."""
 
     def resume_reading(self) -> None:
-        self._mirrors.buffered_bytes -= self._buffered_bytes
-        self._paused, self._buffered_bytes = False, 0
+        """It was never paused."""
 
     def _end(self) -> None:
-        self.resume_reading()
+        if self in self._mirrors.open and self.exchange.failure in SHED:
+            self._mirrors.count_dropped(self.exchange.request.info.app)
         self._mirrors.open.discard(self)
+        self._mirrors.buffers.hold_response(self, 0)
 
 
 def _copy_of(request: Request) -> Request:

@@ -17,6 +17,9 @@ TOO_MANY_REQUEST_BYTES = Failure(
 TOO_MANY_RESPONSE_BYTES = Failure(
     Reason.OVERLOADED, "Request dropped because unread responses fill the gateway.", 1
 )
+SHED = (TOO_MANY_QUEUED_BYTES, TOO_MANY_REQUEST_BYTES, TOO_MANY_RESPONSE_BYTES)
+# What Python spends on an item beside its bytes. Without it, empty messages would be free.
+ITEM_COST = 48
 # Beside the largest message, there is room for heads and for other requests' pieces in flight.
 _HEADROOM = 8 * MIB
 
@@ -82,7 +85,9 @@ class BufferAccount:
         growth = _update(responses, holder, size)
         self.response_bytes += growth
         # A lone holder stays, so that one message may be larger than the budget.
-        while growth > 0 and self.responses_overflow and len(responses) > 1:
+        while growth > 0 and len(responses) > 1:
+            if self.response_bytes <= self._limits.total_response_buffer:
+                break
             largest = _largest(responses, holder)
             self.response_bytes -= responses.pop(largest)
             largest.shed(TOO_MANY_RESPONSE_BYTES)
@@ -94,10 +99,6 @@ class BufferAccount:
             buffered < self._limits.response_buffer
             and self.response_bytes < self._limits.total_response_buffer // 2
         )
-
-    @property
-    def responses_overflow(self) -> bool:
-        return self.response_bytes > self._limits.total_response_buffer
 
     def _shed_request(self, holder: Holder, failure: Failure) -> None:
         self.hold_request(holder, 0)

@@ -27,7 +27,7 @@ class Status(NamedTuple):
     trailers: Sequence[tuple[str, str | bytes]]
 
 
-def encode(kind: int, payload: bytes) -> bytes:
+def encode(kind: int, payload: bytes | bytearray | memoryview) -> bytes:
     return _START.pack(kind, len(payload)) + payload
 
 

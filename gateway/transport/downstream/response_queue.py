@@ -5,10 +5,7 @@ from collections import deque
 
 from gateway.base.errors import Failure
 from gateway.base.stream import ClientStream, Headers
-from gateway.transport.buffers import BufferAccount
-
-# What Python spends on an item beside its bytes. Without it, empty messages would be free.
-_ITEM_COST = 48
+from gateway.transport.buffers import ITEM_COST, BufferAccount
 
 
 class ResponseQueue:
@@ -67,7 +64,7 @@ class ResponseQueue:
     def put(self, item: bytes) -> None:
         if self.failure is None:
             self._items.append(item)
-            self._size += len(item) + _ITEM_COST
+            self._size += len(item) + ITEM_COST
             self._report_size()
 
     def hold_partial(self, size: int) -> None:
@@ -98,7 +95,7 @@ class ResponseQueue:
                 return None
             await self.arrival()
         item = self._items.popleft()
-        self._sending = len(item) + _ITEM_COST
+        self._sending = len(item) + ITEM_COST
         self._size -= self._sending
         if not self._items and not self.ended and self.stream is not None:
             self.stream.resume_writing()

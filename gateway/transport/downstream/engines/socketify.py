@@ -12,6 +12,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from gateway.transport.sockets import Peer, peer_state
+
 _DECLARATIONS = """
     typedef struct { const char *files[6]; int flags; } us_options;
     void *uv_loop_new(void);
@@ -90,12 +92,13 @@ class SocketifyEngine:
         handle = lib.us_create_poll(self.us_loop, 0, _SOCKET_FIELDS_SIZE + _POINTER_SIZE)
         fields = ffi.cast("char *", handle) + _POINTER_SIZE
         ffi.memmove(fields, bytes(_SOCKET_FIELDS_SIZE), _SOCKET_FIELDS_SIZE)
-        lib.us_poll_init(handle, sock.detach(), _POLL_TYPE_SOCKET)
+        descriptor = sock.detach()
+        lib.us_poll_init(handle, descriptor, _POLL_TYPE_SOCKET)
         lib.us_poll_start(handle, self.us_loop, _READABLE)
         lib.us_internal_socket_context_link_socket(self._context, handle)
         lib.us_socket_timeout(0, handle, 0)
         lib.us_socket_long_timeout(0, handle, 0)
-        transport = self._transports[handle] = _Transport(self, handle, protocol)
+        transport = self._transports[handle] = _Transport(self, handle, descriptor, protocol)
         protocol.connection_made(transport)
         self.turn_soon()
 
@@ -142,6 +145,7 @@ class _Transport(asyncio.Transport):
         "_backlog",
         "_backlog_size",
         "_closing",
+        "_descriptor",
         "_engine",
         "_eof_due",
         "_handle",
@@ -150,9 +154,12 @@ class _Transport(asyncio.Transport):
         "protocol",
     )
 
-    def __init__(self, engine: SocketifyEngine, handle: Any, protocol: asyncio.Protocol) -> None:
+    def __init__(
+        self, engine: SocketifyEngine, handle: Any, descriptor: int, protocol: asyncio.Protocol
+    ) -> None:
         self.protocol = protocol
         self._engine = engine
+        self._descriptor = descriptor
         self._handle = handle  # None once closed: uSockets frees it, and may reuse the address
         self._backlog: deque[memoryview] | None = None
         self._backlog_size = 0
@@ -165,7 +172,7 @@ class _Transport(asyncio.Transport):
         written = 0
         if not self._backlog:
             written = self._engine.lib.us_socket_write(0, self._handle, data, len(data), 0)
-            if written == len(data):
+            if written == len(data) or (not written and self._abort_if_reset()):
                 return
             self._backlog = deque()
         self._backlog.append(memoryview(data)[written:])
@@ -181,6 +188,8 @@ class _Transport(asyncio.Transport):
             piece = self._backlog[0]
             buffer = engine.ffi.from_buffer(piece)
             written = engine.lib.us_socket_write(0, self._handle, buffer, len(piece), 0)
+            if not written and self._abort_if_reset():
+                return
             self._backlog_size -= written
             if written < len(piece):
                 self._backlog[0] = piece[written:]
@@ -239,6 +248,12 @@ class _Transport(asyncio.Transport):
     def forget_socket(self) -> None:
         self._handle, self._closing = None, True
         self._backlog, self._backlog_size = None, 0
+
+    def _abort_if_reset(self) -> bool:
+        """uSockets answers 0 for a full buffer and a broken socket alike."""
+        if peer_state(self._descriptor) is Peer.GONE:
+            self.abort()
+        return self._handle is None
 
     def _watch(self) -> None:
         # Also needed after a short write, which makes uSockets resume reading by itself.

@@ -2,39 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Protocol, cast
+from typing import cast
 
-from gateway.base.errors import PLAIN_TEXT, Failure, Reason
+from gateway.base.errors import Failure, Reason
 from gateway.base.request import WEBSOCKET, Address
-from gateway.base.stream import ClientStream, Handler, Headers
-from gateway.transport.buffers import BufferAccount
+from gateway.base.stream import ClientStream, Headers
+from gateway.transport.downstream.http1.backlog import BULK_SLICE, MOMENT, SLICE, Backlog
 from gateway.transport.downstream.http1.parser import ParsedRequest, RequestParser
-from gateway.transport.downstream.http1.response import ResponseEncoder
+from gateway.transport.downstream.http1.response import ResponseEncoder, refusal
+from gateway.transport.downstream.http1.shared import Shared
 from gateway.transport.downstream.http1.websocket import WebSocket
-from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
+from gateway.transport.downstream.http1.write_buffer import WriteBuffer
+from gateway.transport.sockets import Peer, peer_state
+from gateway.transport.stalls import SLOW_SENDER, StallClock
 
 # A body this small is awaited before the request takes a slot, and travels in the first frame.
 _SMALL_BODY = 64 * 1024
 # Closing with input unread resets the connection, and the client might lose our answer.
 _LINGER_SECONDS = 5.0
+# An ordinary head is part of a connection's fixed cost, and skips the account.
+_UNCOUNTED = 4 * 1024
 
 _SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
-_SLOW_BODY = Failure(Reason.SLOW_CLIENT, "The request's body arrived too slowly.")
-
-
-class Shared(Protocol):
-    """What connections need from their server."""
-
-    handler: Handler
-    buffers: BufferAccount
-    writes: WriteBatch
-    on_refusal: Callable[[Failure], None]
-    common_lines: bytes
-    keep_alive: float
-    draining: bool
-
-    def forget(self, connection: "HttpConnection") -> None: ...
 
 
 class HttpConnection(asyncio.Protocol):
@@ -46,6 +35,7 @@ class HttpConnection(asyncio.Protocol):
         self._server = server
         self._descriptor = descriptor
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
+        self._backlog = Backlog()
         self._writer: WriteBuffer
         self._connected = False
         self._parsed: ParsedRequest | None = None  # being served, or having its body skipped
@@ -53,13 +43,13 @@ class HttpConnection(asyncio.Protocol):
         self._encoder: ResponseEncoder | None = None
         self._websocket: WebSocket | None = None
         self._started = self._body_fed = False
-        self._body_paused = self._reading_paused = False
+        self._body_paused = self._reading_paused = self._input_ended = False
         self._served_any = False
         self._idle_since = time.monotonic()
         self._head_since: float | None = None
         self._linger_until: float | None = None
-        self._received = 0
-        self._stall: tuple[float, int] | None = None  # since when, and the progress made by then
+        self._received = self._counted = 0
+        self._sending, self._reading = StallClock(), StallClock()  # as the client sees them
 
     # From the engine
 
@@ -74,7 +64,10 @@ class HttpConnection(asyncio.Protocol):
         self._received += len(data)
         if self._linger_until is not None:
             return
-        if self._websocket is not None:
+        if self._backlog.size or SLICE < len(data) > self._parser.body_left:
+            self._backlog.append(data)
+            self._parse_backlog()
+        elif self._websocket is not None:
             self._websocket.data_received(data)
         else:
             self._parser.feed(data)
@@ -98,14 +91,16 @@ class HttpConnection(asyncio.Protocol):
         if not self._connected:
             return
         self._connected = False
-        self._writer.closing = True
-        self._writer.resume()
-        self._parser.close()
-        stream, self._stream = self._stream, None
+        self._writer.connection_lost()
+        self._client_left()
+        self._websocket = None
+
+    def shed(self, failure: Failure) -> None:
         if self._websocket is not None:
-            self._websocket.connection_lost()
-        elif stream is not None:
-            stream.on_client_gone()
+            self._websocket.shed(failure)
+        else:
+            self._give_up(failure)
+        self.close(linger=True)
 
     # From the exchange
 
@@ -113,7 +108,8 @@ class HttpConnection(asyncio.Protocol):
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
         parsed = self._parsed
-        assert parsed is not None
+        if parsed is None:
+            return  # The connection is closing.
         # After a refusal, a body that is still on its way is not worth reading.
         reusable = parsed.complete or (status < 400 and not parsed.expects_continue)
         encoder = ResponseEncoder(
@@ -128,28 +124,48 @@ class HttpConnection(asyncio.Protocol):
             self._finish(encoder.keep_alive)
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
-        assert self._encoder is not None
-        self._writer.write(self._encoder.body(data, end_stream))
-        if end_stream:
-            self._finish(self._encoder.keep_alive)
+        if (encoder := self._encoder) is not None:
+            self._writer.write(encoder.body(data, end_stream))
+            if end_stream:
+                self._finish(encoder.keep_alive)
 
     def on_failure(self, failure: Failure) -> None:
         self._stream = None
         if self._encoder is None or self._encoder.ends_by_closing:
             self._writer.reset()
         else:
-            self._writer.close()
+            self.close(linger=False)
 
     def is_writable(self) -> bool:
         return self._writer.is_writable()
 
     def pause_reading(self) -> None:
-        self._body_paused = True
+        self._body_paused = not self._input_ended
         self._update_reading()
 
     def resume_reading(self) -> None:
         self._body_paused = False
         self._update_reading()
+        if self._stream is not None and self._encoder is None:
+            self._invite_body()
+
+    # From the WebSocket
+
+    def parse_later(self, data: bytes) -> None:
+        self._backlog.prepend(data)
+        self._update_reading()
+
+    def close(self, linger: bool) -> None:
+        if self._linger_until is not None:
+            return
+        self._drop_input()
+        self._parsed = None
+        if not linger or self._writer.transport.is_closing():
+            self._writer.close()
+            return
+        self._linger_until = time.monotonic() + _LINGER_SECONDS
+        self._update_reading()
+        self._writer.write_eof()
 
     # From the server
 
@@ -160,24 +176,27 @@ class HttpConnection(asyncio.Protocol):
         writer, limits = self._writer, self._server.buffers.limits
         if self._linger_until is not None and now > self._linger_until and not writer.closing:
             writer.close()
+        if not writer.closing and (self._reading_paused or writer.transport.is_closing()):
+            self._look_for_client()
+        writer.recount()
         if writer.paused or writer.closing:
-            if self._has_stalled(now, writer.delivered()):
+            if self._reading.has_stalled(now, writer.delivered(), limits):
                 writer.reset()
-        elif self._websocket is not None:
-            self._stall = None
-            self._websocket.check(now)
-        elif self._linger_until is not None:
             return
+        self._reading.stop()
+        if self._linger_until is not None:
+            return
+        if self._websocket is not None:
+            self._websocket.check(now, is_read=not self._reading_paused)
         elif self._parsed is not None:
             if self._parsed.complete or self._reading_paused:
-                self._stall = None
-            elif self._has_stalled(now, 0):
-                self._give_up(_SLOW_BODY)
+                self._sending.stop()
+            elif self._sending.has_stalled(now, self._received, limits):
+                self._give_up(SLOW_SENDER)
         elif self._head_since is not None:
             if now - self._head_since > limits.header_timeout:
                 self._give_up(_SLOW_HEAD)
         else:
-            self._stall = None
             idle_limit = self._server.keep_alive if self._served_any else limits.header_timeout
             if now - self._idle_since > idle_limit:
                 writer.close()
@@ -193,6 +212,72 @@ class HttpConnection(asyncio.Protocol):
         elif self._connected:
             self._writer.reset()
 
+    def _look_for_client(self) -> None:
+        """An engine reports no end while it does not read, nor while it has more to write."""
+        writer, parsed = self._writer, self._parsed
+        peer = Peer.CLOSED if writer.transport.is_closing() else peer_state(self._descriptor)
+        if peer is Peer.PRESENT:
+            return
+        websocket = self._websocket
+        waits = not websocket.accepted if websocket else self._stream and parsed and parsed.complete
+        if peer is Peer.GONE:
+            writer.reset()
+        elif waits or writer.transport.is_closing():
+            writer.close()
+            self._client_left()
+        elif websocket is None:
+            # The rest of the body is in the kernel, and the engine finds the end behind it.
+            self._input_ended = True
+            self.resume_reading()
+
+    def _client_left(self) -> None:
+        self._drop_input()
+        stream, self._stream = self._stream, None
+        if self._websocket is not None:
+            self._websocket.connection_lost()
+        elif stream is not None and self._writer.failure is not None:
+            stream.fail(self._writer.failure)
+        elif stream is not None:
+            stream.on_client_gone()
+
+    def _next_slice(self) -> int:
+        """How much to parse next. Nothing, while what was parsed before is waiting."""
+        parser = self._parser
+        if self._body_paused or self._writer.closing:
+            return 0
+        if self._websocket is not None:
+            return self._websocket.next_slice
+        if len(parser.requests) > (self._parsed is None and not self._writer.paused):
+            return 0
+        return parser.body_left or (BULK_SLICE if parser.in_body else SLICE)
+
+    def _parse_backlog(self) -> None:
+        deadline = time.monotonic() + MOMENT
+        while self._backlog.size and (size := self._next_slice()):
+            if self._websocket is not None:
+                self._websocket.data_received(self._backlog.take(size))
+            else:
+                self._parser.feed(self._backlog.take(size))
+            if time.monotonic() > deadline:
+                break
+        self._advance()
+        self._update_reading()
+        self._count_input()
+
+    def _count_input(self) -> None:
+        size = self._backlog.size + self._parser.size
+        if size <= _UNCOUNTED:
+            size = 0
+        if size != self._counted:
+            self._counted = size
+            self._server.buffers.hold_request(self, size)
+
+    def _drop_input(self) -> None:
+        self._backlog.clear()
+        self._parser.close()
+        if self._counted:
+            self._count_input()
+
     def _advance(self) -> None:
         """Act on what the parser has: start the next request, pass on body, or refuse."""
         parser, parsed = self._parser, self._parsed
@@ -201,7 +286,8 @@ class HttpConnection(asyncio.Protocol):
         # A client that does not read its answers gets no more of them.
         if parsed is None and parser.requests and not self._writer.paused:
             parsed = self._parsed = parser.requests.popleft()
-            self._encoder = self._head_since = self._stall = None
+            self._encoder = self._head_since = None
+            self._sending.stop()
             self._started = self._body_fed = False
             self._served_any = True
             if parsed.request.protocol == WEBSOCKET:
@@ -223,6 +309,8 @@ class HttpConnection(asyncio.Protocol):
             self._head_since = time.monotonic()
         if parser.requests or self._reading_paused:
             self._update_reading()
+        if self._counted or parser.unaccounted or parser.heads_cost > _UNCOUNTED:
+            self._count_input()
 
     def _pass_body(self, parsed: ParsedRequest) -> None:
         body, complete = b"".join(parsed.body), parsed.complete
@@ -237,31 +325,39 @@ class HttpConnection(asyncio.Protocol):
             stream.on_request_body(body, complete)
         if self._started or self._stream is None or (self._parser.failure and not complete):
             return
-        if parsed.expects_continue and not complete:
-            parsed.expects_continue = False
-            self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if parsed.expects_continue:
+            self._invite_body()
         length = parsed.request.length
         if complete or length is None or length > _SMALL_BODY:
             self._started = True
             stream.start()
 
+    def _invite_body(self) -> None:
+        """Not while a filter is deciding, so that a refusal comes before the body is sent."""
+        parsed = self._parsed
+        if parsed and parsed.expects_continue and not (parsed.complete or self._body_paused):
+            parsed.expects_continue = False
+            self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
     def _finish(self, keep_alive: bool) -> None:
-        assert self._parsed is not None
         self._stream = None
+        if self._parsed is None or self._writer.closing:
+            return
         if self._body_paused:
             self.resume_reading()
-        if self._writer.paused and self._server.buffers.responses_overflow:
-            self._writer.reset()
-        elif not keep_alive:
-            self._close(linger=not self._parsed.complete or bool(self._parser.requests))
+        if not keep_alive:
+            unread = self._parser.requests or self._backlog.size
+            self.close(linger=not self._parsed.complete or bool(unread))
         elif self._parsed.complete:
             self._next()
 
     def _next(self) -> None:
+        assert self._parsed is not None
+        parser = self._parser
+        parser.heads_cost -= self._parsed.cost
         self._parsed = None
         self._idle_since = time.monotonic()
-        parser = self._parser
-        if parser.requests or parser.failure or parser.in_head:
+        if parser.requests or parser.failure or parser.in_head or self._counted:
             # On a later turn: a long pipeline must neither recurse nor starve other clients.
             asyncio.get_running_loop().call_soon(self._advance)
 
@@ -274,46 +370,27 @@ class HttpConnection(asyncio.Protocol):
             return
         if self._parsed is None:
             self._server.on_refusal(failure)
-            headers, body = PLAIN_TEXT.response(failure)
-            encoder, common = ResponseEncoder(False, False, False), self._server.common_lines
-            self._writer.write(encoder.start(failure.http_status, headers, common, body, True))
-        self._close(linger=True)
-
-    def _close(self, linger: bool) -> None:
-        if self._linger_until is not None:
-            return
-        if not linger or self._writer.transport.is_closing():
-            self._writer.close()
-            return
-        self._linger_until = time.monotonic() + _LINGER_SECONDS
-        self._update_reading()
-        self._writer.write_eof()
+            self._writer.write(refusal(failure, self._server.common_lines))
+        self.close(linger=True)
 
     def _start_websocket(self, parsed: ParsedRequest) -> None:
         parsed.keep_alive = False
-        self._websocket = WebSocket(self, self._writer, self._server.buffers.limits, self._close)
-        self._websocket.start(
-            parsed.request,
-            self._server.handler,
-            self._server.common_lines,
-            self._parser.upgrade_data or b"",
-        )
+        self._websocket = WebSocket(self, self._writer, self._server.buffers)
+        early, self._parser.upgrade_data = self._parser.upgrade_data or b"", b""
+        server = self._server
+        self._websocket.start(parsed.request, server.handler, server.common_lines, early)
         self._update_reading()
+        self._count_input()
 
     def _update_reading(self) -> None:
-        pause = self._linger_until is None and (self._body_paused or bool(self._parser.requests))
+        behind = self._backlog.size
+        if behind and self._next_slice():
+            self._server.turns.join(self._parse_backlog)
+        waiting = self._body_paused or behind or self._parser.requests
+        pause = self._linger_until is None and bool(waiting)
         if pause != self._reading_paused and not self._writer.transport.is_closing():
             self._reading_paused = pause
             if pause:
                 self._writer.transport.pause_reading()
             else:
                 self._writer.transport.resume_reading()
-
-    def _has_stalled(self, now: float, delivered: int) -> bool:
-        limits = self._server.buffers.limits
-        progress = delivered or self._received
-        expected = limits.min_bytes_per_second * limits.stall_timeout
-        # A fall means that the other direction was being measured.
-        if self._stall is None or not 0 <= progress - self._stall[1] < expected:
-            self._stall = (now, progress)
-        return now - self._stall[0] >= limits.stall_timeout

@@ -1,5 +1,6 @@
 """Turns a connection's bytes into requests, within the limits on a request's head. No I/O."""
 
+import re
 from collections import deque
 from typing import NoReturn
 
@@ -11,15 +12,22 @@ from gateway.config.limits import Limits
 
 MALFORMED = Failure(Reason.BAD_REQUEST, "Invalid HTTP request received.")
 _FIELD_OVERHEAD = len(b": \r\n")
+# What Python spends beside the bytes themselves.
+_FIELD_COST, _REQUEST_COST = 128, 1024
+# These would let a Host change the path or the user of a URL that is built from it.
+_BAD_HOST = re.compile(rb"[\s/?#@\\]")
 
 
 class ParsedRequest:
     """A request, and what has arrived of its body since the body was last taken."""
 
-    __slots__ = ("body", "complete", "expects_continue", "keep_alive", "request")
+    __slots__ = ("body", "complete", "cost", "expects_continue", "keep_alive", "request")
 
-    def __init__(self, request: Request, keep_alive: bool, expects_continue: bool) -> None:
+    def __init__(
+        self, request: Request, keep_alive: bool, expects_continue: bool, cost: int
+    ) -> None:
         self.request = request
+        self.cost = cost  # the memory that its head takes
         self.keep_alive = keep_alive
         self.expects_continue = expects_continue
         self.body: list[bytes] = []
@@ -35,6 +43,9 @@ class RequestParser:
         self.requests: deque[ParsedRequest] = deque()
         self.failure: Failure | None = None  # where the bytes stopped making sense
         self.in_head = False
+        self.heads_cost = 0  # of the requests that the connection has not yet finished with
+        self.unaccounted = 0  # bytes since the last that were handed over
+        self.body_left = 0  # of a declared length
         self.upgrade_data: bytes | None = None  # what followed a WebSocket's handshake
         self._limits = limits
         self._scheme, self._client, self._server = scheme, client, server
@@ -45,8 +56,8 @@ class RequestParser:
         self._head_size = 0
         self._length: int | None = None
         self._expects_continue = False
-        self._unaccounted = 0
-        self._body_left = 0  # of a declared length
+        self._has_host = False
+        self._good_host = b""
 
     def feed(self, data: bytes) -> None:
         if self.failure is not None:
@@ -54,10 +65,10 @@ class RequestParser:
         if self.upgrade_data is not None:
             self.upgrade_data += data
             return
-        if self._body_left:
+        if self.body_left:
             data = self._take_body(data)
         while data:
-            self._unaccounted += len(data)
+            self.unaccounted += len(data)
             try:
                 self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
@@ -70,24 +81,34 @@ class RequestParser:
                 self.failure = MALFORMED
             else:
                 # httptools holds an unfinished field or trailer without telling us.
-                if self._unaccounted > self._limits.max_header_bytes:
+                if self.unaccounted > self._limits.max_header_bytes:
                     self.failure = self._too_large()
             return
+
+    @property
+    def in_body(self) -> bool:
+        return self._parsed is not None
+
+    @property
+    def size(self) -> int:
+        """The memory of heads, whole and partial."""
+        return self.heads_cost + self.unaccounted + _FIELD_COST * len(self._headers)
 
     def close(self) -> None:
         """Breaks the cycle with httptools, so that memory is freed without the collector."""
         self.failure = self.failure or MALFORMED
-        del self._parser
+        self.requests.clear()
+        self._parsed, self._headers, self._target, self._good_host = None, [], b"", b""
+        self.heads_cost = self.unaccounted = 0
+        vars(self).pop("_parser", None)
 
     # Called by httptools
 
     def on_message_begin(self) -> None:
         self.in_head = True
-        self._target = b""
-        self._headers = []
         self._head_size = 0
         self._length = None
-        self._expects_continue = False
+        self._expects_continue = self._has_host = False
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -95,11 +116,16 @@ class RequestParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.in_head:
             return  # A trailer. ASGI has no place for it.
-        name = name.lower()
+        name, value = name.lower(), value.rstrip(b" \t")
         self._headers.append((name, value))
         self._head_size += len(name) + len(value) + _FIELD_OVERHEAD
         if name == b"content-length":
             self._length = int(value)
+        elif name == b"host":
+            # A missing one passes, as load balancers' health checks often leave it out.
+            if self._has_host or (value != self._good_host and _BAD_HOST.search(value)):
+                self._refuse(MALFORMED)
+            self._has_host, self._good_host = True, value[:256]
         elif name == b"expect":
             self._expects_continue = value.lower() == b"100-continue"
         elif name == b"transfer-encoding" and value.strip().lower() != b"chunked":
@@ -135,26 +161,31 @@ class RequestParser:
         if version == "1.0" and request.header(b"transfer-encoding"):
             self._refuse(MALFORMED)
         keep_alive = version == "1.1" and parser.should_keep_alive()
+        # The target is kept raw, split and decoded.
+        cost = self._head_size + 3 * len(self._target)
+        cost += _FIELD_COST * len(self._headers) + _REQUEST_COST
+        self.heads_cost += cost
+        self._headers, self._target = [], b""
         self._parsed = ParsedRequest(
-            request, keep_alive, self._expects_continue and version == "1.1"
+            request, keep_alive, self._expects_continue and version == "1.1", cost
         )
         self.requests.append(self._parsed)
         self.in_head = False
-        self._unaccounted = 0
-        self._body_left = self._length or 0
+        self.unaccounted = 0
+        self.body_left = self._length or 0
 
     def on_body(self, data: bytes) -> None:
         assert self._parsed is not None
         self._parsed.body.append(data)
-        if self._body_left:
-            self._body_left -= len(data)
-        self._unaccounted = 0
+        if self.body_left:
+            self.body_left -= len(data)
+        self.unaccounted = 0
 
     def on_message_complete(self) -> None:
         assert self._parsed is not None
         self._parsed.complete = True
         self._parsed = None
-        self._unaccounted = self._body_left = 0
+        self.unaccounted = self.body_left = 0
 
     def _split_unusual_target(self) -> tuple[bytes, bytes]:
         try:
@@ -165,9 +196,9 @@ class RequestParser:
 
     def _take_body(self, data: bytes) -> bytes:
         """Go round httptools, which would only copy these bytes. Returns what follows the body."""
-        body, rest = data[: self._body_left], data[self._body_left :]
+        body, rest = data[: self.body_left], data[self.body_left :]
         self.on_body(body)
-        if not self._body_left:
+        if not self.body_left:
             self.on_message_complete()
             self._parser = httptools.HttpRequestParser(self)
         return rest
@@ -176,7 +207,7 @@ class RequestParser:
         """Returns what is still to be parsed."""
         request = self.requests[-1].request
         if request.method == "CONNECT":
-            self.requests.pop()
+            self.heads_cost -= self.requests.pop().cost
             self.failure = MALFORMED
         elif (request.header(b"upgrade") or b"").strip().lower() == b"websocket":
             request.protocol, request.scheme = WEBSOCKET, self._scheme.replace("http", "ws")
@@ -184,10 +215,9 @@ class RequestParser:
         else:
             # An upgrade that we decline, such as h2c. httptools has skipped the body, so
             # parse the request again without the offer.
-            self.requests.pop()
-            lines = [
-                f"{request.method} ".encode() + self._target + b" HTTP/" + request.version.encode()
-            ]
+            self.heads_cost -= self.requests.pop().cost
+            target = request.raw_path + (b"?" + request.query if request.query else b"")
+            lines = [b"%s %s HTTP/%s" % (request.method.encode(), target, request.version.encode())]
             lines += [b"%s: %s" % header for header in request.headers if header[0] != b"upgrade"]
             self._parser = httptools.HttpRequestParser(self)
             return b"\r\n".join([*lines, b"", rest])

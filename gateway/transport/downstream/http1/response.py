@@ -3,6 +3,7 @@
 import re
 from http import HTTPStatus
 
+from gateway.base.errors import PLAIN_TEXT, Failure
 from gateway.base.request import Header
 from gateway.base.stream import BadResponse, Headers
 
@@ -25,6 +26,16 @@ def header_line(name: bytes, value: bytes) -> bytes:
     if not _NAME.fullmatch(name) or _BAD_VALUE.search(value):
         raise BadResponse(f"the header {name[:80]!r} has characters that HTTP forbids")
     return b"%s: %s\r\n" % (name, value)
+
+
+def is_event_stream(name: bytes, value: bytes) -> bool:
+    return name == b"content-type" and value.lower().startswith(b"text/event-stream")
+
+
+def unbuffered(headers: Headers) -> Headers:
+    """nginx holds an event stream back until its end, unless the response says otherwise."""
+    has_chosen = any(name.lower() == b"x-accel-buffering" for name, _ in headers)
+    return () if has_chosen else ((b"x-accel-buffering", b"no"),)
 
 
 class ResponseEncoder:
@@ -88,6 +99,9 @@ class ResponseEncoder:
                 elif (lower := name.lower()) in _FRAMING:
                     self._note_framing(lower, value)
                     continue
+                elif is_event_stream(lower, value):
+                    line = header_line(name, value)
+                    line += b"".join(header_line(*extra) for extra in unbuffered(headers))
                 elif len(line := header_line(name, value)) < 256:
                     if len(_lines) >= _MAX_CACHED:
                         _lines.clear()
@@ -102,3 +116,10 @@ class ResponseEncoder:
             self._remaining = length
         elif name == b"connection" and b"close" in value.lower():
             self.keep_alive = False
+
+
+def refusal(failure: Failure, common_lines: bytes) -> bytes:
+    """The whole answer to bytes that never became a request."""
+    headers, body = PLAIN_TEXT.response(failure)
+    encoder = ResponseEncoder(False, False, False)
+    return encoder.start(failure.http_status, headers, common_lines, body, True)

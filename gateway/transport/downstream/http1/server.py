@@ -15,6 +15,7 @@ from gateway.base.stream import Handler
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.downstream.engines import Engine
 from gateway.transport.downstream.engines.uvloop import UvloopEngine
+from gateway.transport.downstream.http1.backlog import Turns
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.write_buffer import WriteBatch
 
@@ -24,6 +25,10 @@ logger = logging.getLogger(__name__)
 _ACCEPTS_PER_TURN = 8
 # A client that is in the middle of reusing a connection gets this long while we stop.
 _IDLE_GRACE = 1.0
+# Each connection costs memory beside what the account counts, so their number needs a bound too.
+_MAX_CONNECTIONS = 20_000
+_TICK_SECONDS = 1.0
+_CHECKS_PER_TURN = 1000
 
 
 def _descriptors_for_clients() -> int:
@@ -48,6 +53,7 @@ class HttpServer:
         self.handler = handler
         self.buffers = buffers
         self.writes = WriteBatch(open_requests)
+        self.turns = Turns()
         self.on_refusal = on_refusal
         self.tls: ssl.SSLContext | None = None
         self.keep_alive = 90.0
@@ -58,7 +64,7 @@ class HttpServer:
         self._engine = engine
         self._tls_engine = UvloopEngine()
         self._loop = asyncio.get_running_loop()
-        self._default_max_connections = _descriptors_for_clients()
+        self._default_max_connections = min(_descriptors_for_clients(), _MAX_CONNECTIONS)
         self._listening = self._accepting = self._said_full = False
         sock.setblocking(False)
 
@@ -97,12 +103,18 @@ class HttpServer:
             self._update_accepting()
 
     def _tick(self) -> None:
-        self._loop.call_later(1, self._tick)
+        if self._listening or self.connections:
+            self._loop.call_later(_TICK_SECONDS, self._tick)
         date = formatdate(usegmt=True).encode()
         self.common_lines = b"date: %s\r\nserver: serve-gateway\r\n" % date
         self._update_accepting()
+        self._check(list(self.connections))
+
+    def _check(self, connections: list[HttpConnection]) -> None:
+        if rest := connections[_CHECKS_PER_TURN:]:
+            self._loop.call_soon(self._check, rest)
         now = time.monotonic()
-        for connection in list(self.connections):
+        for connection in connections[:_CHECKS_PER_TURN]:
             connection.check(now)
 
     def _has_room(self) -> bool:

@@ -3,30 +3,38 @@
 import base64
 import binascii
 import time
-from collections.abc import Callable
+from typing import Protocol
 
-from websockets.exceptions import ProtocolError
-from websockets.frames import CloseCode, Frame, Opcode
-from websockets.protocol import Protocol, Side, State
+from websockets.frames import CloseCode
+from websockets.protocol import Side
 from websockets.utils import accept_key
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Request
-from gateway.base.stream import BadResponse, ClientStream, Downstream, Handler, Headers
-from gateway.config.limits import Limits
+from gateway.base.stream import ClientStream, Downstream, Handler, Headers
 from gateway.telemetry.outcomes import close_label
+from gateway.transport.buffers import BufferAccount
+from gateway.transport.downstream.http1.backlog import BULK_SLICE, SLICE
 from gateway.transport.downstream.http1.response import STATUS_LINES, header_line
 from gateway.transport.downstream.http1.write_buffer import WriteBuffer
+from gateway.transport.stalls import StallClock
+from gateway.transport.websocket_frames import Framer
 from gateway.wire import messages
 
 _PING_SECONDS = 20.0
-_MAX_REASON = 123
 _MAX_EARLY_BYTES = 64 * 1024
 _BAD_HANDSHAKE = Failure(Reason.BAD_REQUEST, "This is not a valid WebSocket version 13 handshake.")
 
 
+class Connection(Downstream, Protocol):
+    def parse_later(self, data: bytes) -> None:
+        """Hand these bytes over again, before any others."""
+
+    def close(self, linger: bool) -> None: ...
+
+
 def _valid_key(request: Request) -> str | None:
-    key = (request.header(b"sec-websocket-key") or b"").strip()
+    key = request.header(b"sec-websocket-key") or b""
     try:
         well_formed = len(base64.b64decode(key, validate=True)) == 16
     except binascii.Error:
@@ -38,21 +46,20 @@ def _valid_key(request: Request) -> str | None:
 class WebSocket:
     """The `Downstream` of one WebSocket request. A refusal goes out as plain HTTP."""
 
-    def __init__(
-        self, http: Downstream, writer: WriteBuffer, limits: Limits, close: Callable[[bool], None]
-    ) -> None:
+    def __init__(self, http: Connection, writer: WriteBuffer, buffers: BufferAccount) -> None:
+        self.accepted = False
         self._http = http
         self._writer = writer
-        self._close = close
-        self._protocol = Protocol(Side.SERVER, max_size=limits.max_websocket_message)
+        self._buffers = buffers
+        self._framer = Framer(Side.SERVER, buffers.limits.max_websocket_message)
         self._decoder = messages.MessageDecoder()
         self._stream: ClientStream | None = None
-        self._accepted = self._client_closed = self._application_is_behind = False
+        self._client_closed = self._application_is_behind = False
         self._early = b""
-        self._message = bytearray()
-        self._message_kind = messages.BINARY
         self._heard_at = time.monotonic()
         self._pinged = False
+        self._stall = StallClock()
+        self._messages_checked = 0
 
     def start(self, request: Request, handler: Handler, common_lines: bytes, early: bytes) -> None:
         self._common_lines, self._early = common_lines, early
@@ -64,19 +71,26 @@ class WebSocket:
 
     # From the connection
 
+    @property
+    def next_slice(self) -> int:
+        return BULK_SLICE if self._framer.size >= SLICE else SLICE
+
     def data_received(self, data: bytes) -> None:
         self._heard_at, self._pinged = time.monotonic(), False
-        if not self._accepted:
+        if not self.accepted:
             self._early += data
             if len(self._early) > _MAX_EARLY_BYTES:
                 self._writer.reset()
+            self._buffers.hold_request(self, len(self._early))
             return
-        self._protocol.receive_data(data)
-        for frame in self._protocol.events_received():
-            if isinstance(frame, Frame) and not self._client_closed:
-                self._on_frame(frame)
-        if self._protocol.parser_exc is not None and (sent := self._protocol.close_sent):
-            self._client_left(sent.code, sent.reason)
+        framer = self._framer
+        whole = framer.receive(data)
+        # First, or a message would count twice while it moves to the upstream.
+        self._buffers.hold_request(self, framer.size)
+        if whole and self._stream is not None and not self._client_closed:
+            self._stream.on_request_body(whole, False)
+        if framer.ending is not None:
+            self._client_left(*framer.ending)
         self._flush()
         if self._writer.paused:
             # Each ping earns a pong, so a client that does not read must not be read either.
@@ -89,62 +103,84 @@ class WebSocket:
             self._stream.resume_writing()
 
     def connection_lost(self) -> None:
-        if self._accepted:
+        self._drop_input()
+        self._drop_output()
+        if self.accepted:
             self._client_left(CloseCode.ABNORMAL_CLOSURE, "")
         elif self._stream is not None:
             self._stream.on_client_gone()
+        self._stream = None
 
-    def check(self, now: float) -> None:
-        if not self._accepted or self._application_is_behind:
+    def check(self, now: float, is_read: bool) -> None:
+        """Quiet between messages is no stall, so long as the client answers pings."""
+        framer = self._framer
+        if framer.messages_received != self._messages_checked or not framer.in_message:
+            self._messages_checked = framer.messages_received
+            self._stall.stop()
+        if not self.accepted or not is_read:
             self._heard_at = now
+            self._stall.stop()
+        elif framer.in_message and self._stall.has_stalled(now, framer.size, self._buffers.limits):
+            self._end(CloseCode.POLICY_VIOLATION, "The message arrived too slowly.")
         elif now - self._heard_at > 2 * _PING_SECONDS:
             self._writer.reset()
         elif now - self._heard_at > _PING_SECONDS and not self._pinged:
             self._pinged = True
-            if self._protocol.state is State.OPEN:
-                self._protocol.send_ping(b"")
-                self._flush()
+            framer.send_ping()
+            self._flush()
 
     def going_away(self) -> None:
-        if self._accepted:
-            self._send_close(CloseCode.GOING_AWAY, "The gateway is stopping.")
-            self._client_left(CloseCode.GOING_AWAY, "")
+        if self.accepted:
+            self._end(CloseCode.GOING_AWAY, "The gateway is stopping.")
         self._writer.close()
+
+    # From the account
+
+    def shed(self, failure: Failure) -> None:
+        if self.accepted:
+            self._end(CloseCode.TRY_AGAIN_LATER, failure.message)
+        elif self._stream is not None:
+            self._drop_input()
+            self._stream.fail(failure)
 
     # From the exchange
 
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
-        if status == 101:
+        if self.accepted:
+            # The exchange failed while the accept was leaving. HTTP has no place here any more.
+            self._send_close(CloseCode.INTERNAL_ERROR, "")
+        elif status == 101:
             self._accept(headers)
             self.on_response_body(data, end_stream)
         else:
+            if self._key is None:
+                headers = [*headers, (b"sec-websocket-version", b"13")]
             self._http.on_response_head(status, headers, data, end_stream)
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
-        if not self._accepted:
+        if not self.accepted:
             self._http.on_response_body(data, end_stream)
             return
-        for kind, payload in self._decoder.feed(data):
-            if self._protocol.state is not State.OPEN:
-                break
-            if kind == messages.TEXT:
-                self._protocol.send_text(payload)
-            elif kind == messages.BINARY:
-                self._protocol.send_binary(payload)
-            else:
+        if not self._framer.is_open or self._writer.closing:
+            return
+        whole = self._decoder.feed(data)
+        self._buffers.hold_response(self, self._decoder.size)
+        for kind, payload in whole:
+            if kind == messages.CLOSE:
                 self._send_close(*messages.decode_close(payload))
+            else:
+                self._framer.send(kind, payload)
         self._flush()
-        if self._early and not end_stream:
-            early, self._early = self._early, b""
-            self.data_received(early)
 
     def on_failure(self, failure: Failure) -> None:
-        if self._accepted:
-            self._send_close(CloseCode.INTERNAL_ERROR, failure.message)
-        else:
+        if not self.accepted:
             self._http.on_failure(failure)
+        elif failure.reason is Reason.OVERLOADED:
+            self._send_close(CloseCode.TRY_AGAIN_LATER, failure.message)
+        else:
+            self._send_close(CloseCode.INTERNAL_ERROR, failure.message)
 
     def is_writable(self) -> bool:
         return self._writer.is_writable()
@@ -162,55 +198,47 @@ class WebSocket:
         lines.append(b"upgrade: websocket\r\nconnection: Upgrade\r\n")
         lines.append(b"sec-websocket-accept: %s\r\n\r\n" % accept_key(str(self._key)).encode())
         self._writer.write(b"".join([STATUS_LINES[101], self._common_lines, *lines]))
-        self._accepted = True
+        self.accepted = True
+        if self._early:
+            early, self._early = self._early, b""
+            self._buffers.hold_request(self, 0)
+            self._http.parse_later(early)
 
-    def _on_frame(self, frame: Frame) -> None:
-        assert self._stream is not None
-        if frame.opcode is Opcode.CLOSE and (close := self._protocol.close_rcvd):
-            self._client_left(close.code, close.reason)
-        if frame.opcode not in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
-            return
-        if frame.opcode is not Opcode.CONT:
-            self._message_kind = messages.TEXT if frame.opcode is Opcode.TEXT else messages.BINARY
-        self._message += frame.data
-        if not frame.fin:
-            return
-        payload, self._message = bytes(self._message), bytearray()
-        if self._message_kind == messages.TEXT and not _is_utf8(payload):
-            self._protocol.fail(CloseCode.INVALID_DATA, "invalid UTF-8")
-            self._client_left(CloseCode.INVALID_DATA, "invalid UTF-8")
-        else:
-            self._stream.on_request_body(messages.encode(self._message_kind, payload), False)
+    def _end(self, code: int, reason: str) -> None:
+        """The gateway's own decision. The client and the handler both hear the code."""
+        self._send_close(code, reason)
+        self._client_left(code, "")
 
     def _client_left(self, code: int, reason: str) -> None:
-        if self._client_closed or self._stream is None:
+        stream = self._stream
+        if self._client_closed or stream is None:
             return
         self._client_closed = True
-        self._stream.report_status(close_label(code))
-        self._stream.on_request_body(messages.encode_close(code, reason), True)
-        self._stream.on_client_gone()
+        stream.report_status(close_label(code))
+        stream.on_request_body(messages.encode_close(code, reason), True)
+        stream.on_client_gone()
 
     def _send_close(self, code: int, reason: str) -> None:
-        if self._protocol.state is not State.OPEN:
+        if not self._framer.is_open:
             return
-        try:
-            self._protocol.send_close(code, reason.encode()[:_MAX_REASON].decode(errors="ignore"))
-        except ProtocolError as error:
-            raise BadResponse(f"the close code {code} is not allowed") from error
+        code = self._framer.send_close(code, reason)
         if self._stream is not None:
-            self._stream.report_status(str(int(code)))
+            self._stream.report_status(str(code))
         self._flush()
 
     def _flush(self) -> None:
-        self._writer.write(b"".join(self._protocol.data_to_send()))
-        if self._protocol.state is not State.OPEN:
+        self._writer.write(self._framer.output())
+        if not self._framer.is_open:
+            self._drop_input()
+            self._drop_output()
             # Linger if the client's own close frame is still to come.
-            self._close(self._protocol.close_rcvd is None)
+            self._http.close(linger=not self._framer.peer_has_closed)
 
+    def _drop_input(self) -> None:
+        self._early = b""
+        self._framer.discard()
+        self._buffers.hold_request(self, 0)
 
-def _is_utf8(payload: bytes) -> bool:
-    try:
-        payload.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+    def _drop_output(self) -> None:
+        self._decoder = messages.MessageDecoder()
+        self._buffers.hold_response(self, 0)

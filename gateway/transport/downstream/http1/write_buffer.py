@@ -1,17 +1,12 @@
 """The writing side of a client's connection: what is buffered, and how it ends."""
 
 import asyncio
-import contextlib
-import fcntl
-import socket
-import struct
-import sys
-import termios
 from collections.abc import Callable
 
+from gateway.base.errors import Failure
+from gateway.transport import sockets
 from gateway.transport.buffers import BufferAccount
 
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _SMALL_WRITE = 16 * 1024
 
 
@@ -45,10 +40,12 @@ class WriteBuffer:
         "_batch",
         "_buffers",
         "_descriptor",
+        "_ended",
         "_held",
         "_written",
         "backlog",
         "closing",
+        "failure",
         "paused",
         "transport",
     )
@@ -63,20 +60,25 @@ class WriteBuffer:
         self.transport = transport
         self.paused = False
         self.closing = False
+        self.failure: Failure | None = None  # why the account had it reset
         self.backlog = 0  # bytes charged to the budget
         self._descriptor = descriptor
         self._buffers = buffers
         self._batch = batch
         self._held = b""  # until the batch ends
         self._written = 0
+        self._ended = False
 
     def write(self, data: bytes) -> None:
-        if not data or self.closing:
+        if not data or self._ended:
             return
         is_first = not self._held
         self._held += data
-        if self.paused or len(self._held) > _SMALL_WRITE:
+        if len(self._held) > _SMALL_WRITE:
             self.flush()
+        elif self.paused:
+            # Gathered here, as an engine spends far more on each piece than a token's few bytes.
+            self.recount()
         elif is_first:
             self._batch.join(self)
 
@@ -86,49 +88,60 @@ class WriteBuffer:
             self._written += len(data)
             self.transport.write(data)
             if self.paused:
-                self._charge(self.transport.get_write_buffer_size())
+                self.recount()
 
     def is_writable(self) -> bool:
         return not self.paused or self._buffers.has_room(self.backlog)
 
     def pause(self) -> None:
         self.paused = True
-        self._charge(self.transport.get_write_buffer_size())
+        self.recount()
 
     def resume(self) -> None:
         self.paused = False
         self._charge(0)
+        if self._held:
+            self._batch.join(self)
+
+    def recount(self) -> None:
+        """An engine tells neither of a small backlog, nor of one that shrinks."""
+        if self.failure is None:
+            self._charge(self.transport.get_write_buffer_size() + len(self._held))
+
+    def shed(self, failure: Failure) -> None:
+        self.failure, self.backlog, self._held = failure, 0, b""
+        self.reset()
+
+    def connection_lost(self) -> None:
+        self.closing = self._ended = True
+        self._held = b""
+        self.resume()
 
     def delivered(self) -> int:
         """Bytes that the client has taken. The kernel's buffer hides a slow reader's progress."""
-        unsent = self.transport.get_write_buffer_size()
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                unsent += struct.unpack(
-                    "i", fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
-                )[0]
+        unsent = self.transport.get_write_buffer_size() + sockets.unsent_bytes(self._descriptor)
         return self._written - unsent
 
     def write_eof(self) -> None:
         self.flush()
+        self._ended = True
         if self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()
 
     def close(self) -> None:
         self.flush()
-        self.closing = True
+        self.closing = self._ended = True
         self.transport.close()
 
     def reset(self) -> None:
         """End at once, in a way that no client can take for the end of a response."""
         self.flush()
-        if not self.transport.is_closing():
-            sock = socket.socket(fileno=self._descriptor)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            sock.detach()
-        self.closing = True
+        if not self.transport.is_closing() or self.transport.get_write_buffer_size():
+            sockets.reset_on_close(self._descriptor)
+        self.closing = self._ended = True
         self.transport.abort()
 
     def _charge(self, backlog: int) -> None:
-        self._buffers.response_bytes += backlog - self.backlog
-        self.backlog = backlog
+        if backlog != self.backlog:
+            self.backlog = backlog
+            self._buffers.hold_response(self, backlog)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.config.limits import Limits
 from gateway.transport.buffers import BufferAccount
+from gateway.transport.downstream.http1.backlog import Turns
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.parser import RequestParser
 from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
@@ -24,6 +25,9 @@ class Wire(asyncio.Transport):
     def write(self, data):
         assert not self.ended
         self.written += data
+
+    def get_write_buffer_size(self):
+        return 0
 
     def is_closing(self):
         return self.closed
@@ -78,6 +82,7 @@ def serve(pieces):
             handler=Echo,
             buffers=BufferAccount(Limits()),
             writes=WriteBatch(lambda: 2),
+            turns=Turns(),
             on_refusal=lambda failure: None,
             common_lines=b"",
             draining=False,

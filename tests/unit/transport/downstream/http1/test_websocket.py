@@ -12,6 +12,7 @@ from websockets.uri import parse_uri
 from gateway.base.errors import REPLICA_LOST
 from gateway.config.limits import Limits
 from gateway.transport.buffers import BufferAccount
+from gateway.transport.downstream.http1.backlog import Turns
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
 from gateway.wire import messages
@@ -30,6 +31,7 @@ class Socket:
             handler=self._handle,
             buffers=BufferAccount(Limits(**limits)),
             writes=WriteBatch(lambda: 1),
+            turns=Turns(),
             common_lines=b"",
             draining=False,
             forget=lambda _: None,

@@ -1,0 +1,47 @@
+"""What only the kernel knows about a socket."""
+
+import contextlib
+import fcntl
+import select
+import socket
+import struct
+import sys
+import termios
+from enum import Enum, auto
+
+# Only Linux tells of a close that waits behind unread bytes.
+_CLOSED: int = getattr(select, "POLLRDHUP", 0)
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Peer(Enum):
+    PRESENT = auto()
+    CLOSED = auto()  # it sends no more, and what it sent can still be read
+    GONE = auto()
+
+
+def peer_state(descriptor: int) -> Peer:
+    """For a socket that is not being read, whose engine therefore learns nothing."""
+    poll = select.poll()
+    poll.register(descriptor, _CLOSED)
+    for _, events in poll.poll(0):
+        return Peer.GONE if events & (select.POLLHUP | select.POLLERR) else Peer.CLOSED
+    return Peer.PRESENT
+
+
+def unsent_bytes(descriptor: int) -> int:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            answer = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+            return int(struct.unpack("i", answer)[0])
+    return 0
+
+
+def reset_on_close(descriptor: int) -> None:
+    # Under TLS, the socket can be closed a turn before its transport says so.
+    with contextlib.suppress(OSError):
+        sock = socket.socket(fileno=descriptor)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        finally:
+            sock.detach()

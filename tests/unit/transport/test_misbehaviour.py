@@ -1,0 +1,97 @@
+"""Each protocol, on each engine and each upstream, meets each misbehaviour.
+
+The client never helps: unless it reset, it keeps its socket open. Slots, bytes and descriptors must
+return to zero all the same, while a bystander is served.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+import psutil
+import pytest
+
+from gateway.transport.downstream import asgi
+from gateway.transport.downstream.http1 import connection, server
+from gateway.transport.upstream.fallback import connections, websocket
+from tests.support import misbehaviour
+from tests.support.authority import Authority
+from tests.unit.agent.replica import until
+from tests.unit.transport.stack import ENGINES, all_is_released, on_uvloop, stack
+
+PATIENT = {"stall_timeout": 600, "header_timeout": 600, "response_buffer": "64KiB"}
+STRICT = PATIENT | {"stall_timeout": 0.2, "header_timeout": 5, "keep_alive": 0.2}
+PROTOCOLS = {"http": misbehaviour.Http, "websocket": misbehaviour.WebSocket}
+# An ASGI server reads heads and frames by itself, and tells of no reset while it is not reading.
+SERVERS_OWN = {
+    "http": ("half_sent_head", "reset_behind", "close_behind"),
+    "websocket": ("half_sent", "half_sent_in_fragments", "flood"),
+}
+
+
+def cases():
+    for protocol, acts in PROTOCOLS.items():
+        for name in misbehaviour.of(acts):
+            for engine in ENGINES:
+                if engine == "asgi" and name.startswith(SERVERS_OWN[protocol]):
+                    continue
+                for via in ("link", "proxy"):
+                    is_quick = (engine, via) in (("socketify", "link"), ("uvloop", "proxy"))
+                    marks = () if is_quick or name == "stall" else pytest.mark.slow
+                    yield pytest.param(protocol, name, engine, via, marks=marks)
+
+
+@pytest.fixture(autouse=True)
+def fast_clocks(monkeypatch):
+    monkeypatch.setattr(server, "_TICK_SECONDS", 0.03)
+    monkeypatch.setattr(asgi, "_TICK_SECONDS", 0.03)
+    monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(websocket, "_CLOSE_SECONDS", 0.05)
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("tls")).issue("server")
+
+
+def ask(target):
+    with target.request("GET", "/echo", "connection: close") as sock:
+        assert misbehaviour.read_head(sock).startswith(b"HTTP/1.1 200")
+
+
+@contextlib.asynccontextmanager
+async def bystander(target):
+    async def keep_asking():
+        while not done.is_set():
+            await asyncio.to_thread(ask, target)
+            await asyncio.sleep(0.05)
+
+    done = asyncio.Event()
+    asking = asyncio.create_task(keep_asking())
+    yield
+    done.set()
+    await asking
+
+
+@pytest.mark.parametrize(("protocol", "name", "engine", "via"), list(cases()))
+@on_uvloop
+async def test_everything_is_released(protocol, name, engine, via, certificate, caplog):
+    # An end must be noticed, and not merely outwaited.
+    limits = PATIENT if name.startswith(("reset", "close")) else STRICT
+    if name == "half_sent_head":
+        limits = limits | {"header_timeout": 1}
+    config = {"limits": limits, "apps": {"app": {"max_body": "32MiB"}}}
+    async with stack(engine, config, via, certificate=certificate) as served:
+        await asyncio.to_thread(ask, served.target)
+        await all_is_released(served)
+        descriptors = psutil.Process().num_fds()
+        async with bystander(served.target):
+            act = misbehaviour.of(PROTOCOLS[protocol])[name]
+            sock = await asyncio.to_thread(act, served.target)
+            await asyncio.sleep(0.05)  # for the gateway to take up what it must then release
+            with sock:
+                await all_is_released(served)
+        await until(lambda: psutil.Process().num_fds() <= descriptors)
+    ours = [record for record in caplog.records if record.name.startswith("gateway.")]
+    assert [record.message for record in ours if record.levelno >= logging.ERROR] == []
