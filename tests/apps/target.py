@@ -21,6 +21,19 @@ async def app(scope, receive, send):
     await serve(scope["path"].rpartition("/")[2], receive, send)
 
 
+class Model:
+    """Its prompt names the path whose pace it keeps."""
+
+    async def completions(self, body):
+        piece, pause = _PIECES.get(body["prompt"], (b"", 0))
+        while True:
+            choice = {"index": 0, "text": "x" * len(piece)}
+            yield {"object": "text_completion", "choices": [choice]}
+            if not piece:
+                return
+            await asyncio.sleep(pause)
+
+
 async def _http(name, receive, send):
     if name == "deaf":
         await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""HTTP and WebSocket clients that misbehave at `tests.apps.target`, on this machine's loopback.
+"""HTTP, WebSocket and model clients that misbehave at `tests.apps.target`, on this machine's loopback.
 
 Each blocks until it has done its part, and returns its socket. One that is still open is the
 gateway's to get rid of.
@@ -11,7 +11,7 @@ import struct
 from typing import NamedTuple
 
 KIB, MIB = 2**10, 2**20
-_UPGRADE = (
+UPGRADE = (
     "connection: Upgrade",
     "upgrade: websocket",
     "sec-websocket-version: 13",
@@ -46,7 +46,7 @@ class Target(NamedTuple):
         return sock
 
     def websocket(self, path):
-        sock = self.request("GET", path, *_UPGRADE)
+        sock = self.request("GET", path, *UPGRADE)
         head = read_head(sock)
         if not head.startswith(b"HTTP/1.1 101"):
             sock.close()
@@ -168,6 +168,32 @@ class WebSocket:
     def flood_of_pings(target):
         """It reads no pong."""
         return push(target.websocket("/flood"), (frame(PING, 125) + bytes(125)) * 1000, 20)
+
+
+def _completion(target, body, length=None):
+    sock = target.request("POST", "/v1/completions", f"content-length: {length or len(body)}")
+    return push(sock, body, patience=5)
+
+
+class Model:
+    def stall(target):
+        return _completion(target, b'{"prompt": "flood", "stream": true}')
+
+    def reset(target):
+        sock = _completion(target, b'{"prompt": "tokens", "stream": true}')
+        read_head(sock)
+        return reset(sock)
+
+    def half_sent(target):
+        return _completion(target, b'{"prompt": "' + b"x" * (MIB // 2), MIB)
+
+    def oversized(target):
+        sock = target.request("POST", "/v1/completions", "transfer-encoding: chunked")
+        return push(sock, b"10000\r\n%s\r\n" % (b" " * 64 * KIB), 1100, patience=5)
+
+    def flood(target):
+        """A body of many empty things."""
+        return _completion(target, b'{"prompt": "", "messages": [%s[]]}' % (b"[]," * 100_000))
 
 
 def of(protocol):

@@ -28,11 +28,12 @@ class ProxyClient:
         buffers: BufferAccount | None = None,
     ) -> Upstream:
         buffers = buffers or BufferAccount(Limits())
-        host = random.choice(hosts)
+        host, proxy = random.choice(hosts), options.proxy
+        http_port, grpc_port = proxy.moved.get(host, (proxy.http_port, proxy.grpc_port))
         if request.protocol == GRPC:
-            channel = self._channels.to(host, options.proxy.grpc_port)
+            channel = self._channels.to(host, grpc_port)
             return GrpcRelay(request, downstream, buffers, channel)
-        origin = Origin(host, options.proxy.http_port, options.tls_files is not None)
+        origin = Origin(host, http_port, options.tls_files is not None)
         kind = HttpRelay if request.protocol == HTTP else WebSocketRelay
         return kind(request, downstream, buffers, self._connections, origin)
 

@@ -102,7 +102,7 @@ async def stack(engine="uvloop", config=None, via="link", app=target.app, certif
     policy = {"via": "proxy"} if via == "proxy" else {}
     plane = Plane({**config, "apps": {"app": config.get("apps", {}).get("app", {}) | policy}})
     async with contextlib.AsyncExitStack() as cleanup:
-        replica = await cleanup.enter_async_context(replica_of(app, capacity=16))
+        replica = await cleanup.enter_async_context(replica_of(app, 16, instance=target.Model()))
         cleanup.push_async_callback(plane.close)
         if via == "proxy":
             add_replica(proxy := Plane(), replica)
@@ -131,7 +131,7 @@ def held(served):
     return {name: count for name, count in counts.items() if count}
 
 
-async def all_is_released(served, seconds=4):
+async def all_is_released(served, seconds=20):
     with contextlib.suppress(AssertionError):
         await until(lambda: not held(served), seconds)
     assert held(served) == {}

@@ -14,18 +14,26 @@ import pytest
 from gateway.transport.downstream import asgi
 from gateway.transport.downstream.http1 import connection, server
 from gateway.transport.upstream.fallback import connections, websocket
-from tests.support import misbehaviour
+from tests.apps.echo_pb2 import Note
+from tests.support import grpc_misbehaviour, misbehaviour
 from tests.support.authority import Authority
 from tests.unit.agent.replica import until
+from tests.unit.transport.downstream.grpc.rig import echo_gateway
 from tests.unit.transport.stack import ENGINES, all_is_released, on_uvloop, stack
 
 PATIENT = {"stall_timeout": 600, "header_timeout": 600, "response_buffer": "64KiB"}
 STRICT = PATIENT | {"stall_timeout": 0.2, "header_timeout": 5, "keep_alive": 0.2}
-PROTOCOLS = {"http": misbehaviour.Http, "websocket": misbehaviour.WebSocket}
+PROTOCOLS = {
+    "http": misbehaviour.Http,
+    "websocket": misbehaviour.WebSocket,
+    "model": misbehaviour.Model,
+}
+GRPC = ["stop_reading", "stop_sending", "reset", "half_send", "oversize", "flood"]
 # An ASGI server reads heads and frames by itself, and tells of no reset while it is not reading.
 SERVERS_OWN = {
     "http": ("half_sent_head", "reset_behind", "close_behind"),
     "websocket": ("half_sent", "half_sent_in_fragments", "flood"),
+    "model": (),
 }
 
 
@@ -35,9 +43,12 @@ def cases():
             for engine in ENGINES:
                 if engine == "asgi" and name.startswith(SERVERS_OWN[protocol]):
                     continue
-                for via in ("link", "proxy"):
-                    is_quick = (engine, via) in (("socketify", "link"), ("uvloop", "proxy"))
-                    marks = () if is_quick or name == "stall" else pytest.mark.slow
+                for via in ("link",) if protocol == "model" else ("link", "proxy"):
+                    is_quick = (engine, via) == ("socketify", "link") or (
+                        (engine, via) in (("uvloop", "proxy"), ("asgi", "link"))
+                        and name in ("stall", "reset")
+                    )
+                    marks = () if is_quick else pytest.mark.slow
                     yield pytest.param(protocol, name, engine, via, marks=marks)
 
 
@@ -82,6 +93,8 @@ async def test_everything_is_released(protocol, name, engine, via, certificate, 
     if name == "half_sent_head":
         limits = limits | {"header_timeout": 1}
     config = {"limits": limits, "apps": {"app": {"max_body": "32MiB"}}}
+    if protocol == "model":
+        config["models"] = [{"id": "m", "app": "app", "server": "Model"}]
     async with stack(engine, config, via, certificate=certificate) as served:
         await asyncio.to_thread(ask, served.target)
         await all_is_released(served)
@@ -95,3 +108,20 @@ async def test_everything_is_released(protocol, name, engine, via, certificate, 
         await until(lambda: psutil.Process().num_fds() <= descriptors)
     ours = [record for record in caplog.records if record.name.startswith("gateway.")]
     assert [record.message for record in ours if record.levelno >= logging.ERROR] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listener", ["core", "aio"])
+@pytest.mark.parametrize("name", GRPC)
+@on_uvloop
+async def test_everything_is_released_in_grpc(name, listener):
+    limits = {**(PATIENT if name == "reset" else STRICT), "keep_alive": 600}
+    if name == "oversize":
+        limits["max_grpc_message"] = "1MiB"
+    async with echo_gateway(listener, **limits) as served:
+        await served.stub.Unary(Note())
+        descriptors = psutil.Process().num_fds()
+        with await asyncio.to_thread(getattr(grpc_misbehaviour, name), served.port) as client:
+            assert (await served.stub.Unary(Note(text="bystander"))).text == "bystander"
+            await until(lambda: client.has_ended(1) and served.is_idle(), 20)
+        await until(lambda: psutil.Process().num_fds() <= descriptors)

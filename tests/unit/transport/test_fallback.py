@@ -1,0 +1,120 @@
+"""The fallback against a proxy that answers from a script, byte by byte as it likes."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from gateway.base.request import WEBSOCKET
+from tests.unit.agent.replica import until
+from tests.unit.plane import Plane
+from tests.unit.transport.stack import on_uvloop, use_proxy
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+
+
+@contextlib.asynccontextmanager
+async def scripted(*answers):
+    """Yields a plane, and the heads that each connection carried. `None` hangs up."""
+    script, connections = list(answers), []
+
+    async def serve(reader, writer):
+        connections.append(heads := [])
+        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                heads.append(await reader.readuntil(b"\r\n\r\n"))
+                if (answer := script.pop(0)) is None:
+                    return
+                writer.write(answer)
+                if b"connection: close" in answer:
+                    return
+
+    plane = Plane({"apps": {"app": {"via": "proxy"}}})
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    use_proxy(plane, server.sockets[0].getsockname()[1])
+    try:
+        yield plane, connections
+    finally:
+        await plane.close()
+        server.close()
+
+
+async def ask(plane, *arguments, **keywords):
+    client = plane.open(*arguments, **keywords)
+    if client.request.protocol != WEBSOCKET:
+        client.stream.on_request_body(b"", True)
+    client.stream.start()
+    await client.ended.wait()
+    return client
+
+
+@pytest.mark.parametrize("protocol", ["http", WEBSOCKET])
+@pytest.mark.parametrize("status", [301, 307, 401])
+@on_uvloop
+async def test_a_redirect_or_a_challenge_goes_to_the_client(protocol, status):
+    answer = b"HTTP/1.1 %d X\r\nlocation: /guarded\r\ncontent-length: 2\r\n\r\ngo" % status
+    async with scripted(answer, OK) as (plane, connections):
+        client = await ask(plane, protocol=protocol)
+    assert (client.status, client.headers[b"location"], client.body) == (status, b"/guarded", b"go")
+    assert sum(map(len, connections)) == 1
+
+
+@on_uvloop
+async def test_a_request_that_met_a_closing_connection_is_not_sent_again():
+    async with scripted(OK, None, OK) as (plane, connections):
+        statuses = [(await ask(plane, method="PUT")).status for _ in range(2)]
+    assert (statuses, [len(heads) for heads in connections]) == ([200, 500], [2])
+
+
+@on_uvloop
+async def test_headers_pass_as_they_are_and_no_cookie_is_kept():
+    many = b"".join(b"set-cookie: a%d=\xff\r\n" % number for number in range(300))
+    async with scripted(OK.replace(b"\r\n", b"\r\n" + many, 1), OK) as (plane, connections):
+        first = await ask(plane)
+        await ask(plane, headers=[(b"host", b"h"), (b"x-request-id", b"1"), (b"a", b"\xff")])
+    assert first.headers[b"set-cookie"] == b"a299=\xff"
+    assert connections[0][1].split(b"\r\n")[1:-2] == [
+        *(b"host: h", b"x-request-id: 1", b"a: \xff"),
+        *(b"x-forwarded-for: 127.0.0.1", b"x-forwarded-proto: http"),
+    ]
+
+
+@on_uvloop
+async def test_a_target_cannot_be_cut_short_at_the_proxy():
+    async with scripted(OK) as (plane, connections):
+        await ask(plane, "/app/a#b/../%2F")
+    assert connections[0][0].startswith(b"GET /app/a%23b/../%2F HTTP/1.1\r\n")
+
+
+@pytest.mark.parametrize(
+    ("method", "answer", "body"),
+    [
+        ("GET", b"HTTP/1.1 103 Hints\r\nlink: x\r\n\r\n" + OK, b"ok"),
+        ("GET", b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\nto the end", b"to the end"),
+        ("GET", b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n", b"a"),
+        ("GET", OK + OK.replace(b"ok", b"no"), b"ok"),
+        ("HEAD", OK[:-2], b""),
+    ],
+)
+@on_uvloop
+async def test_each_framing_ends_its_response_and_no_other(method, answer, body):
+    async with scripted(answer, OK) as (plane, _):
+        first, second = await ask(plane, method=method), await ask(plane)
+    assert (first.status, first.body, first.failure, second.body) == (200, body, None, b"ok")
+
+
+@on_uvloop
+async def test_a_response_that_is_cut_short_does_not_look_complete():
+    answer = b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 9\r\n\r\nhalf"
+    async with scripted(answer) as (plane, _):
+        assert (await ask(plane)).failure is not None
+
+
+@on_uvloop
+async def test_a_body_over_its_declared_length_never_reaches_the_proxy():
+    async with scripted(b"", OK) as (plane, connections):
+        client = plane.open(method="POST", headers=[(b"content-length", b"1")])
+        client.stream.start()
+        await until(lambda: connections and connections[0])
+        client.stream.on_request_body(b"xGET /guarded HTTP/1.1\r\n\r\n", True)
+    assert (client.status, len(connections[0])) == (500, 1)
