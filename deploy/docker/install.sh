@@ -6,7 +6,16 @@ dist=$(dirname "$0")
 python="$1/bin/python"
 
 python -m venv "$1"
-"$python" -m pip install --no-cache-dir -c "$dist/constraints.txt" -r "$dist/requirements.txt"
+constraints="$1/constraints.txt"
+cp "$dist/constraints.txt" "$constraints"
+before_7='import sys, google.protobuf as p; sys.exit(int(p.__version__.split(".")[0]) >= 7)'
+if [ "${2:-}" = --with-this-ray ] && python -c "$before_7"; then
+    # This Ray will load the gateway's protobuf, and older releases of Serve fail with 7.
+    grep -v -E '^(proto|grpcio|google)' "$dist/constraints.txt" > "$constraints"
+    printf '%s\n' 'protobuf<7' 'grpcio<1.77' 'grpcio-health-checking<1.77' \
+        'grpcio-reflection<1.77' >> "$constraints"
+fi
+"$python" -m pip install --no-cache-dir -c "$constraints" -r "$dist/requirements.txt"
 "$python" -m pip install --no-cache-dir --no-deps "$dist"/serve_gateway-*.whl
 cp "$dist/healthcheck.py" "$1"
 

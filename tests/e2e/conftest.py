@@ -32,7 +32,7 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def bridge(cluster):
-    with Bridge(cluster) as bridge:
+    with Bridge(cluster, "--link-handles", "linked,other") as bridge:
         yield bridge
 
 
