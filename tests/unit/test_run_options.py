@@ -1,12 +1,14 @@
 """The options that `gateway run` shares with `serve run`, and variables that Kubernetes sets."""
 
+import subprocess
+
 import pytest
-from click.testing import CliRunner
 
 from gateway import cli
 from gateway.base.errors import UserError
 from gateway.config.settings import DeploySettings
-from tests.support.gateways import Gateway, last_words
+from tests.support.gateways import COMMAND, Gateway, last_words
+from tests.support.process import ROOT
 
 
 def deploy(*arguments):
@@ -39,7 +41,7 @@ def test_a_mistake_in_them(arguments, expected):
 
 
 def test_h_is_help():
-    assert "--route-prefix" in CliRunner().invoke(cli.commands, ["run", "-h"]).output
+    assert "--route-prefix" in subprocess.check_output([*COMMAND, "run", "-h"], cwd=ROOT, text=True)
 
 
 def test_a_services_address_is_no_port(monkeypatch, capsys):
