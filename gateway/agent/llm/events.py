@@ -78,12 +78,13 @@ def token_counts(answer: dict[str, Any]) -> dict[str, int]:
     usage = answer.get("usage")
     if not isinstance(usage, dict):
         return {}
-    names = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
-    return {
-        ours: count
-        for theirs, ours in names.items()
-        if isinstance(count := usage.get(theirs), int) and 0 <= count < 2**31
+    details = usage.get("prompt_tokens_details")
+    counts = {
+        "input_tokens": usage.get("prompt_tokens"),
+        "output_tokens": usage.get("completion_tokens"),
+        "cached_tokens": details.get("cached_tokens") if isinstance(details, dict) else None,
     }
+    return {name: n for name, n in counts.items() if isinstance(n, int) and 0 <= n < 2**31}
 
 
 def _may_be_invalid(text: str) -> bool:
