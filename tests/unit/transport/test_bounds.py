@@ -182,7 +182,7 @@ async def test_a_pipeline_is_parsed_only_as_it_is_served(monkeypatch):
     assert max(waiting) < 200
 
 
-@pytest.mark.parametrize("engine", ["uvloop", "asgi"])
+@pytest.mark.parametrize("engine", ["socketify", "uvloop", "asgi"])
 @pytest.mark.parametrize("code", [1005, 1006, 999])
 @on_uvloop
 async def test_a_close_code_that_may_not_be_sent_becomes_1011(engine, code):
@@ -193,7 +193,7 @@ async def test_a_close_code_that_may_not_be_sent_becomes_1011(engine, code):
         assert client.close_code == 1011
 
 
-@pytest.mark.parametrize("engine", ["uvloop", "asgi"])
+@pytest.mark.parametrize("engine", ["socketify", "uvloop", "asgi"])
 @pytest.mark.parametrize(
     ("headers", "expected"),
     [
@@ -210,8 +210,9 @@ async def test_an_event_stream_asks_nginx_not_to_buffer(engine, headers, expecte
     assert [line[19:] for line in lines if line.startswith(b"x-accel-buffering: ")] == expected
 
 
+@pytest.mark.parametrize("engine", ["socketify", "uvloop"])
 @on_uvloop
-async def test_a_head_is_read_as_the_rfcs_say():
+async def test_a_head_is_read_as_the_rfcs_say(engine):
     async def app(scope, receive, send):
         seen.update(scope["headers"])
         await target.app(scope, receive, send)
@@ -224,7 +225,7 @@ async def test_a_head_is_read_as_the_rfcs_say():
         b"host: a/admin?\r\n": b"400",
         b"host: a b\r\n": b"400",
     }
-    async with stack(app=app) as served:
+    async with stack(engine, app=app) as served:
         for lines, status in statuses.items():
             assert (await head_of(served, b"GET /app HTTP/1.1\r\n%s\r\n" % lines))[9:12] == status
         old = [line.replace("13", "8") for line in misbehaviour.UPGRADE]
