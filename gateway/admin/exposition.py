@@ -9,8 +9,8 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from gateway.admin.deployments import LINK_STATES
 from gateway.admin.overview import Overview
-from gateway.admin.status import LINK_STATES
 from gateway.admin.totals import Totals
 from gateway.base.request import GRPC, HTTP, WEBSOCKET
 from gateway.telemetry.metric import Labels
@@ -31,6 +31,7 @@ class Exposition(Collector):
             *_serves_gauges(overview, status, own_ip),
             *_process_gauges(overview, status),
             *_application_gauges(status),
+            *_deployment_gauges(status),
         ]
         self._series: dict[str, list[tuple[Labels, Any]]] = {
             key: [(labels, (v.counts, v.sum)) for labels, v in series.items()]
@@ -70,7 +71,7 @@ def _serves_gauges(overview: Overview, status: Plain, own_ip: str) -> Iterator[c
             ("node_id", "node_ip_address"),
             [((overview.gateway_id, own_ip), count)],
         )
-    routers = {(*key, _HANDLE, overview.gateway_id): d for key, d in _deployments(status).items()}
+    routers = {(*key, _HANDLE, overview.gateway_id): d for key, d in _linked(status).items()}
     yield _gauge(
         "ray_serve_deployment_queued_queries",
         "Requests that wait in this gateway for a replica.",
@@ -122,7 +123,7 @@ def _application_gauges(status: Plain) -> Iterator[core.Metric]:
         (*_DEPLOYMENT, "link"),
         [
             ((*key, state), sum(replica["link"] == state for replica in deployment["replicas"]))
-            for key, deployment in _deployments(status).items()
+            for key, deployment in _linked(status).items()
             for state in LINK_STATES
         ],
     )
@@ -138,6 +139,59 @@ def _application_gauges(status: Plain) -> Iterator[core.Metric]:
         ("application", "kind"),
         {(found["application"], found["kind"]): 1 for found in status["diagnoses"]}.items(),
     )
+
+
+def _deployment_gauges(status: Plain) -> Iterator[core.Metric]:
+    apps, deployments = status["applications"], _deployments(status)
+    yield _gauge(
+        "gateway_application_state",
+        "1 for Serve's present state of each application.",
+        ("application", "state"),
+        [((app["name"], app["state"]), 1) for app in apps if app["state"]],
+    )
+    yield _gauge(
+        "gateway_deployment_state",
+        "1 for Serve's present state of each deployment.",
+        (*_DEPLOYMENT, "state"),
+        [((*key, d["state"]), 1) for key, d in deployments.items() if d["state"]],
+    )
+    for name, field, text in (
+        ("running_replicas", "running_replicas", "Replicas that run."),
+        ("target_replicas", "target_replicas", "Replicas that Serve wants."),
+        ("load", "load", "The mean number of requests in its replicas, from every caller."),
+        ("capacity", "capacity", "The sum of its replicas' max_ongoing_requests."),
+        ("time_ratio", "time_share", "Its share of its application's time."),
+    ):
+        rows = [(key, d[field]) for key, d in deployments.items() if d[field] is not None]
+        yield _gauge(f"gateway_deployment_{name}", text, _DEPLOYMENT, rows)
+    yield _gauge(
+        "gateway_handle_time_ratio",
+        "The share of an application's time that handle calls themselves take.",
+        ("application",),
+        [((a["name"],), share) for a in apps if (share := a["handle_time_share"]) is not None],
+    )
+    yield _counter(
+        "gateway_handle_calls_total",
+        "Handle calls of applications that have --link-handles, by their way.",
+        (*_DEPLOYMENT, "callee_application", "callee", "via", "reason"),
+        [
+            ((*key, calls["application"], calls["deployment"], *way), count)
+            for key, deployment in deployments.items()
+            for calls in deployment["calls"]
+            for way, count in _ways(calls)
+        ],
+    )
+
+
+def _ways(calls: Plain) -> Iterator[tuple[Labels, int]]:
+    if calls["carried"] or calls["not_carried"]:
+        yield ("link", ""), calls["carried"]
+    for reason, count in calls["not_carried"].items():
+        yield ("serve", reason), count
+
+
+def _linked(status: Plain) -> dict[tuple[str, str], Plain]:
+    return {key: each for key, each in _deployments(status).items() if each["linked"]}
 
 
 def _deployments(status: Plain) -> dict[tuple[str, str], Plain]:

@@ -1,8 +1,9 @@
 """What the admin port may know about its gateway."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gateway.config.schema import Config
 from gateway.control.child_messages import WorkerState
 from gateway.control.snapshot import Snapshot
 
@@ -19,3 +20,4 @@ class Overview:
     warnings: list[str]
     worker_restarts: int
     workers: list[WorkerState]
+    config: Config = field(default_factory=Config)

@@ -1,13 +1,13 @@
 """The admin port. It only reads."""
 
 import asyncio
+import json
 import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -27,6 +27,9 @@ _server_logger.addFilter(lambda record: not _is_clients_fault(record))
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REVIEW_SECONDS = 5.0
 _REPEAT_SECONDS = 600.0
+# Those kept, and those accepted in the few turns of the loop that closing takes, stay well under
+# the usual limit of 1,024 descriptors.
+_MAX_CONNECTIONS, _ACCEPTS_PER_TURN = 256, 32
 
 
 class Admin:
@@ -36,17 +39,21 @@ class Admin:
         self._is_ready = is_ready
         self._overview = overview
         self._runner: web.AppRunner | None = None
+        self._listener: asyncio.Server | None = None
         self._totals = Totals()
         self._recent = Recent()
         self._asking = asyncio.Lock()
         self._review: asyncio.Task[None] | None = None
-        self._logged_at: dict[tuple[str, str], float] = {}
+        self._logged_at: dict[tuple[str, ...], float] = {}
 
     def add_report(self, report: Measurements) -> None:
         self._totals.add(report)
         self._recent.add(report)
         if report.intervals and (self._review is None or self._review.done()):
             self._review = asyncio.create_task(self._log_diagnoses())
+
+    def apps_with_traffic(self) -> list[str]:
+        return self._recent.applications()
 
     async def start(self, sock: socket.socket) -> None:
         app = web.Application()
@@ -59,13 +66,28 @@ class Admin:
             app, access_log=None, logger=_server_logger, shutdown_timeout=0.1
         )
         await self._runner.setup()
-        await web.SockSite(self._runner, sock).start()
+        loop = asyncio.get_running_loop()
+        self._listener = await loop.create_server(
+            self._accept, sock=sock, backlog=_ACCEPTS_PER_TURN
+        )
+        sock.listen(socket.SOMAXCONN)  # asyncio has made the kernel's queue that short too
 
     async def stop(self) -> None:
         if self._review is not None:
             self._review.cancel()
+        if self._listener is not None:
+            self._listener.close()
         if self._runner is not None:
             await self._runner.cleanup()
+
+    def _accept(self) -> asyncio.Protocol:
+        """The oldest connection makes room, so that idle ones cannot keep a probe out."""
+        assert self._runner is not None and self._runner.server is not None
+        server = self._runner.server
+        for handler in server.connections[: 1 - _MAX_CONNECTIONS]:
+            if handler.transport is not None:
+                handler.transport.abort()
+        return server()
 
     async def _page(self, _: web.Request) -> web.Response:
         body, headers = page.load()
@@ -88,7 +110,8 @@ class Admin:
     async def _status(self, _: web.Request) -> web.Response:
         _overview, document = await self._look()
         return web.Response(
-            body=orjson.dumps(document),
+            # Unlike orjson, this takes the halves of a surrogate pair, which YAML's escapes give.
+            body=json.dumps(document, separators=(",", ":")).encode(),
             content_type="application/json",
             headers={"cache-control": "no-store", "x-content-type-options": "nosniff"},
         )
@@ -106,7 +129,8 @@ class Admin:
         now = time.monotonic()
         self._logged_at = {k: at for k, at in self._logged_at.items() if now - at < _REPEAT_SECONDS}
         for found in document["diagnoses"]:
-            if (key := (found["kind"], found["application"])) not in self._logged_at:
+            key = (found["kind"], found["application"], found["deployment"])
+            if key not in self._logged_at:
                 self._logged_at[key] = now
                 logger.info("%s", found["message"])
 

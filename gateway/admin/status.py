@@ -1,41 +1,21 @@
 """The document at /status. The page, `gateway status` and the gauges all come from it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from gateway import __version__
-from gateway.admin import diagnoses
+from gateway.admin import diagnoses, faults
+from gateway.admin.deployments import Deployments
 from gateway.admin.overview import Overview
 from gateway.admin.recent import Traffic
 from gateway.admin.totals import Totals
-from gateway.control.child_messages import LinkState
-from gateway.control.records import ReplicaRecord
-
-# Where workers differ about a link, the later state is shown.
-LINK_STATES = ("idle", "open", "unreachable", "stopping")
-_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
 
 Plain = dict[str, Any]
 
 
 def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> Plain:
-    deployments = _deployments(overview)
-    requests = totals.by_application("http_requests", "grpc_requests")
-    errors = totals.by_application("http_errors", "grpc_errors")
-    applications = [
-        {
-            "name": name,
-            "route": app.route,
-            "via": "fallback" if name in overview.fallbacks else "link",
-            "fallback_reason": overview.fallbacks.get(name),
-            "requests": requests[name],
-            "errors": errors[name],
-            "recent": _summary(recent.get(name) or Traffic()),
-            "deployments": deployments[name],
-        }
-        for name, app in sorted(overview.table.apps.items())
-    ]
+    applications = _applications(overview, totals, recent)
     workers = [
         {
             "pid": worker.pid,
@@ -62,8 +42,57 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
     }
 
 
+def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> list[Plain]:
+    table, deployments = overview.table, Deployments(overview)
+    requests = totals.by_application("http_requests", "grpc_requests")
+    errors = totals.by_application(*faults.ERROR_METRICS)
+    client_errors = Counter[str]()
+    for metric in faults.ERROR_METRICS:
+        for labels, count in totals.series[metric].items():
+            client_errors[labels[0]] += count * faults.is_clients(labels)
+    entries = []
+    for name in sorted(table.apps.keys() | table.states.keys()):
+        traffic, config = recent.get(name) or Traffic(), overview.config.app(name)
+        entries.append(
+            {
+                "name": name,
+                **_identity(overview, name),
+                "split": config.split,
+                "mirror": config.mirror,
+                "requests": requests[name],
+                "errors": errors[name],
+                "client_errors": client_errors[name],
+                "server_errors": errors[name] - client_errors[name],
+                "recent": _summary(traffic),
+                **deployments.of(name, traffic),
+            }
+        )
+    return entries
+
+
+def _identity(overview: Overview, name: str) -> Plain:
+    """An application has no record until it has a route, and an older bridge sends no state."""
+    app, state = overview.table.apps.get(name), overview.table.states.get(name)
+    known = app or state
+    assert known is not None
+    return {
+        "route": known.route or "",
+        "ingress": known.ingress,
+        "via": "none" if app is None else "fallback" if name in overview.fallbacks else "link",
+        "fallback_reason": overview.fallbacks.get(name),
+        "state": state and state.state,
+        "message": state.message if state else "",
+    }
+
+
 def _summary(traffic: Traffic) -> Plain:
     phases = traffic.phases
+    counts = {
+        "requests": traffic.requests,
+        "errors": traffic.errors,
+        "client_errors": traffic.client_errors,
+        "server_errors": traffic.server_errors,
+    }
     seconds = {
         "p50_ms": phases["total"].quantile(0.5),
         "p99_ms": phases["total"].quantile(0.99),
@@ -72,33 +101,6 @@ def _summary(traffic: Traffic) -> Plain:
         "overhead_ms": phases["overhead"].mean,
     }
     return {
-        "requests_per_second": round(traffic.requests / traffic.seconds, 2),
-        "errors_per_second": round(traffic.errors / traffic.seconds, 2),
+        **{f"{name}_per_second": round(n / traffic.seconds, 2) for name, n in counts.items()},
         **{name: None if s is None else round(s * 1000, 3) for name, s in seconds.items()},
-    }
-
-
-def _deployments(overview: Overview) -> defaultdict[str, list[Plain]]:
-    queued = Counter[tuple[str, str]]()
-    for worker in overview.workers:
-        queued.update(dict(worker.queued))
-    replicas = defaultdict(list)
-    for replica_id, record in sorted(overview.table.replicas.items()):
-        links = [w.links[replica_id] for w in overview.workers if replica_id in w.links]
-        replicas[record.deployment].append(_replica(replica_id, record, links))
-    by_app = defaultdict(list)
-    for key in sorted(overview.table.deployments):
-        by_app[key[0]].append({"name": key[1], "queued": queued[key], "replicas": replicas[key]})
-    return by_app
-
-
-def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> Plain:
-    stats = next((link.stats for link in links if link.stats), None)
-    return {
-        "id": replica_id,
-        "host": record.host,
-        "link": max((link.state for link in links), key=LINK_STATES.index, default="idle"),
-        "ongoing": sum(link.ongoing for link in links),
-        "capacity": record.capacity,
-        "vitals": stats and {name: round(stats.get(name, 0), 3) for name in _STATS},
     }

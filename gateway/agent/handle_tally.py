@@ -6,11 +6,10 @@ DeploymentKey = tuple[str, str]
 
 
 class CalleeTally:
-    __slots__ = ("carried", "not_carried", "queue_seconds", "seconds")
+    __slots__ = ("carried", "not_carried")
 
     def __init__(self) -> None:
         self.carried = 0
-        self.seconds = self.queue_seconds = 0.0  # of the carried calls
         self.not_carried: dict[str, int] = {}  # by reason
 
 
@@ -18,12 +17,8 @@ class CalleeTally:
 by_callee: defaultdict[DeploymentKey, CalleeTally] = defaultdict(CalleeTally)
 
 
-def count_carried(callee: DeploymentKey, seconds: float, queue_seconds: float) -> None:
-    """A call has ended. `seconds` run from when its arguments were ready, and include the queue."""
-    tally = by_callee[callee]
-    tally.carried += 1
-    tally.seconds += seconds
-    tally.queue_seconds += queue_seconds
+def count_carried(callee: DeploymentKey, *_: float) -> None:
+    by_callee[callee].carried += 1
 
 
 def count_not_carried(callee: DeploymentKey, reason: str) -> None:

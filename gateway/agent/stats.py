@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..ray_compat.adapter import ReplicaAdapter
 
-_SAMPLES = 5
+WINDOW_SECONDS = 5  # with one sample a second
 _PROBE_INTERVAL = 0.1
 _LATE_SECONDS = 0.008
 _CGROUP = Path("/sys/fs/cgroup")
@@ -30,7 +30,7 @@ class ReplicaStats:
         self._probed_at = time.monotonic()
         self._waited = 0.0  # the thread's total wait for a CPU, when the probe was sent
         self._probing = self._was_late = False
-        self._readings = deque([self._read()], maxlen=_SAMPLES + 1)
+        self._readings = deque([self._read()], maxlen=WINDOW_SECONDS + 1)
         self._timer = adapter.system_loop.call_later(_PROBE_INTERVAL, self._probe)
         adapter.user_loop.call_soon_threadsafe(self._find_thread)
 
@@ -39,7 +39,7 @@ class ReplicaStats:
         self._readings.append(self._read())
         first, last = self._readings[0], self._readings[-1]
         change = {name: last[name] - first.get(name, last[name]) for name in last}
-        seconds = max(change["time"], _SAMPLES)
+        seconds = max(change["time"], WINDOW_SECONDS)
         stats = {name: change.get(name, 0) / seconds for name in ("load", "cpu", "blocked")}
         stats["starved"] = (change.get("waited", 0) + change.get("throttled", 0)) / seconds
         stats["node_cpu"] = max(

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from gateway.base.certificates import new_identity
 from gateway.bridge.autoscaling import QueueReporter
+from gateway.bridge.sampler import Sampler
 from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
 from gateway.control import codec
@@ -48,6 +49,7 @@ class Subscriber:
         self.reporter: QueueReporter | None = None
         self.wanted: set[DeploymentKey] = set()
         self.demand: Demand = {}
+        self.apps_with_traffic: Sequence[str] = ()
         self.has_table = False
 
     def send_observations(self, changes: Sequence[Change]) -> None:
@@ -74,12 +76,16 @@ class Bridge:
     async def serve(self, sock: socket.socket) -> None:
         identity = new_identity() if self._encrypt else None
         listener = Listener(sock, lambda: self._keys, self._accept, MAX_CONTROL_BLOCK, identity)
+        sampler = Sampler(self._watch.view, self._apps_with_traffic, self._table.observe)
         try:
             await asyncio.gather(
-                self._watch.run(), self._publish_changes(), self._send_heartbeats()
+                self._watch.run(), self._publish_changes(), self._send_heartbeats(), sampler.run()
             )
         finally:
             listener.close()
+
+    def _apps_with_traffic(self) -> set[str]:
+        return {app for subscriber in self._subscribers for app in subscriber.apps_with_traffic}
 
     def _accept(self, channel: Channel) -> None:
         subscriber = Subscriber(channel)
@@ -106,6 +112,7 @@ class Bridge:
             self._changed.set()
         elif subscriber.reporter is not None:
             subscriber.demand = checked(message.demand)
+            subscriber.apps_with_traffic = message.apps
             subscriber.reporter.update(dict(message.queued))
 
     async def _publish_changes(self) -> None:

@@ -15,6 +15,7 @@ class Subscribe(Message, tag="subscribe"):
 class Load(Message, tag="load"):
     queued: Sequence[tuple[DeploymentKey, int]]
     demand: dict[str, float]  # see `shares`
+    apps: Sequence[str] = ()  # those that have traffic
 
 
 ToBridge = Subscribe | Load

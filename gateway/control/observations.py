@@ -41,7 +41,7 @@ class HandleCalls(Record, frozen=True):
 
     callee: DeploymentKey
     per_second: float = 0
-    routed_per_second: float = 0  # those that went through Serve's router
+    carried_per_second: float = 0  # on the link
     open: float = 0  # the mean number that the caller waits for
     queued: float = 0  # of those, the mean number that have no replica yet
     carried: int = 0  # on the link, in all

@@ -117,7 +117,12 @@ class ControlPlane:
             self._own_bridge.kill()
 
     def is_ready(self) -> bool:
-        return self.servable.is_set() and bool(self._responsive()) and not self.draining
+        return self.servable.is_set() and bool(self._responsive()) and not self._is_draining()
+
+    def _is_draining(self) -> bool:
+        """Only a bridge of our own is known to share our node."""
+        options = self.bridge.table.options
+        return self.draining or bool(self._own_bridge and options and options.draining)
 
     def attach(
         self,
@@ -176,7 +181,7 @@ class ControlPlane:
         return Overview(
             gateway_id=self.id,
             ready=self.is_ready(),
-            draining=self.draining,
+            draining=self._is_draining(),
             bridge=addresses.join(*connection.address) if connection and connection.alive else None,
             contact_age=time.monotonic() - connection.contact_at if connection else None,
             table=self.bridge.table,
@@ -184,6 +189,7 @@ class ControlPlane:
             warnings=[*filter(None, [self.config.problem]), *self._warnings],
             worker_restarts=self.worker_restarts(),
             workers=[worker.state for worker in workers if worker.state is not None],
+            config=self.config.config,
         )
 
     def _responsive(self) -> list[_Worker]:
@@ -296,4 +302,4 @@ class ControlPlane:
         queued = Counter[tuple[str, str]]()
         for worker in self._workers.values():
             queued.update(dict(worker.queued))
-        self.bridge.send(Load(list(queued.items()), self._demand))
+        self.bridge.send(Load(list(queued.items()), self._demand, self.admin.apps_with_traffic()))

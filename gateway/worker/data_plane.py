@@ -57,6 +57,7 @@ class DataPlane:
         self.policies = Policies(settings, buckets, self.router, upstreams, self.directory)
         self._settings = settings
         self._send = send
+        self._is_stopping = False
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         self._configure_routes()
@@ -72,7 +73,7 @@ class DataPlane:
             case control.ProviderKeys():
                 self.policies.set_provider_keys(message.key_sets)
             case control.Drain():
-                self.directory.draining = True
+                self._is_stopping = self.directory.draining = True
             case control.Describe():
                 self._report()
                 self._send(
@@ -108,6 +109,8 @@ class DataPlane:
                 # Only a bridge of our own is known to share our node.
                 node = record.node if update.own_bridge and record.prefer_node else None
                 zone = record.zone if update.own_bridge and record.prefer_zone else None
+                node_drains = update.own_bridge and record.draining
+                self.directory.draining = self._is_stopping or node_drains
                 table.context.locality = Locality(node, self._settings.zone or zone)
             elif kind == DEPLOYMENT and record is not None:
                 table.pool(*key).set_balance(self.config.app(key[0]).balance)

@@ -8,9 +8,13 @@ import grpc
 import pytest
 import yaml
 
+from tests.apps import pipeline
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
+from tests.apps.models import Scripted
+from tests.apps.probe import deployment
 from tests.support.load import Load
+from tests.support.openai_client import HELLO
 from tests.support.process import eventually
 from tests.support.prometheus import MONITORING, Prometheus
 
@@ -35,9 +39,11 @@ def filled(query):
 
 
 @pytest.fixture(scope="module")
-def troubled(api, start_module_gateway):
+def troubled(api, deploy, start_module_gateway):
+    deploy(pipeline=pipeline.build, llm=lambda: deployment(Scripted).bind())
+    models = [{"id": "small", "app": "llm", "server": "Scripted"}]
     return start_module_gateway(
-        config={"apps": {"api": {"via": "proxy"}}, "limits": {"max_queued": 2}}
+        config={"apps": {"api": {"via": "proxy"}}, "limits": {"max_queued": 2}, "models": models}
     )
 
 
@@ -53,6 +59,9 @@ def trouble(troubled, gateway, http):
 
     def cause():
         http.get(f"{troubled.url}/probe/fail")
+        http.get(f"{troubled.url}/pipeline")
+        prompt = {"model": "small", "messages": HELLO, "stream": True}
+        http.post(f"{troubled.url}/llm/v1/chat/completions", json=prompt)
         # Through another gateway, so that the replica turns this one's requests away.
         http.get(f"{gateway.url}/single?sleep=0.1")
         with contextlib.suppress(grpc.RpcError):

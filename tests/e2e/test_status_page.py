@@ -22,7 +22,10 @@ def test_the_page_is_live_escaped_and_self_contained(api, deploy, start_gateway,
             return True
 
         browser.call("Page.navigate", url=gateway.admin_url)
-        eventually(lambda: shows("ready", "/single", "0 requests", "no replicas"))
+        eventually(lambda: shows("ready", "/single", "0 requests", "idle application"))
+        assert "no replicas" not in browser.evaluate("document.body.innerText")
+        browser.evaluate("document.querySelector('summary[data-name=odd]').click()")
+        shows("no replicas")
         shows(f"/{MARKUP}", "<i>name", f"The configuration names {MARKUP}")
         shows("Through Serve's proxy, because the configuration says via: proxy.")
         assert browser.evaluate("document.querySelectorAll('img, i').length") == 0

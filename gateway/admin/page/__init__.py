@@ -5,14 +5,14 @@ import functools
 import hashlib
 from importlib.resources import files
 
+_FILES = ("page.html", "page.css", "elements.js", "charts.js", "graph.js", "page.js")
+
 
 @functools.cache
 def load() -> tuple[bytes, dict[str, str]]:
     """The response's body and headers."""
-    html, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
+    html, style, *scripts = (files(__name__).joinpath(name).read_text("utf-8") for name in _FILES)
+    script = "\n".join(scripts)
     html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
     policy = (
         f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "

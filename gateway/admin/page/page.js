@@ -1,117 +1,137 @@
-"use strict";
-// Names come from users' code, so text enters the page only as text nodes, through `make`.
+// The cards, and the loop that keeps them current.
 
 const POLL_MS = 1000;
 const MAX_POINTS = 120;
-const MIN_POINTS = 30;
-const MAX_ROWS = 24;
 const LINK_COLOURS = { open: "green", idle: "quiet", stopping: "amber", unreachable: "red" };
+const QUIET_STATES = [null, "running", "scaled_to_zero"];
 
+let latest = null;
 let histories = new Map();
+const unfolded = new Set(); // the idle applications that the reader has opened
 
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
-  if (className) element.className = className;
-  element.append(...children);
-  return element;
+const outOf = (part, whole) => (whole == null ? number(part) : `${number(part)} / ${whole}`);
+const loadGauge = (load, capacity) =>
+  (load == null ? "–" : gauge(outOf(load, capacity), load / capacity));
+
+function deploymentTable(app) {
+  return table([
+    ["Deployment", "name"], ["State", ""], ["Replicas", "figure wide"], ["Load", "figure"],
+    ["Queued", "figure wide"], ["Per second", "figure wide"], ["Own ms", "figure wide"],
+    ["Time", "figure"],
+  ], app.deployments.map((d) => [
+    d.name, make("span", stateColour(d.state), words(d.state ?? "–")),
+    outOf(d.running_replicas, d.target_replicas), loadGauge(d.load, d.capacity),
+    number(d.queued + d.handle_queued), number(d.requests_per_second), number(d.own_ms),
+    percent(d.time_share),
+  ]));
 }
 
-function draw(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
+function linkCell(replica) {
+  if (replica.ejected) return make("span", "red", `ejected: ${replica.ejected}`);
+  return make("span", LINK_COLOURS[replica.link] ?? "quiet", replica.link ?? "–");
 }
 
-function number(value) {
-  if (value == null) return "–";
-  const digits = value >= 100 ? 0 : value >= 10 ? 1 : 2;
-  return value.toLocaleString("en", { maximumFractionDigits: digits });
-}
-
-const percent = (share) => (share == null ? "–" : `${Math.round(share * 100)}%`);
-const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
-const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-// `series` is a list of [label, field, colour].
-function figure(title, series, point, picture) {
-  const entries = series.map(([label, field, colour]) =>
-    make("span", colour, make("b", "", number(point[field])), ` ${label}`));
-  return make("figure", "", make("figcaption", "", title), make("p", "legend", ...entries), picture);
-}
-
-function lineChart(title, series, history) {
-  const top = Math.max(...series.flatMap(([, field]) => history.map((p) => p[field]))) || 1;
-  const width = Math.max(history.length, MIN_POINTS) - 1;
-  const lines = series.map(([, field, colour]) => {
-    const steps = history.map((point, index) => {
-      if (point[field] == null) return "";
-      const pen = history[index - 1]?.[field] == null ? "M" : "L";
-      return `${pen}${width - history.length + 1 + index} ${98 - (88 * point[field]) / top}`;
-    });
-    return draw("path", { class: colour, d: steps.join("") });
-  });
-  const box = { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", "aria-hidden": true };
-  return figure(title, series, history.at(-1), draw("svg", box, ...lines));
-}
-
-function splitChart(title, series, point) {
-  const whole = sum(series, ([, field]) => point[field]) || 1;
-  let x = 0;
-  const parts = series.map(([, field, colour]) => {
-    const width = point[field] / whole;
-    x += width;
-    return draw("rect", { class: colour, x: x - width, width, height: 1 });
-  });
-  const box = { class: "split", viewBox: "0 0 1 1", preserveAspectRatio: "none" };
-  return figure(title, series, point, draw("svg", box, ...parts));
-}
-
-function charts(history) {
-  return make("div", "charts",
-    lineChart("Per second", [
-      ["requests", "requests_per_second", "blue"], ["errors", "errors_per_second", "red"],
-    ], history),
-    lineChart("Latency, ms", [["p50", "p50_ms", "blue"], ["p99", "p99_ms", "violet"]], history),
-    lineChart("Load", [["in replicas", "ongoing", "blue"], ["queued", "queued", "amber"]], history),
-    splitChart("Where the time goes, mean ms", [
-      ["queue", "queue_ms", "amber"], ["replica", "replica_ms", "blue"],
-      ["gateway", "overhead_ms", "green"],
-    ], history.at(-1)));
-}
-
-function replicaTable(deployments) {
-  const rows = deployments.flatMap(({ name, replicas }) => {
-    if (!replicas.length) return [[name, "no replicas"]];
+function replicaTable(app) {
+  const rows = app.deployments.flatMap((d) => {
+    const replicas = app.via === "link" && d.linked ? d.replicas : d.sampled_replicas;
+    if (!replicas.length) return d.running_replicas ? [] : [[d.name, "no replicas"]];
     return replicas.map((replica) => [
-      name, replica.id, replica.host, make("span", LINK_COLOURS[replica.link], replica.link),
-      `${replica.ongoing} / ${replica.capacity}`,
+      make("span", "", d.name, " ", make("span", "quiet id", replica.id)), linkCell(replica),
+      replica.host, loadGauge(replica.ongoing ?? replica.vitals.load, replica.capacity),
       percent(replica.vitals?.cpu), percent(replica.vitals?.blocked),
     ]);
   });
-  if (rows.length > MAX_ROWS) {
-    rows.splice(MAX_ROWS, Infinity, [`and ${rows.length - MAX_ROWS} more`]);
-  }
-  const titles = ["Deployment", "Replica", "Node", "Link", "Requests", "CPU", "Loop blocked"];
-  const row = (tag, cells) => make("tr", "", ...titles.map((_, i) => make(tag, "", cells[i] ?? "")));
-  return make("table", "", row("th", titles), ...rows.map((cells) => row("td", cells)));
+  return table([
+    ["Replica", "name"], ["Link", ""], ["Node", "wide"], ["Requests", "figure"],
+    ["CPU", "figure"], ["Loop blocked", "figure wide"],
+  ], rows);
 }
 
-function card(app) {
-  const linked = app.via === "link";
-  return make("section", "",
-    make("header", "",
-      make("h2", "", app.name),
-      make("span", "quiet", app.route),
-      make("span", `tag ${linked ? "green" : "amber"}`, app.via),
-      make("span", "quiet", `${plural(app.requests, "request")}, ${plural(app.errors, "error")}`)),
-    linked ? "" : make("p", "amber", `Through Serve's proxy, because ${app.fallback_reason}.`),
-    app.requests || app.deployments.some(isAtWork) ? charts(histories.get(app.name)) : "",
-    linked ? replicaTable(app.deployments) : "");
+// Serve's own words. An application's only repeat its deployments', if they have any.
+function messages(app) {
+  const speaking = app.deployments.filter((d) => d.message);
+  return (speaking.length || !app.message ? speaking : [app]).map(({ name, state, message }) =>
+    make("pre", "", make("b", stateColour(state), `${name}: `), message));
 }
 
-function isAtWork(deployment) {
-  return deployment.queued || deployment.replicas.some((replica) => replica.ongoing);
+function shares(title, percentages) {
+  const parts = Object.entries(percentages).map(([name, share]) =>
+    gauge(`${number(share)}% to ${name}`, share / 100, "violet"));
+  return parts.length ? make("p", "shares", make("span", "quiet", title), ...parts) : "";
+}
+
+function notCarried(app) {
+  return app.deployments.flatMap((d) => d.calls.flatMap((calls) => {
+    const reasons = Object.entries(calls.not_carried).map(([why, n]) => `${number(n)} ${words(why)}`);
+    if (!reasons.length) return [];
+    return make("p", "quiet", `${d.name} to ${calls.deployment}: ${plural(calls.carried, "call")} ` +
+      `on the link; through Serve's router: ${reasons.join(", ")}.`);
+  }));
+}
+
+function heading(app, tag) {
+  const counts = [plural(app.requests, "request")];
+  if (app.client_errors) counts.push(`${number(app.client_errors)} 4xx`);
+  if (app.server_errors) counts.push(`${number(app.server_errors)} 5xx`);
+  return make(tag, "",
+    make("h2", "", app.name), make("span", "quiet", app.route || "no route"), stateTag(app.state),
+    app.via === "fallback" ? make("span", "tag amber", "fallback") : "",
+    make("span", "quiet", counts.join(", ")));
+}
+
+function body(app) {
+  const isComposed = app.deployments.length > 1 || app.deployments.some((d) => d.calls.length);
+  return [
+    app.via === "fallback"
+      ? make("p", "amber", `Through Serve's proxy, because ${app.fallback_reason}.`) : "",
+    ...messages(app), shares("Split", app.split), shares("Mirror", app.mirror),
+    app.requests || isAtWork(app) ? charts(histories.get(app.name)) : "",
+    isComposed ? graph(app) : "", ...notCarried(app),
+    isComposed ? deploymentTable(app) : "", replicaTable(app),
+  ];
+}
+
+function card(app, folds) {
+  if (!folds) return make("section", "", heading(app, "header"), ...body(app));
+  const open = unfolded.has(app.name);
+  const summary = heading(app, "summary");
+  summary.onclick = (event) => {
+    event.preventDefault();
+    if (!unfolded.delete(app.name)) unfolded.add(app.name);
+    show(latest);
+  };
+  summary.dataset.name = app.name;
+  return Object.assign(make("details", "", summary, ...(open ? body(app) : [])), { open });
+}
+
+function modelsCard({ models = [], top_callers: callers }) {
+  if (!models.length) return "";
+  const columns = [["Per second", "figure wide"], ["Tokens in/s", "figure"], ["Tokens out/s", "figure"]];
+  const rates = (entry) => ["requests", "input_tokens", "output_tokens"]
+    .map((name) => number(entry[`${name}_per_second`]));
+  return make("section", "", make("h2", "", "Models"),
+    table([
+      ["Model", "name"], ["Application", "wide"], ...columns,
+      ["First token, p50 ms", "figure"], ["p99 ms", "figure wide"],
+    ], models.map((model) => [
+      model.name, model.application, ...rates(model),
+      number(model.first_token_p50_ms), number(model.first_token_p99_ms),
+    ])),
+    table([["Top callers", "name"], ...columns],
+      callers.map((caller) => [caller.name || "(no key)", ...rates(caller)])));
+}
+
+function isAtWork(app) {
+  return app.deployments.some((d) =>
+    d.queued || d.requests_per_second || d.load || d.replicas.some((replica) => replica.ongoing));
+}
+
+// One that needs attention is never folded, nor one whose charts still show traffic.
+function isIdle(app) {
+  const isWell = [app, ...app.deployments].every(({ state }) => QUIET_STATES.includes(state)) &&
+    !app.deployments.some((d) => d.replicas.some((r) => r.ejected || r.link === "unreachable"));
+  return isWell && app.via !== "fallback" && !Object.keys(app.split).length && !isAtWork(app) &&
+    !histories.get(app.name).some((point) => point.requests_per_second || point.errors_per_second);
 }
 
 function remember(applications) {
@@ -151,9 +171,16 @@ function show(status) {
   document.getElementById("notes").replaceChildren(
     ...status.diagnoses.map((d) => make("p", "note diagnosis", make("b", "red", "Slow"), d.message)),
     ...status.warnings.map((text) => make("p", "note", make("b", "amber", "Warning"), text)));
-  const cards = status.applications.map(card);
+  const focused = document.activeElement.dataset.name;
+  const idle = status.applications.filter(isIdle);
+  const busy = status.applications.filter((app) => !isIdle(app));
   document.getElementById("applications").replaceChildren(
-    ...(cards.length ? cards : [make("section", "quiet", "No applications yet.")]));
+    ...busy.map((app) => card(app, false)), modelsCard(status),
+    idle.length ? make("h3", "quiet", plural(idle.length, "idle application")) : "",
+    ...idle.map((app) => card(app, true)),
+    status.applications.length ? "" : make("section", "quiet", "No applications yet."));
+  [...document.querySelectorAll("summary")]
+    .find((summary) => summary.dataset.name === focused)?.focus({ preventScroll: true });
 }
 
 async function poll() {
@@ -163,9 +190,11 @@ async function poll() {
   setTimeout(poll, POLL_MS);
   document.body.classList.toggle("stale", !status);
   if (!status) return showState("no answer", "red");
+  latest = status;
   remember(status.applications);
   // Redrawing would take away what someone is selecting to copy.
   if (getSelection().isCollapsed) show(status);
 }
 
+addEventListener("resize", () => latest && show(latest));
 poll();

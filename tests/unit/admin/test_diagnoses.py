@@ -35,7 +35,9 @@ def at_random(rate, work, seed):
 def kinds(seen, replicas=1, capacity=100, queued=0, **vitals):
     replica = {"host": "node", "ongoing": 0, "capacity": capacity, "vitals": CALM | vitals}
     deployment = {"name": "Model", "queued": queued, "replicas": [replica] * replicas}
-    found = diagnoses.find([{"name": "app", "deployments": [deployment]}], [], {"app": seen})
+    deployment |= {"linked": True, "calls": []}
+    app = {"name": "app", "handle_time_share": None, "deployments": [deployment]}
+    found = diagnoses.find([app], [], {"app": seen})
     return [finding["kind"] for finding in found]
 
 
