@@ -60,15 +60,10 @@ class Limit:
         self._store(level + 1, now)
         return 0.0
 
-    def reserve(self, amount: float) -> float:
-        """Returns 0, or the seconds until there is room. More than the limit needs all of it."""
-        self.demand += amount / self._whole_rate
-        level, now = self._level()
-        excess = level + min(amount, self.capacity) - self.capacity
-        if excess > 1e-6:
-            return excess / self._rate
-        self._store(level + amount, now)
-        return 0.0
+    def time_until_room(self) -> float:
+        """What `take` would return, without taking."""
+        excess = self._level()[0] - self._slack
+        return excess / self._rate if excess > 1e-6 else 0.0
 
     def settle(self, reserved: float, used: float) -> None:
         self.demand += max(used - reserved, 0) / self._whole_rate
@@ -123,7 +118,7 @@ class HashedLimit(Limit):
     forget a small debt, but nobody ever pays another's.
     """
 
-    __slots__ = ("_owner", "_table")
+    __slots__ = ("__weakref__", "_owner", "_table")
 
     def __init__(
         self,

@@ -1,10 +1,8 @@
 """Reads and checks the file. A file with any problem is refused whole."""
 
 import difflib
-import hashlib
-import os
+import json
 import re
-import ssl
 import typing
 import unicodedata
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -12,27 +10,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import yaml
 from pydantic import BaseModel, ValidationError
 from yaml.reader import Reader
 
-from gateway.base.certificates import server_context
 from gateway.base.errors import UserError
-from gateway.config.schema import Config, Key, Tls
-
-Location = tuple[str | int, ...]
+from gateway.config.resolve import Invalid, Location, resolve
+from gateway.config.schema import Config
 
 _MAX_DEPTH = 16
+# References can multiply a few lines into more than memory holds.
+_MAX_VALUES = 300_000
+# All of it goes to each worker in one message.
+_MAX_BYTES = 16_000_000
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _NOTHING = ("", "~", "null", "Null", "NULL")
 # What word processors and web pages put in place of spaces and quotes. YAML would take them as
 # part of a name, and the rule would silently apply to nothing.
 _LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufeff]")
 _COMMENT = re.compile(r"(^|\s)#.*")
-
-
-class _Invalid(Exception):
-    def __init__(self, *problems: tuple[Location, str]) -> None:
-        self.problems = problems
 
 
 def load(path: str | Path) -> Config:
@@ -41,8 +38,10 @@ def load(path: str | Path) -> Config:
     lines: dict[Location, int] = {}
     try:
         # Scalars stay text until the schema says what they are, so `no` can be a name.
-        root = yaml.compose(_text(path), yaml.BaseLoader)
-        return _resolve(_validate(_plain(root, (), lines) if root else {}), path.parent)
+        config = resolve(_validate(_plain(_compose(path), (), lines)), path.parent)
+        if len(msgpack.packb(to_plain(config))) > _MAX_BYTES:
+            raise Invalid(((), f"holds over {_MAX_BYTES} bytes of settings"))
+        return config
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -50,9 +49,21 @@ def load(path: str | Path) -> Config:
         raise UserError(f"{path}:{line}: this is not valid YAML: {_cause(error)}.") from None
     except RecursionError:
         raise UserError(f"{path}: the file is nested too deeply.") from None
-    except _Invalid as invalid:
+    except Invalid as invalid:
         messages = (_describe(path, lines, *problem) for problem in invalid.problems)
         raise UserError("\n".join(messages)) from None
+
+
+def _compose(path: Path) -> yaml.Node:
+    loader = yaml.BaseLoader(_text(path))
+    try:
+        root = loader.get_single_node()
+    except (ValueError, OverflowError):
+        raise UserError(f"{path}:{loader.line + 1}: this escape is no character.") from None
+    if root is None or (isinstance(root, yaml.ScalarNode) and root.value in _NOTHING):
+        # As a failed export leaves it. Taken as it is, it would open the gateway.
+        raise UserError(f"{path}: the file is empty or all comments; for no settings, write {{}}.")
+    return root
 
 
 def _text(path: Path) -> str:
@@ -65,9 +76,6 @@ def _text(path: Path) -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8.") from None
     if "\0" in text:
         raise UserError(f"{path}: this is not UTF-8 text; save it as UTF-8.")
-    if not text.strip():
-        # As a failed export leaves it. Taken as it is, it would open the gateway.
-        raise UserError(f"{path}: the file is empty; for no settings, write {{}}.")
     for number, line_text in enumerate(text.splitlines(), start=1):
         found = Reader.NON_PRINTABLE.search(line_text)
         if found := found or _LOOK_ALIKES.search(_COMMENT.sub("", line_text)):
@@ -76,7 +84,7 @@ def _text(path: Path) -> str:
                 f"{path}:{number}: column {found.start() + 1} has a {name} "
                 f"(U+{ord(found[0]):04X}); remove it, or type the plain character."
             )
-    return text
+    return text if text.strip() else ""
 
 
 def _cause(error: yaml.MarkedYAMLError) -> str:
@@ -92,14 +100,17 @@ def _cause(error: yaml.MarkedYAMLError) -> str:
 def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
     lines.setdefault(at, node.start_mark.line + 1)
     if len(at) > _MAX_DEPTH:
-        raise _Invalid((at[:2], "is nested too deeply"))
+        raise Invalid((at[:2], "is nested too deeply"))
+    if len(lines) > _MAX_VALUES:
+        raise Invalid(((), f"has over {_MAX_VALUES} values, counting each use of a reference"))
     if isinstance(node, yaml.ScalarNode):
         if node.style is None and node.value in _NOTHING:
             # An emptied `keys:` must not open the gateway unnoticed.
-            if at:
-                raise _Invalid((at, "has no value; give one, or remove the line"))
-            return {}
-        return node.value.strip()
+            raise Invalid((at, "has no value; give one, or remove the line"))
+        # No schema says what a plug-in's options are, so their spelling does.
+        if node.style is None and "with" in at[2:] and _JSON_SCALAR.fullmatch(node.value):
+            return json.loads(node.value)
+        return _scalar(node, at)
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, (*at, index), lines) for index, item in enumerate(node.value)]
 
@@ -107,21 +118,32 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
     own: dict[str, Any] = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise _Invalid((at, "has a list or mapping in place of a name"))
-        name = key.value.strip()
+            raise Invalid((at, "has a list or mapping in place of a name"))
+        name = _scalar(key, at)
         if name == "<<":
             shared = _plain(value, (*at, name), lines)
             for part in shared if isinstance(shared, list) else [shared]:
                 if not isinstance(part, dict):
-                    raise _Invalid(((*at, name), "must refer to a mapping"))
+                    raise Invalid(((*at, name), "must refer to a mapping"))
                 merged = part | merged
             continue
         place = (*at, name)
         lines[place] = key.start_mark.line + 1
         if name in own:
-            raise _Invalid((place, "appears twice"))
+            raise Invalid((place, "appears twice"))
         own[name] = _plain(value, place, lines)
     return merged | own
+
+
+def _scalar(node: yaml.ScalarNode, at: Location) -> str:
+    """An escape can spell what no file name, header or JSON document can hold."""
+    if "\0" in node.value:
+        raise Invalid((at, "has an escaped NUL; remove it"))
+    try:
+        # JSON writes an emoji as two escapes, which YAML leaves apart.
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16").strip()
+    except UnicodeDecodeError:
+        raise Invalid((at, "has half of an escaped character; type the character")) from None
 
 
 def _validate(document: Any) -> Config:
@@ -129,7 +151,7 @@ def _validate(document: Any) -> Config:
         return Config.model_validate(document)
     except ValidationError as error:
         problems = (_explain(problem) for problem in error.errors())
-        raise _Invalid(*filter(None, problems)) from None
+        raise Invalid(*filter(None, problems)) from None
 
 
 def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
@@ -148,6 +170,8 @@ def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
         return at, "must be a mapping of `name: value` lines"
     if problem["type"] == "list_type":
         return at, "must be a list, such as [a, b]"
+    if problem["type"] in ("too_short", "string_too_short"):
+        return at, "is empty; give a value, or remove the line"
     if problem["type"] == "missing":
         return at, "is missing"
     return at, problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
@@ -167,7 +191,7 @@ def _names_at(at: Location) -> list[str]:
             for option in (*typing.get_args(annotation), annotation)
             if isinstance(option, type) and issubclass(option, BaseModel)
         )
-    return list(section.model_fields)
+    return [field.alias or name for name, field in section.model_fields.items()]
 
 
 def _describe(path: Path, lines: dict[Location, int], at: Location, message: str) -> str:
@@ -176,45 +200,9 @@ def _describe(path: Path, lines: dict[Location, int], at: Location, message: str
     return f"{path}:{lines[known]}: {name.lstrip('.') or 'the file'}: {message}"
 
 
-def _resolve(config: Config, folder: Path) -> Config:
-    keys = [_with_digest(key, index) for index, key in enumerate(config.keys)]
-    owners: dict[str | None, str] = {}
-    for index, key in enumerate(keys):
-        if owners.setdefault(key.sha256, key.name) != key.name:
-            raise _Invalid((("keys", index), f"has the same secret as {owners[key.sha256]}"))
-    for name, app in config.apps.items():
-        if app.auth == "required" and not keys:
-            raise _Invalid((("apps", name, "auth"), "is required, but the file has no keys"))
-    tls = _checked_tls(config.tls, folder) if config.tls else config.tls
-    return config.model_copy(update={"keys": keys, "tls": tls})
-
-
-def _with_digest(key: Key, index: int) -> Key:
-    if key.secret_env is None:
-        return key.model_copy(update={"sha256": str(key.sha256).lower()})
-    secret = os.environ.get(key.secret_env, "").strip()
-    if not secret:
-        raise _Invalid((("keys", index, "secret_env"), "names a variable that is unset or empty"))
-    return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
-
-
-def _checked_tls(tls: Tls, folder: Path) -> Tls:
-    files = {name: str((folder / file).absolute()) for name, file in tls if file}
-    for name, file in files.items():
-        if not os.access(file, os.R_OK):
-            raise _Invalid((("tls", name), f"cannot read {file}"))
-    tls = Tls(**files)
-    try:
-        server_context(tls.cert, tls.key, tls.client_ca)
-    except (ssl.SSLError, OSError) as error:
-        problem = f"needs a PEM certificate and its key, without a password ({error})"
-        raise _Invalid((("tls",), problem)) from None
-    return tls
-
-
 def to_plain(config: Config) -> dict[str, Any]:
     """A loaded configuration as data that `Config.model_validate` takes back."""
-    plain = config.model_dump(mode="json", exclude_unset=True)
+    plain = config.model_dump(mode="json", exclude_unset=True, by_alias=True)
     for key in plain.get("keys", ()):
         key.pop("secret_env", None)
     return plain

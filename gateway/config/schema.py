@@ -1,9 +1,10 @@
 """What the file may hold. docs/configuration.md explains each name."""
 
-import hashlib
+import functools
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     WithJsonSchema,
@@ -12,47 +13,28 @@ from pydantic import (
 )
 
 from gateway.base.rates import MAX_KEYS
+from gateway.config.callers import Jwt, Key
+from gateway.config.guards import ForwardAuth, PerAddress, PluginUse
 from gateway.config.limits import Limits
 from gateway.config.models import Llm, Model
 from gateway.config.section import (
-    Count,
+    Name,
     Network,
     Origin,
-    Rate,
+    OrOff,
     Section,
     Token,
+    is_off,
     matching,
     require_unique,
 )
 from gateway.config.units import GIB, Duration, Percent, Size
 
-
-class Key(Section):
-    name: Annotated[str, matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
-    secret_env: Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
-    sha256: Annotated[str, matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
-    apps: list[str] = ["*"]
-    models: list[str] = ["*"]
-    requests_per_second: Rate | None = None
-    burst: Count | None = None
-    tokens_per_minute: Rate | None = None
-    max_concurrent: Count | None = None
-    priority: Literal["high", "normal", "low"] = "normal"
-
-    @model_validator(mode="after")
-    def _check(self) -> "Key":
-        if (self.secret_env is None) == (self.sha256 is None):
-            raise ValueError("give exactly one of secret_env and sha256")
-        if str(self.sha256).lower() == hashlib.sha256(b"").hexdigest():
-            raise ValueError("sha256 is the digest of an empty key")
-        if self.burst is not None and self.requests_per_second is None:
-            raise ValueError("burst needs requests_per_second")
-        return self
-
-    def limit_names(self) -> list[str]:
-        """The names under which gateways share this key's limits."""
-        rates = {"requests": self.requests_per_second, "tokens": self.tokens_per_minute}
-        return [f"{kind} {self.name}" for kind, rate in rates.items() if rate]
+_Host = Annotated[
+    str,
+    matching(r"[\w-]+(\.[\w-]+)*\.?", "a name such as api.example.com, with no scheme, port or *"),
+    AfterValidator(lambda name: name.lower().removesuffix(".")),
+]
 
 
 class Cors(Section):
@@ -79,7 +61,19 @@ class App(Section):
     openai: Literal["auto", "gateway", "ingress"] = "auto"
     cors: Cors | None = None
     split: dict[str, Percent] = {}
+    split_header: Name | None = None
     mirror: dict[str, Percent] = {}
+    hosts: list[_Host] = []
+    allow: OrOff[Annotated[list[Network], Field(min_length=1)]] = None
+    per_address: OrOff[PerAddress] = None
+    forward_auth: OrOff[ForwardAuth] = None
+    filters: list[PluginUse] = []
+
+    @model_validator(mode="after")
+    def _check(self) -> "App":
+        if self.split_header and not self.split:
+            raise ValueError("split_header needs a split")
+        return self
 
     @field_validator("split")
     @classmethod
@@ -96,7 +90,7 @@ class Tls(Section):
 
 
 def _off(value: Any) -> Any:
-    return False if isinstance(value, str) and value.lower() in ("off", "false", "no") else value
+    return False if is_off(value) else value
 
 
 _Off = Annotated[Literal[False], WithJsonSchema({"enum": ["off", False]})]
@@ -106,6 +100,7 @@ class Config(Section):
     """The configuration file of serve-gateway."""
 
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
+    jwt: Annotated[list[Jwt], Field(max_length=32)] = []
     apps: dict[str, App] = {}
     models: list[Model] = []
     llm: Llm = Llm()
@@ -124,6 +119,9 @@ class Config(Section):
     def _no_default_targets(cls, apps: dict[str, App]) -> dict[str, App]:
         if "*" in apps and (apps["*"].split or apps["*"].mirror):
             raise ValueError('split and mirror belong to one application, not to "*"')
+        if "*" in apps and apps["*"].hosts:
+            raise ValueError('hosts belong to one application, not to "*"')
+        require_unique((host for app in apps.values() for host in set(app.hosts)), "host")
         return apps
 
     @field_validator("models")
@@ -131,6 +129,22 @@ class Config(Section):
     def _unique_models(cls, models: list[Model]) -> list[Model]:
         require_unique((f"{model.app}/{model.id}" for model in models), "application and id")
         return models
+
+    @property
+    def has_callers(self) -> bool:
+        """Then every application needs a credential, unless it says otherwise."""
+        return bool(self.keys or self.jwt)
+
+    @functools.cached_property
+    def limits_callers(self) -> bool:
+        """Whether some caller has a limit on its requests."""
+        return any(r.requests_per_second or r.max_concurrent for r in (*self.keys, *self.jwt))
+
+    @property
+    def has_guards(self) -> bool:
+        """Whether some requests are to be kept out."""
+        apps = self.apps.values()
+        return self.has_callers or any(a.allow or a.forward_auth or a.filters for a in apps)
 
     def app(self, name: str) -> App:
         """An application's own entry, laid over the one for "*"."""
@@ -141,7 +155,7 @@ class Config(Section):
 
     def named_apps(self) -> set[str]:
         names = {*self.apps, *(model.app for model in self.models)}
-        names.update(name for key in self.keys for name in key.apps)
+        names.update(name for rights in (*self.keys, *self.jwt) for name in rights.apps)
         names.update(name for app in self.apps.values() for name in (*app.split, *app.mirror))
         return names - {"*"}
 

@@ -4,13 +4,16 @@ import ipaddress
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     IPvAnyNetwork,
     WithJsonSchema,
 )
@@ -42,11 +45,48 @@ def require_unique(names: Iterable[str], what: str) -> None:
             raise ValueError(f"{count} entries have the {what} {name!r}")
 
 
+def checked_url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("must be a URL that starts with https:// or http://")
+    if url.username is not None:
+        raise ValueError("must not hold a user name or a password")
+    return text
+
+
+def _not_vanishing(rate: float) -> float:
+    # Waits and shares are worked out by dividing by it.
+    if rate < 1e-12:
+        raise ValueError("is too close to 0")
+    return rate
+
+
+def is_off(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value.lower() in ("off", "false", "no"))
+
+
+class _OffInSchema:
+    def __get_pydantic_json_schema__(self, source: Any, handler: GetJsonSchemaHandler) -> Any:
+        schema = handler(source)
+        schema["anyOf"].append({"enum": ["off", False]})
+        return schema
+
+
+T = TypeVar("T")
+# `off` lets one application do without what "*" gives the others.
+OrOff = Annotated[T | None, BeforeValidator(lambda v: None if is_off(v) else v), _OffInSchema()]
+Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, AfterValidator(checked_url)]
+Name = Annotated[str, matching(r"[\w!#$%&'+.^`|~-]+", "one header's or cookie's name")]
 Token = Annotated[str, matching(r"[\w!#$%&'*+.^`|~-]+", "a header or method name, or *")]
 Origin = Annotated[
     str, matching(r"\*|[a-z][\w+.-]*://[^/\s*]+", "* or an origin such as https://app.example.com")
 ]
-Rate = Annotated[float, Field(gt=0, le=10**12)]
+Rate = Annotated[float, Field(gt=0, le=10**12), AfterValidator(_not_vanishing)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
 Network = Annotated[IPvAnyNetwork, BeforeValidator(_network), WithJsonSchema({"type": "string"})]
 

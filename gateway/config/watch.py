@@ -61,10 +61,13 @@ class ConfigWatch:
         try:
             config = await asyncio.to_thread(load, self._path)
             _check_reloadable(self.config, config, self._path)
-        except UserError as error:
-            self.problem = f"The configuration was refused, and the old one stays: {error}"
+        # No file may end a running gateway, not even one that finds a bug in the reader.
+        except Exception as error:
+            is_bug = not isinstance(error, UserError)
+            cause = ascii(error) if is_bug else error
+            self.problem = f"The configuration was refused, and the old one stays: {cause}"
             if changed:
-                logger.error("%s", self.problem)
+                logger.error("%s", self.problem, exc_info=is_bug)
             return False
         self.config, self.problem = config, None
         logger.info("Reloaded %s.", self._path)
@@ -88,6 +91,8 @@ def _read(paths: Sequence[str | None]) -> list[bytes | None]:
 
 
 def _check_reloadable(old: Config, new: Config, path: str) -> None:
+    credential = "key" if old.keys else "issuer"
+
     def fixed_at_start(config: Config) -> dict[str, object]:
         return {
             "turning tls on or off": bool(config.tls),
@@ -95,7 +100,7 @@ def _check_reloadable(old: Config, new: Config, path: str) -> None:
             "changing limits.max_grpc_message": config.limits.max_grpc_message,
             "changing limits.grpc_connection_age": config.limits.grpc_connection_age,
             # An emptied or cut-off file must not open a guarded gateway.
-            "removing the last key": bool(old.keys) and bool(config.keys),
+            f"removing the last {credential}": old.has_callers and config.has_callers,
         }
 
     for change, value in fixed_at_start(old).items():

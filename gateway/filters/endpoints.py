@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import orjson
 
-from gateway.base.caller import Caller
 from gateway.base.request import GRPC, Request
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
@@ -21,7 +20,7 @@ class Directory:
     def __init__(self, router: Router) -> None:
         self.ready = False
         self.draining = False
-        self.identify: Callable[[Request], Caller | None] = lambda _: None
+        self.identify: Callable[[Request], object] = lambda _: None
         self._router = router
 
     def health(self) -> tuple[bool, str]:
@@ -32,9 +31,11 @@ class Directory:
         return True, "success"
 
     def visible_apps(self, request: Request) -> dict[str, str]:
-        caller = self.identify(request)
+        if request.protocol == GRPC and not request.id:
+            self._router.read_headers(request)
+        self.identify(request)
         routes = filter(None, map(self._router.route, self._router.table.apps))
-        return {route.app.route: route.app.name for route in routes if route.admits(caller)}
+        return {route.app.route: route.app.name for route in routes if route.is_listed_for(request)}
 
 
 class OwnPathsFilter(Filter):

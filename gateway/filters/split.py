@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping
 
+from gateway.base.request import Request
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig
@@ -10,13 +11,25 @@ from gateway.routing.balancers.ring import stable_hash
 
 
 class Split:
-    def __init__(self, app: str, percentages: Mapping[str, float], random: Callable[[], float]):
+    def __init__(
+        self,
+        app: str,
+        percentages: Mapping[str, float],
+        random: Callable[[], float],
+        header: str | None = None,
+    ) -> None:
+        self._header = header.lower().encode() if header else None
+        self._by_value = {name.encode(): name for name in percentages}
         self._salt = f"split {app} ".encode()
         self._random = random
         # By name, so that reordering the file moves no session.
         names = sorted(name for name, share in percentages.items() if share)
         ends = itertools.accumulate(percentages[name] for name in names)
         self._ranges = list(zip(ends, names, strict=True))
+
+    def asked_for(self, request: Request) -> str | None:
+        """The application that `split_header` names, even if its share is 0."""
+        return self._by_value.get(request.header(self._header) or b"") if self._header else None
 
     def choose(self, session_id: str) -> str:
         """A session always gets the same answer, from every gateway."""
@@ -40,7 +53,8 @@ class SplitFilter(Filter):
     def target(self) -> RouteConfig | None:
         """None to stay at the source, as when the target is missing or closed to this caller."""
         request = self.request
-        target = self.exchange.router.route(self._split.choose(request.session_id))
+        name = self._split.asked_for(request) or self._split.choose(request.session_id)
+        target = self.exchange.router.route(name)
         if target and target.app.name != request.info.app and target.is_open_to(request):
             return target
         return None

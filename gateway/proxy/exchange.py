@@ -82,7 +82,7 @@ class Exchange:
             self._refuse_body()
 
     def redirect(self, target: RouteConfig) -> None:
-        """For a filter: have another application serve the request, whose policies do not run."""
+        """For a filter: have another application serve the request, if its guards admit it."""
         assert self._chain is not None
         self.route = target
         target.take_over(self.request)

@@ -1,18 +1,17 @@
 """Believes `X-Forwarded-*` headers only from trusted proxies."""
 
 import contextlib
-import functools
 import ipaddress
 import re
 from collections.abc import Iterable
 
 from gateway.base.request import WEBSOCKET, Address, Request
+from gateway.proxy.networks import Networks
 
 # The ones that the gateway itself acts on.
 HEADERS = (b"x-forwarded-for", b"x-forwarded-proto")
 # Many frameworks read an underscore as a dash.
 _CLAIM = re.compile(rb"x[-_]forwarded[-_].*|forwarded|x[-_]real[-_]ip").fullmatch
-_LONGEST_ADDRESS = 64
 _SECURE = {b"http": False, b"ws": False, b"https": True, b"wss": True}
 
 
@@ -22,12 +21,12 @@ class TrustedProxies:
         names = [str(network).strip() for network in networks]
         self._everyone = "*" in names
         self.strip_others = strip_others
-        self._is_listed = functools.lru_cache(4096)(self._look_up)
-        self._networks = []
+        parsed = []
         for name in names:
             # Uvicorn's setting may also hold names, which no TCP peer can match.
             with contextlib.suppress(ValueError):
-                self._networks.append(ipaddress.ip_network(name, strict=False))
+                parsed.append(ipaddress.ip_network(name, strict=False))
+        self._networks = Networks(parsed)
 
     def apply(self, request: Request) -> None:
         if request.client is None or not self._trusts(request.client[0]):
@@ -49,14 +48,7 @@ class TrustedProxies:
                 request.client = client
 
     def _trusts(self, host: str) -> bool:
-        return self._everyone or (len(host) <= _LONGEST_ADDRESS and self._is_listed(host))
-
-    def _look_up(self, host: str) -> bool:
-        try:
-            address = ipaddress.ip_address(host.removeprefix("::ffff:"))
-        except ValueError:
-            return False
-        return any(address in network for network in self._networks)
+        return self._everyone or host in self._networks
 
 
 def _address(text: str) -> Address:

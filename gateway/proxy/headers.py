@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from gateway.base.caller import NAME_HEADER
+from gateway.base.caller import ISSUER_HEADER, NAME_HEADER
 from gateway.base.request import GRPC, Request
 from gateway.proxy import forwarded
 
@@ -41,7 +41,8 @@ class HeaderReader:
         self._ids = _request_ids()
         self._always_check_peer = proxies.strip_others
         both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
-        both |= dict.fromkeys(_spellings(NAME_HEADER.decode()), _RESERVED)
+        for reserved in (NAME_HEADER, ISSUER_HEADER):
+            both |= dict.fromkeys(_spellings(reserved.decode()), _RESERVED)
         self._http = {
             b"x-request-id": _ID,
             b"x-request-timeout-seconds": _TIMEOUT,
@@ -92,6 +93,13 @@ class HeaderReader:
             request.id = next(self._ids)
             if not is_grpc:
                 request.headers.append((b"x-request-id", request.id.encode()))
+
+    def read_steering(self, request: Request) -> None:
+        """Read the model's and the session's id again, after a guard has changed headers."""
+        roles = self._grpc if request.protocol == GRPC else self._http
+        found = {roles[name]: value for name, value in request.headers if name in roles}
+        request.model_id = found.get(_MODEL, b"").decode(errors="replace")
+        request.session_id = found.get(_SESSION, b"").decode(errors="replace")
 
 
 def _timeout(text: str) -> float | None:

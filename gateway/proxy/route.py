@@ -10,6 +10,7 @@ from gateway.base.request import GRPC, Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, ClusterOptions
 from gateway.proxy.filter import FilterFactory
+from gateway.proxy.networks import Networks, client_host
 from gateway.proxy.table import App
 
 
@@ -28,14 +29,15 @@ class RouteConfig:
     def __init__(self, app: App, options: ClusterOptions, config: Config) -> None:
         self.app = app
         self.settings = own = config.app(app.name)
-        self.guarded = bool(config.keys) and own.auth != "none"
+        self.guarded = config.has_callers and own.auth != "none"
         self.max_body = own.max_body
         self.http_fallback = fallback_reason(app.name, app.record, options, config)
         self.grpc_fallback = fallback_reason(app.name, app.record, options, config, grpc=True)
-        # The whole chain: the policies that decide about a request, then the handlers that serve
-        # it. A request that another route redirects here passes only the handlers.
+        # The whole chain, and the part of it for a request that a split or a mirror sends here:
+        # the application's own guards, and the filters that serve it.
         self.filters: Sequence[FilterFactory] = ()
         self.handlers: Sequence[FilterFactory] = ()
+        self._allowed = Networks(own.allow) if own.allow else None
         self._root_path = options.root_path
         self._http_timeout = own.timeout or options.http_timeout
         self._grpc_timeout = own.timeout or options.grpc_timeout
@@ -44,13 +46,16 @@ class RouteConfig:
     def admits(self, caller: Caller | None) -> bool:
         return not self.guarded or (caller is not None and caller.may_use(self.app.name))
 
+    def allows_address(self, request: Request) -> bool:
+        return self._allowed is None or client_host(request) in self._allowed
+
     def is_open_to(self, request: Request) -> bool:
         """Whether it passes the guards that can tell at once. Identify its caller first."""
-        return self.admits(request.caller)
+        return self.admits(request.caller) and self.allows_address(request)
 
     def is_listed_for(self, request: Request) -> bool:
         """Whether a listing may name this application and its models."""
-        return self.is_open_to(request)
+        return self.is_open_to(request) and self.settings.forward_auth is None
 
     def timeout_for(self, request: Request) -> float | None:
         """A client may replace the cluster's timeout, but only shorten the configuration's."""

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from gateway.base.request import GRPC, Request
 from gateway.config.schema import Config
+from gateway.proxy import hosts
 from gateway.proxy.fallback import Fallback
 from gateway.proxy.filter import FilterFactory
 from gateway.proxy.forwarded import TrustedProxies
@@ -15,8 +16,8 @@ from gateway.proxy.table import OWN_PATHS, App, Table
 
 
 class Chain(NamedTuple):
-    policies: Sequence[FilterFactory]  # decide whether a request is served, and by whom
-    handlers: Sequence[FilterFactory]  # serve it
+    filters: Sequence[FilterFactory]
+    handlers: Sequence[FilterFactory]  # for a request that another route sends here
 
 
 class ChainBuilder(Protocol):
@@ -43,6 +44,7 @@ class Router:
         else:
             proxies = TrustedProxies(config.trusted_proxies, strip_others=True)
         self._headers = HeaderReader(options.session_header, proxies)
+        self._hosts = {host: name for name, app in config.apps.items() for host in app.hosts}
         self._config, self._chains = config, chains
         self.unmatched = chains.for_unmatched()
         self._routes.clear()
@@ -54,20 +56,40 @@ class Router:
             self._routes.pop(name, None)
             self.generation += 1
 
+    def read_headers(self, request: Request) -> None:
+        """For a request that is not matched, such as a built-in gRPC call."""
+        self._headers.read(request)
+
+    def read_steering(self, request: Request) -> None:
+        self._headers.read_steering(request)
+
     def match(self, request: Request) -> RouteConfig | None:
         self._headers.read(request)
+        hosted = self._hosts.get(hosts.name(request)) if self._hosts else None
         if request.protocol == GRPC:
             # As in Serve, a lone application answers to any name.
-            apps = self.table.apps
-            app = next(iter(apps.values())) if len(apps) == 1 else apps.get(request.grpc_app)
+            apps, name = self.table.apps, request.grpc_app or hosted or ""
+            app = next(iter(apps.values())) if len(apps) == 1 else apps.get(name)
         else:
             path = request.raw_path.decode()
             path = request.path = unquote(path) if "%" in path else path
-            app = None if path in OWN_PATHS else self.table.match(path)
+            if path in OWN_PATHS:
+                return None
+            if hosted is not None:
+                return self._match_host(request, hosted)
+            app = self.table.match(path)
         if app is None:
             return None
         route = self._routes.get(app.name) or self._build(app)
         route.label(request)
+        return route
+
+    def _match_host(self, request: Request, app_name: str) -> RouteConfig | None:
+        """Every path under the host is this application's, and no other's while it is away."""
+        route = self.route(app_name) if request.raw_path.startswith(b"/") else None
+        if route is not None:
+            hosts.add_prefix(request, route.app.prefix, via_proxy=bool(route.http_fallback))
+            route.label(request)
         return route
 
     def route(self, app_name: str) -> RouteConfig | None:
@@ -76,7 +98,6 @@ class Router:
 
     def _build(self, app: App) -> RouteConfig:
         route = RouteConfig(app, self.table.options, self._config)
-        policies, route.handlers = self._chains.for_route(route)
-        route.filters = (*policies, *route.handlers)
+        route.filters, route.handlers = self._chains.for_route(route)
         self._routes[app.name] = route
         return route

@@ -7,9 +7,9 @@ from functools import partial
 
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
+from gateway.filters.authentication import Authenticator
 from gateway.filters.cors import Cors, CorsFilter
 from gateway.filters.endpoints import Directory, NotFoundFilter, OwnPathsFilter
-from gateway.filters.keys import KeyFilter, Keyring
 from gateway.filters.mirror import MirrorFilter, Mirrors
 from gateway.filters.plaintext import RefusePlaintextFilter
 from gateway.filters.rate_limit import limit_caller
@@ -23,6 +23,7 @@ from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Chain
 from gateway.proxy.table import Table
 from gateway.telemetry.recorder import Tracer
+from gateway.worker.guards import Guards
 
 
 @dataclass(frozen=True)
@@ -33,32 +34,45 @@ class Chains:
     config: Config
     table: Table
     directory: Directory
-    keyring: Keyring
+    authenticator: Authenticator
+    guards: Guards
     mirrors: Mirrors
     tracer: Tracer | None
     refuses_plaintext: bool
 
     def for_route(self, route: RouteConfig) -> Chain:
-        name, own, keys = route.app.name, route.settings, self.config.keys
-        models = ModelRoutes.of(route, self.config, self.table)
+        name, own, config = route.app.name, route.settings, self.config
+        models = ModelRoutes.of(route, config, self.table)
         mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
         default_cors = models.default_cors if models else None
-        policies = _present(
+        split = Split(name, own.split, random.random, own.split_header) if own.split else None
+        by_address = tuple(self.guards.by_address(route))
+        by_others = tuple(self.guards.by_others(route))
+        handler = models.handler if models else None
+        filters = _present(
             ServerTimingFilter if self.settings.server_timing else None,
             RefusePlaintextFilter if self.refuses_plaintext else None,
             models.label if models else None,
             partial(TracingFilter, self.tracer) if self.tracer else None,
             partial(CorsFilter, Cors(own.cors)) if own.cors else default_cors,
-            partial(KeyFilter, self.keyring, route) if keys else None,
-            limit_caller if keys else None,
+            *by_address,
+            partial(self.authenticator.check, route) if config.has_callers else None,
+            limit_caller if config.limits_callers else None,
+            *by_others,
             partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None,
-            partial(SplitFilter, Split(name, own.split, random.random)) if own.split else None,
+            partial(SplitFilter, split) if split else None,
+            handler,
         )
-        return Chain(policies, handlers=_present(models.handler if models else None))
+        # A split and a mirror look at the caller themselves, before they send a request here.
+        return Chain(filters, handlers=_present(*by_address, *by_others, handler))
 
     def identify(self, exchange: Exchange) -> None:
-        """A filter that names the caller, needs no route, and refuses nobody."""
-        self.keyring.identify(exchange.request)
+        """A filter that names the caller, before the application is known."""
+        config = self.config
+        refusal = self.authenticator.identify(exchange.request) if config.has_callers else None
+        # To an open application, a credential that is not ours is no reason to refuse.
+        if refusal and all(app.auth != "none" for app in config.apps.values()):
+            exchange.fail(refusal)
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
         return _present(

@@ -1,16 +1,22 @@
 """What a worker's filters share, kept in step with the configuration."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from gateway.base.rates import Buckets
+from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
+from gateway.filters.authentication import Authenticator
 from gateway.filters.endpoints import Directory
 from gateway.filters.keys import Keyring
 from gateway.filters.mirror import Mirrors
 from gateway.proxy.router import Router
 from gateway.transport.upstream.request import Upstreams
 from gateway.worker.chains import Chains
+from gateway.worker.guards import Guards
+
+if TYPE_CHECKING:
+    from gateway.filters.tokens import TokenVerifier
 
 
 class Policies:
@@ -28,14 +34,24 @@ class Policies:
         self._recorder = upstreams.recorder
         self._directory = directory
         self._mirrors = Mirrors(router, upstreams)
-        self._config = Config()
-        self._keyring = Keyring((), buckets, {})
+        self._guards = Guards(buckets, settings.config)
         self._shares: Mapping[str, float] = {}
+        self._key_sets: Mapping[str, str] = {}
+        self.configure(Config(), {})
 
     def configure(self, config: Config, places: Mapping[str, int]) -> None:
         """`places` gives each key's place in shared memory. Call `build_routes` afterwards."""
         self._config = config
         self._keyring = Keyring(config.keys, self._buckets, places)
+        self._verifier: TokenVerifier | None = None
+        if config.jwt:
+            # Imported late: most gateways have no use for a JOSE library.
+            from gateway.filters import tokens
+
+            self._verifier = tokens.TokenVerifier(config.jwt, self._buckets, self._keyring.names)
+            self._verifier.set_keys(self._key_sets)
+        self._authenticator = Authenticator(self._keyring, self._verifier, self._buckets)
+        self._guards.configure(config)
         self.set_shares(self._shares)
 
     def build_routes(self, refuses_plaintext: bool) -> None:
@@ -45,30 +61,47 @@ class Policies:
             self._config,
             self._router.table,
             self._directory,
-            self._keyring,
+            self._authenticator,
+            self._guards,
             self._mirrors,
             self._recorder.tracer,
             refuses_plaintext,
         )
-        self._directory.identify = self._keyring.identify
+        self._directory.identify = self._authenticator.identify
         self._router.configure(self._config, chains)
 
     def set_provider_keys(self, key_sets: Mapping[str, str]) -> None:
         """Each identity provider's JSON Web Key Set, by where it came from."""
+        if key_sets != self._key_sets:
+            self._key_sets = key_sets
+            if self._verifier is not None:
+                self._verifier.set_keys(key_sets)
+                self._authenticator.forget()
 
     def set_shares(self, shares: Mapping[str, float]) -> None:
-        self._shares = shares
+        ended, self._shares = self._shares.keys() - shares.keys(), shares
         for name, share in shares.items():
             if limit := self._keyring.limits.get(name):
                 limit.set_share(share)
+        if self._verifier is not None:
+            self._verifier.shares = shares
+            # The limit of a token's caller is shared only while that caller is busy.
+            for name in (*shares, *ended):
+                if limit := self._verifier.limits.get(name):
+                    limit.set_share(shares.get(name, 1.0))
 
     def take_demand(self) -> dict[str, float]:
         """What was asked of each shared limit since the last call."""
-        limits = self._keyring.limits
-        demand = {name: limit.demand for name, limit in limits.items() if limit.demand}
-        for name in demand:
-            limits[name].demand = 0
-        return demand
+        demand = _take_demand(self._keyring.limits)
+        return demand | _take_demand(self._verifier.limits) if self._verifier else demand
 
     async def close(self) -> None:
-        pass
+        await self._guards.close()
+
+
+def _take_demand(limits: Mapping[str, Limit]) -> dict[str, float]:
+    demand = {}
+    for name, limit in limits.items():
+        if limit.demand:
+            demand[name], limit.demand = limit.demand, 0
+    return demand

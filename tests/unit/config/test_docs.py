@@ -10,7 +10,6 @@ from click.testing import CliRunner
 
 from gateway import cli
 from gateway.config.load import load
-from gateway.config.section import Section
 from gateway.config.settings import TOKEN_VARIABLES
 from tests.support.authority import Authority
 from tests.support.process import ROOT
@@ -52,7 +51,8 @@ def test_the_schema_marks_mistakes(text):
 
 
 def test_the_reference_has_every_name_option_and_variable():
-    names = {name for section in Section.__subclasses__() for name in section.model_fields}
+    sections = [SCHEMA, *SCHEMA["$defs"].values()]
+    names = {name for section in sections for name in section["properties"]}
     for command in cli.commands.commands.values():
         for option in command.params:
             names.update(flag for flag in option.opts if flag.startswith("--"))

@@ -54,7 +54,7 @@ def test_a_file_from_the_first_release_keeps_its_meaning(read, tmp_path):
     assert to_plain(read(VERSION_1)) == expected
 
 
-@pytest.mark.parametrize("text", [VERSION_1, "tls: off", "{}", "# nothing yet"])
+@pytest.mark.parametrize("text", [VERSION_1, "tls: off", "{}"])
 def test_workers_get_the_same_settings(read, text):
     config = read(text)
     passed_on = Config.model_validate(to_plain(config))

@@ -1,0 +1,159 @@
+"""Takes a user's plug-in through a request's phases. `gateway.plugin` is what it sees."""
+
+import inspect
+import logging
+import math
+from collections.abc import Collection
+
+from gateway import plugin
+from gateway.base.errors import HANDLER_FAILED
+from gateway.base.logs import printable
+from gateway.base.request import GRPC, Header, Request
+from gateway.base.stream import Headers
+from gateway.config import plugins
+from gateway.config.guards import RESERVED_HEADERS, PluginUse
+from gateway.filters.interrupter import interrupter
+from gateway.filters.waiting import Tasks, WaitingFilter
+from gateway.plugin._headers import from_wire, to_wire
+from gateway.proxy.exchange import Exchange
+from gateway.proxy.filter import Filter
+
+logger = logging.getLogger(__name__)
+
+MAX_EVENTS = 100  # names that one plug-in counts under
+_MAX_LOG_FIELDS = 16
+_RESERVED = {name.encode() for name in RESERVED_HEADERS}
+
+
+class LoadedPlugin:
+    """One instance, for all requests of one worker."""
+
+    def __init__(self, entry: PluginUse, folder: str) -> None:
+        self.name, self.timeout = entry.use, entry.timeout
+        self.waiting: Tasks = set()
+        self.interrupter = interrupter()
+        self.instance: plugin.Plugin | None = None
+        self._events: set[str] = set()
+        try:
+            self.instance = plugins.create(entry.use, entry.options, folder)
+        except BaseException:
+            # It passed its trial, so this worker's copy of the module may be an older one.
+            logger.exception("Cannot load %s, so its requests fail until it loads.", entry.use)
+
+    def filter(self, exchange: Exchange) -> Filter | None:
+        if self.instance is None:
+            exchange.fail(HANDLER_FAILED)
+            return None
+        return PluginFilter(self, self.instance, exchange)
+
+    def label(self, event: object) -> str:
+        name = printable(str(event), 64)
+        if len(self._events) < MAX_EVENTS:
+            self._events.add(name)
+        return name if name in self._events else "other"
+
+
+class PluginFilter(WaitingFilter):
+    def __init__(self, loaded: LoadedPlugin, instance: plugin.Plugin, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._loaded = loaded
+        self._plugin = instance
+        self._call = loaded.interrupter.call
+        self._view = _view_of(self.request)
+        self._awaitable: object = None
+        self._has_seen_response = False
+
+    def on_request_head(self) -> bool | None:
+        loaded = self._loaded
+        result = self._call(self._plugin.on_request, self._view)
+        if not inspect.isawaitable(result):
+            self._decide(result)
+            return None
+        work = loaded.interrupter.wait(result)
+        self._awaitable = result
+        return self.hold(work, loaded.timeout, loaded.waiting, self._decide_late)
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        # A second head is the 500 for a failure in this phase.
+        if self._has_seen_response:
+            return headers
+        self._has_seen_response = True
+        response = plugin.Response(status)
+        response.headers = from_wire(headers)
+        self._call(self._plugin.on_response, self._view, response)
+        return _with_own(to_wire(response.headers), headers)
+
+    def on_end(self) -> None:
+        super().on_end()
+        view, info, loaded = self._view, self.request.info, self._loaded
+        if inspect.iscoroutine(self._awaitable) and (
+            inspect.getcoroutinestate(self._awaitable) == inspect.CORO_CREATED
+        ):
+            self._awaitable.close()
+        try:
+            self._call(self._plugin.on_end, view, info.outcome)
+        finally:
+            fields = list(view.log.items())[:_MAX_LOG_FIELDS]
+            if fields:
+                own = {_field_name(name): _field_value(value) for name, value in fields}
+                info.log_fields = own | (info.log_fields or {})
+            for event, amount in view.counts.items():
+                if 0 < amount < math.inf:
+                    labels = (view.app, loaded.name, loaded.label(event))
+                    self.exchange.upstreams.recorder.count("plugin_events", labels, float(amount))
+
+    def _decide(self, result: object) -> bool:
+        """Returns whether the request goes on."""
+        request = self.request
+        if result is None:
+            headers = to_wire(self._view.headers)
+            if headers != request.headers:
+                request.headers[:] = _with_own(headers, request.headers)
+                self.exchange.router.read_steering(request)
+            return True
+        # Such as False, which may well be meant as a refusal.
+        if not isinstance(result, plugin.Response) or result.status < 200:
+            raise TypeError(f"{self._loaded.name}: on_request must return None or a final Response")
+        headers, body = _with_own(to_wire(result.headers), ()), b"" + result.body
+        if "content-type" not in result.headers and body:
+            headers.append((b"content-type", b"text/plain; charset=utf-8"))
+        self.answer(result.status, headers, body, body[:1024].decode(errors="replace"))
+        return False
+
+    def _decide_late(self, result: object) -> None:
+        if self._decide(result):
+            self.exchange.resume()
+
+
+def _view_of(request: Request) -> plugin.Request:
+    is_grpc = request.protocol == GRPC
+    view = plugin.Request(
+        "POST" if is_grpc else request.method,
+        request.method if is_grpc else request.path[len(request.prefix) :] or "/",
+        query=request.query.decode("latin-1"),
+        protocol=request.protocol,
+        app=request.info.app,
+        client=request.client[0] if request.client else None,
+        caller=request.caller.name if request.caller else None,
+    )
+    view.headers = from_wire(request.headers)
+    return view
+
+
+def _with_own(changed: Collection[Header], original: Headers) -> list[Header]:
+    """The plug-in's headers, except that the reserved ones stay as they were."""
+    return [h for h in original if _is_reserved(h)] + [h for h in changed if not _is_reserved(h)]
+
+
+def _is_reserved(header: Header) -> bool:
+    return header[0].lower().replace(b"_", b"-") in _RESERVED
+
+
+def _field_name(name: object) -> str:
+    return "".join(c if c.isalnum() or c == "." else "_" for c in printable(str(name), 64))
+
+
+def _field_value(value: object) -> object:
+    """JSON has no room for every number that Python has."""
+    is_number = type(value) in (int, float, bool) and abs(value) < 2**53  # type: ignore[arg-type]
+    return value if is_number else str(value)

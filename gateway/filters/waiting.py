@@ -1,0 +1,87 @@
+"""What guards share that must wait for their verdict."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from gateway.base.errors import HANDLER_FAILED, Failure, Reason
+from gateway.base.request import GRPC
+from gateway.base.stream import Headers
+from gateway.proxy.filter import HOLD, Filter
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_WAITING = 1024  # for one guard, in one worker
+_TOO_MANY = Failure(Reason.OVERLOADED, "Too many requests are waiting to be admitted.", 1)
+NO_VERDICT = Failure(Reason.UNAVAILABLE, "The request could not be checked in time.", 1)
+_BY_STATUS = {
+    400: Reason.BAD_REQUEST,
+    401: Reason.NO_KEY,
+    404: Reason.NOT_FOUND,
+    408: Reason.TIMEOUT,
+    413: Reason.BODY_TOO_LARGE,
+    429: Reason.RATE_LIMITED,
+    500: Reason.HANDLER_FAILED,
+}
+# A redirect leads to a sign-in page.
+_BY_CLASS = {3: Reason.NO_KEY, 5: Reason.UNAVAILABLE}
+
+Tasks = set[asyncio.Future[Any]]
+
+
+class WaitingFilter(Filter):
+    _task: asyncio.Future[Any] | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def hold(
+        self, work: Awaitable[T], timeout: float, waiting: Tasks, then: Callable[[T], None]
+    ) -> bool:
+        """`then` resumes the request or answers it. An error, or no result in time, fails it."""
+
+        def on_done(task: asyncio.Future[T]) -> None:
+            waiting.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if self._task is not task:
+                return
+            self._stop_waiting()
+            try:
+                then(task.result())
+            except (Exception, asyncio.CancelledError) as raised:
+                app = self.request.info.app
+                logger.error("A guard failed on a request to %s.", app, exc_info=error or raised)
+                self.exchange.fail(HANDLER_FAILED)
+
+        if len(waiting) >= MAX_WAITING:
+            if inspect.iscoroutine(work):
+                work.close()
+            self.exchange.fail(_TOO_MANY)
+            return HOLD
+        task = self._task = asyncio.ensure_future(work)
+        waiting.add(task)
+        task.add_done_callback(on_done)
+        # A timer of our own, because the work may swallow its cancellation.
+        self._timer = task.get_loop().call_later(timeout, self.exchange.fail, NO_VERDICT)
+        self.exchange.pause_reading()
+        return HOLD
+
+    def answer(self, status: int, headers: Headers, body: bytes, grpc_details: str) -> None:
+        """gRPC has no such answer, so a call gets the status code that is nearest."""
+        if self.request.protocol != GRPC:
+            self.exchange.respond(status, headers, body)
+            return
+        reason = _BY_STATUS.get(status) or _BY_CLASS.get(status // 100, Reason.FORBIDDEN)
+        self.exchange.fail(Failure(reason, grpc_details))
+
+    def on_end(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._task = self._timer = None

@@ -1,0 +1,31 @@
+"""What an operator should know about the guards in this configuration."""
+
+import time
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from gateway.base import addresses
+from gateway.config.schema import Config
+from gateway.control.records import ClusterOptions
+
+_NOTICE_SECONDS = 14 * 86400
+
+
+def warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
+    for key in config.keys:
+        if (left := key.expires_at - time.time()) < _NOTICE_SECONDS:
+            yield f"The key {key.name} {'expires' if left > 0 else 'expired'} on {key.expires}."
+    for entry in config.jwt:
+        url = urlsplit(entry.key_source if "://" in entry.key_source else "")
+        if url.scheme == "http" and not addresses.is_loopback(url.hostname or ""):
+            yield (
+                f"The keys of {entry.issuer} come over plain HTTP, so whoever is on the path can "
+                "forge its tokens."
+            )
+    by_address = any(app.allow or app.per_address for app in config.apps.values())
+    believed = [name.strip() for name in (options.forwarded_allow_ips or "").split(",")]
+    if by_address and config.trusted_proxies is None and "*" in believed:
+        yield (
+            "The cluster's FORWARDED_ALLOW_IPS lets any client choose its address, which defeats "
+            "allow and per_address; set trusted_proxies."
+        )
