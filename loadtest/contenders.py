@@ -88,8 +88,13 @@ class Arena:
         app_dirs: Sequence[Path] = (),
         stock_proxy: bool = True,
         code: Mapping[str, Any] | None = None,
+        link_handles: bool = False,
     ) -> None:
-        """`code`, from `releases.unpack`, replaces the working tree's gateway and bridge."""
+        """`code`, from `releases.unpack`, replaces the working tree's gateway and bridge.
+
+        With `link_handles`, the stock proxy gets copies of the applications that do without.
+        """
+        self._link_handles = link_handles
         self._code = code or {}
         self._stack = stack
         self._builders = builders
@@ -102,7 +107,7 @@ class Arena:
             "gateway": self.gateway,
             "uvloop": lambda: self.gateway("--engine", "uvloop"),
             "keys": self._gateway_with_keys,
-            "stock": lambda: self._serve_proxy(self.cluster),
+            "stock": self._stock,
             "haproxy": self._haproxy,
             "uvicorn": lambda: self.uvicorn(self._builders.keys() & _UVICORN_ARGUMENTS),
         }
@@ -114,7 +119,8 @@ class Arena:
 
     @cached_property
     def bridge(self) -> Bridge:
-        return self._stack.enter_context(Bridge(self.cluster, **self._code))
+        options = ["--link-handles", ",".join(self._builders)] if self._link_handles else []
+        return self._stack.enter_context(Bridge(self.cluster, *options, **self._code))
 
     def gateway(self, *arguments: object, config: dict[str, Any] | None = None) -> Contender:
         cluster, bridge = self.cluster, self.bridge
@@ -158,6 +164,14 @@ class Arena:
             raise MeasurementError("The gateway with keys does not ask for one.")
         headers = (f"authorization: Bearer {keys[-1]}",)
         return replace(contender, address=replace(contender.address, headers=headers))
+
+    def _stock(self) -> Contender:
+        contender = self._serve_proxy(self.cluster)
+        if self._link_handles:
+            self.cluster.deploy(**{f"{app}-stock": build for app, build in self._builders.items()})
+            urls = {app: f"{url}-stock" for app, url in contender.address.urls.items()}
+            contender.address = replace(contender.address, urls=urls)
+        return contender
 
     def _haproxy(self) -> Contender:
         mode = HaproxyMode(self._stack)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..ray_compat.adapter import ReplicaAdapter
 from ..wire import blocks
+from ..wire.channel import Channel
 from ..wire.frames import Credit, Reply, Stats, build, encode
 from ..wire.handshake import Listener
 from .admission import Admission
@@ -37,6 +38,9 @@ class Agent:
         close_in_forks(sock)
         self.removed = False
         self.peers: set[Peer] = set()
+        self.on_removed: Callable[[], None] = lambda: None
+        # Keys that no gateway has, each with what takes the channels that it opens.
+        self.entries: dict[bytes, Callable[[Channel], object]] = {}
         self._adapter = adapter
         self._slots = adapter.slots
         self._serve_metrics = adapter.serve_metrics
@@ -48,13 +52,14 @@ class Agent:
         self._lease = 0.0
         self._used_at = time.monotonic()
         self._running: dict[Call, Peer] = {}  # each holds a slot
+        self._muted: set[Call] = set()  # their output could not be sent, and only their end is
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
         self._sampled_at = time.monotonic()
         self._stats = ReplicaStats(adapter)
         self._listener = Listener(
             sock,
-            lambda: self._keys,
-            lambda channel: Peer(self, channel),
+            lambda: (*self._keys, *self.entries),
+            self._accept,
             blocks.MAX_LINK_BLOCK,
             identity,
         )
@@ -79,6 +84,12 @@ class Agent:
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._to_user_loop.post((function, arguments))
 
+    def _accept(self, channel: Channel) -> None:
+        if entry := self.entries.get(channel.key):
+            entry(channel)
+        else:
+            Peer(self, channel)
+
     def _send_output(self, calls: list[Call]) -> None:
         ended_calls, channels = [], set()
         for call in calls:
@@ -92,35 +103,49 @@ class Agent:
             if ended:
                 del self._running[call], peer.calls[call.stream]
                 self.admission.release()
-                ended_calls.append(call)
+                ended_calls.append((call, peer))
                 end = (self._slots.load, call.error is not None)
             elif credit:
                 call.unacked_bytes -= credit
                 channel.add(encode(Credit(call.stream, credit)))
-            for chunk in chunks:
-                channel.add(encode(build(Reply, (call.stream, head, chunk, None, None))))
-                head = None
-            if head or data or finish or end:
-                channel.add(encode(build(Reply, (call.stream, head, data, finish, end))))
+            if call not in self._muted:
+                try:
+                    for chunk in chunks:
+                        channel.add(encode(build(Reply, (call.stream, head, chunk, None, None))))
+                        head = None
+                    if head or data or finish or end:
+                        channel.add(encode(build(Reply, (call.stream, head, data, finish, end))))
+                    continue
+                except (ValueError, TypeError, OverflowError) as error:
+                    logger.error("The response to %s cannot be sent: %s", call.head.route, error)
+                    self._muted.add(call)
+                    self.on_user_loop(call.hang_up, True)
+            if ended:
+                self._muted.remove(call)
+                peer.fail(call.stream)
         for channel in channels:
             channel.flush()
         # Logs and metrics come after the write, so that no client waits for them.
         if ended_calls:
             self._record_ends(ended_calls)
 
-    def _record_ends(self, calls: list[Call]) -> None:
+    def _record_ends(self, calls: list[tuple[Call, Peer]]) -> None:
         serve_metrics, now = self._serve_metrics, time.monotonic()
         logs_access, since_sample = serve_metrics.logs_access(), now - self._sampled_at
-        for call in calls:
+        for call, peer in calls:
             seconds = now - call.started_at
-            self._busy_seconds += seconds if seconds < since_sample else since_sample
+            if peer.is_gateway:
+                self._busy_seconds += seconds if seconds < since_sample else since_sample
             ms = seconds * 1000
             # The traceback refers to the call, so keeping the error would make a cycle.
             error, call.error = call.error, None
             if error is None and not logs_access:
                 serve_metrics.record_success(call.head.route, ms)
                 continue
-            serve_metrics.record_end(call.serve_request, error, call.status, ms)
+            try:
+                serve_metrics.record_end(call.serve_request, error, call.status, ms)
+            except Exception:
+                logger.exception("Could not record a request to %s.", call.head.route)
 
     def _on_stopping(self) -> None:
         for peer in self.peers:
@@ -131,7 +156,7 @@ class Agent:
         while time.monotonic() - self._used_at < self._lease:
             await asyncio.sleep(_TICK)
             ticks += 1
-            if self.peers or self._running:
+            if any(peer.is_gateway for peer in (*self.peers, *self._running.values())):
                 self._used_at = time.monotonic()
             try:
                 self._serve_metrics.flush()
@@ -141,14 +166,19 @@ class Agent:
             except Exception:
                 logger.exception("The gateway's agent could not report its load.")
         self.removed = True
+        self.on_removed()
         self._listener.close()
         self.admission.close()
         self._stats.close()
 
     def _take_mean_load(self) -> float:
-        """The mean since the last sample. A count at one instant would miss most short calls."""
+        """The mean since the last sample. A count at one instant would miss most short calls.
+
+        Handle calls are left out: as in Serve, their callers report them.
+        """
         now, since = time.monotonic(), self._sampled_at
-        busy = self._busy_seconds + sum(now - max(c.started_at, since) for c in self._running)
+        running = (call for call, peer in self._running.items() if peer.is_gateway)
+        busy = self._busy_seconds + sum(now - max(call.started_at, since) for call in running)
         self._busy_seconds, self._sampled_at = 0.0, now
         return busy / (now - since)
 
@@ -159,5 +189,9 @@ class Agent:
 
 
 def _run_jobs(jobs: list[Job]) -> None:
+    """A batch holds many calls' jobs, so one that raises must not stop the rest."""
     for function, arguments in jobs:
-        function(*arguments)
+        try:
+            function(*arguments)
+        except Exception:
+            logger.exception("The gateway's agent failed in one call.")

@@ -17,6 +17,7 @@ class Bootstrap(NamedTuple):
     identity: tuple[str, str] | None  # a certificate and its key in PEM, or None for plaintext
     lease: float  # seconds that an unused agent, or a key that is not renewed, lasts
     grpc_methods: Mapping[str, GrpcMethod]  # by path
+    link_handles: bool = False
 
     @classmethod
     def decode(cls, fields: Mapping[str, Any]) -> "Bootstrap":
@@ -24,4 +25,5 @@ class Bootstrap(NamedTuple):
             path: GrpcMethod._make(shape[name] for name in GrpcMethod._fields)
             for path, shape in fields["grpc_methods"].items()
         }
-        return cls._make(fields[name] for name in cls._fields)._replace(grpc_methods=methods)
+        known = {name: fields[name] for name in cls._fields if name in fields}
+        return cls(**known)._replace(grpc_methods=methods)

@@ -3,18 +3,23 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import dataclasses
 import errno
 import socket
 from collections.abc import Mapping
 from typing import Any
 
+from ..ray_compat.adapter import ReplicaAdapter
+from ..ray_compat.handles import hook
 from ..ray_compat.replica import adapt, system_loop_of
 from .agent import Agent
 from .bootstrap import Bootstrap
+from .handles.switch import Switch
 from .llm.model import model_for
 
 # One for each way of listening that a bridge has asked for: with TLS or not, and on which ports.
 _agents: dict[tuple[bool, tuple[int, int] | None], Agent] = {}
+_switches: dict[int, Switch] = {}  # by actor, of which a process has one
 
 
 def install(actor: Any, bootstrap: Mapping[str, Any]) -> int:
@@ -42,12 +47,29 @@ def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
     agent = _agents.get(variant)
     if agent is None or agent.removed:
         # Both raise if one of Ray's names has moved, so they come before the socket.
-        adapter = adapt(actor)
+        adapter = _with_carried_children(adapt(actor), actor)
         model = model_for(adapter.user_code)
         sock = _listen(bootstrap.host, bootstrap.ports)
         agent = _agents[variant] = Agent(adapter, model, sock, bootstrap.identity)
     agent.renew(bootstrap)
+    if bootstrap.link_handles:
+        if id(actor) not in _switches:
+            _switches[id(actor)] = Switch(actor)
+        _switches[id(actor)].turn_on(agent, encrypted=bootstrap.identity is not None)
+    else:
+        hook.turn_off_any(actor)
     return agent.port
+
+
+def _with_carried_children(adapter: ReplicaAdapter, actor: Any) -> ReplicaAdapter:
+    """A request's handle calls may be on the link, carried by this agent or by another."""
+    cancellers = hook.cancellers(actor)
+
+    def cancel_children(internal_id: str) -> None:
+        for cancel in (adapter.cancel_children, *cancellers):
+            cancel(internal_id)
+
+    return dataclasses.replace(adapter, cancel_children=cancel_children)
 
 
 def _listen(host: str, ports: tuple[int, int] | None) -> socket.socket:

@@ -1,13 +1,13 @@
 """One worker's link, as the agent sees it. Runs on the system loop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..wire import frames
 from ..wire.channel import Channel
-from ..wire.frames import Cancel, Credit, Data, Grant, Open, Refused, Return, Stopping, Want
-from .call import Call
+from ..wire.frames import Cancel, Credit, Data, Grant, Open, Refused, Reply, Return, Stopping, Want
+from .call import Call, logger
 from .grpc_call import GrpcCall
 from .http_call import HttpCall, WebSocketCall
 from .llm.call import LlmCall
@@ -15,13 +15,18 @@ from .llm.call import LlmCall
 if TYPE_CHECKING:
     from .agent import Agent
 
-_CALLS: dict[str, type[Call]] = {c.kind: c for c in (HttpCall, WebSocketCall, GrpcCall, LlmCall)}
 # A worker that neither uses nor returns a grant loses it after this long.
 _GRANT_SECONDS = 1.0
 
 
 class Peer:
-    def __init__(self, agent: "Agent", channel: Channel) -> None:
+    is_gateway = True
+    # The kinds of call that this peer may open. None of a gateway's unpickles anything.
+    kinds: Mapping[str, Callable[..., Call]] = {
+        cls.kind: cls for cls in (HttpCall, WebSocketCall, GrpcCall, LlmCall)
+    }
+
+    def __init__(self, agent: "Agent", channel: Channel, stopped: bool = False) -> None:
         self.channel = channel
         self.calls: dict[int, Call] = {}  # by stream; the agent removes those that end
         self._agent = agent
@@ -31,7 +36,7 @@ class Peer:
         self._last_stream = 0
         self._stopped = False
         agent.peers.add(self)
-        if self._slots.is_stopping:
+        if stopped or self._slots.is_stopping:
             self.stop()
         channel.start(self._on_frame, self._on_close)
 
@@ -48,6 +53,10 @@ class Peer:
             self._admission.leave_line(self)
             self._release_grant()
             self.channel.send(frames.encode(Stopping(self._last_stream)))
+
+    def fail(self, stream: int) -> None:
+        """End a stream that holds no slot, as if its handler had raised."""
+        self.channel.send(frames.encode(Reply(stream, None, b"", None, (self._slots.load, True))))
 
     def _on_frame(self, array: Sequence[Any]) -> None:
         frame = frames.decode(array)
@@ -80,9 +89,16 @@ class Peer:
         if stream <= self._last_stream:
             raise frames.ProtocolError("a stream id was used again")
         self._last_stream = stream
+        make_call = self.kinds.get(kind)
+        if make_call is None:
+            logger.warning("Refused a call of the unknown kind %.40r.", kind)
+            if granted:
+                self._release_grant()
+            self.fail(stream)
+            return
         # Made before the slot is taken, so that a garbled frame cannot leak the slot.
         head, body = frames.decode_head(head), [data] if data else []
-        call = _CALLS[kind](self._agent.context, stream, head, body, more, len(data))
+        call = make_call(self._agent.context, stream, head, body, more, len(data))
         if granted and self._grant is not None:
             self._grant.cancel()
             self._grant = None
@@ -104,4 +120,7 @@ class Peer:
         self._admission.leave_line(self)
         self._release_grant()
         for call in self.calls.values():
-            self._agent.on_user_loop(call.hang_up, True)
+            self._abandon(call)
+
+    def _abandon(self, call: Call) -> None:
+        self._agent.on_user_loop(call.hang_up, True)

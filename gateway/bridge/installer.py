@@ -1,6 +1,7 @@
-"""Keeps an agent in every replica that can receive traffic."""
+"""Keeps an agent in every replica that gateways reach, or whose handle calls go on the link."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from gateway.control.codec import encode
 from gateway.control.records import DeploymentKey, GrpcMethod
 from gateway.ray_compat.actor_calls import CallError, RemoteError
 from gateway.ray_compat.descriptions import RunningReplica
+from gateway.ray_compat.handles.switch import turn_handles_off
 from gateway.wire.handshake import link_key
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class Installer:
     ) -> None:
         self.installations: dict[DeploymentKey, dict[str, Installation]] = {}  # by replica id
         self.link_handles: Sequence[str] = ()  # applications, or just "all"
+        self._turning_off: dict[DeploymentKey, dict[str, asyncio.Task[None]]] = {}
         self._secrets = secrets
         self._ports = ports
         self._encrypt = encrypt
@@ -65,9 +68,12 @@ class Installer:
         self, key: DeploymentKey, replicas: Iterable[RunningReplica], published: bool = True
     ) -> None:
         """`replicas` are all that this deployment has now. Gateways reach only published ones."""
-        if not published and not self._links_handles(key):
-            replicas = ()
         current = {replica.id: replica for replica in replicas if not replica.is_java}
+        if published or self._links_handles(key):
+            self._turning_off.pop(key, None)
+        else:
+            self._turn_handles_off(key, current)
+            current = {}
         installations = self.installations.setdefault(key, {})
         for replica_id in installations.keys() - current.keys():
             if task := installations.pop(replica_id).task:
@@ -95,6 +101,15 @@ class Installer:
     def _links_handles(self, key: DeploymentKey) -> bool:
         return "all" in self.link_handles or key[0] in self.link_handles
 
+    def _turn_handles_off(self, key: DeploymentKey, replicas: Mapping[str, RunningReplica]) -> None:
+        """Once in each replica, where an earlier bridge may have turned them on."""
+        told = self._turning_off.pop(key, {})
+        if replicas:
+            self._turning_off[key] = {
+                replica_id: told.get(replica_id) or asyncio.create_task(_turn_off(replica))
+                for replica_id, replica in replicas.items()
+            }
+
     def _start(self, key: DeploymentKey, installation: Installation) -> None:
         if installation.task is not None:
             installation.task.cancel()
@@ -106,7 +121,7 @@ class Installer:
         while True:
             port = problem = None
             try:
-                port = await self._install(installation)
+                port = await self._install(key, installation)
             except RemoteError as error:
                 problem = str(error)
             except CallError as error:
@@ -126,15 +141,15 @@ class Installer:
                 self._on_change(key)
             await asyncio.sleep(_RETRY_SECONDS if problem else _RENEW_SECONDS)
 
-    async def _install(self, installation: Installation) -> int:
+    async def _install(self, key: DeploymentKey, installation: Installation) -> int:
         replica = installation.replica
         package, sources = agent_package()
         is_renewal = installation.port is not None
         return await replica.actor.install_agent(
-            package, {} if is_renewal else sources, self._bootstrap(replica)
+            package, {} if is_renewal else sources, self._bootstrap(key, replica)
         )
 
-    def _bootstrap(self, replica: RunningReplica) -> dict[str, Any]:
+    def _bootstrap(self, key: DeploymentKey, replica: RunningReplica) -> dict[str, Any]:
         """Plain values only, because the replica cannot import our types."""
         return {
             "host": replica.node_ip,
@@ -143,4 +158,10 @@ class Installer:
             "identity": new_identity() if self._encrypt else None,
             "lease": _LEASE_SECONDS,
             "grpc_methods": {path: encode(method) for path, method in self._grpc_methods.items()},
+            "link_handles": self._links_handles(key),
         }
+
+
+async def _turn_off(replica: RunningReplica) -> None:
+    with contextlib.suppress(CallError):  # If it is alive, its agent's lease runs out instead.
+        await turn_handles_off(replica.actor)

@@ -128,7 +128,6 @@ OPEN_2 = Open(2, False, "http", HEAD, b"", False)
     "array",
     [
         pytest.param(frames.encode(OPEN_2._replace(stream=1)), id="stream id used again"),
-        pytest.param(frames.encode(OPEN_2._replace(kind="smtp")), id="unknown kind"),
         pytest.param(frames.encode(OPEN_2._replace(head=HEAD[:9])), id="short head"),
         pytest.param(frames.encode(OPEN_2)[:4], id="short frame"),
         pytest.param(frames.encode(Data(1, bytes(frames.WINDOW + 1), True)), id="window overrun"),

@@ -1,0 +1,67 @@
+"""The caller's end, on one loop of Serve's routers."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ...ray_compat.handles.parents import Parents
+from ...ray_compat.handles.router import HandleCounters, Router
+from ..call import logger
+from ..mailbox import Mailbox
+from .callee import Callee
+from .outgoing import OutgoingCall
+
+_TICK = 0.5
+_IDLE_SECONDS = 300.0
+
+
+class Client:
+    def __init__(self, loop: asyncio.AbstractEventLoop, parents: Parents, encrypted: bool) -> None:
+        self.parents = parents
+        self.counters = HandleCounters()
+        self.post = Mailbox(loop, _run_all, same_thread=False).post
+        self.retired = False  # it gets no new calls, and closes its links once the last has ended
+        self._loop = loop
+        self._encrypted = encrypted
+        self._callees: dict[Any, Callee] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def callee(self, router: Router) -> Callee:
+        callee = self._callees.get(router.key)
+        if callee is None:
+            if not self._callees:
+                self._loop.call_later(_TICK, self._tick)
+            callee = self._callees[router.key] = Callee(router, self._encrypted)
+        callee.used_at = time.monotonic()
+        return callee
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        try:
+            self.counters.flush()
+            for key, callee in list(self._callees.items()):
+                if callee.is_idle and (self.retired or now - callee.used_at > _IDLE_SECONDS):
+                    self._callees.pop(key).close()
+                    continue
+                callee.check(now)
+                if reason := callee.obstacle():
+                    for call in list(callee.pool.queue):
+                        assert isinstance(call, OutgoingCall)
+                        call.divert(reason)
+        finally:
+            if self._callees:
+                self._loop.call_later(_TICK, self._tick)
+
+
+def _run_all(jobs: list[Callable[[], None]]) -> None:
+    for job in jobs:
+        try:
+            job()
+        except Exception:
+            logger.exception("The gateway's agent failed in a handle call.")

@@ -1,0 +1,298 @@
+"""One handle call's way to a replica and back. On the router's loop, but for its `Control`."""
+
+import enum
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from ...ray_compat.handles.inbox import Inbox, Raised
+from ...ray_compat.handles.result import cancelled
+from ...ray_compat.handles.router import CalleeReplica, Request, Router, is_claimed
+from ...ray_compat.handles.values import MAX_INLINE, NotCarried
+from ...routing.pool import RejectReason
+from ...routing.queue import NORMAL
+from ...routing.replica import Replica
+from ...wire.channel import Channel
+from ...wire.frames import WINDOW, Cancel, Credit, Open, Reply, build, encode
+from ...wire.messages import MessageDecoder
+from ...wire.send_buffer import SendBuffer
+from ..handle_tally import count_carried, count_not_carried
+from .arguments import Arguments
+from .callee import Callee
+from .messages import KIND, OFFER, VALUE
+
+if TYPE_CHECKING:
+    from .client import Client
+
+_MAX_HEAD = 64 * 1024
+_ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
+# The rest of a `RequestHead`, between its headers and its `extra`.
+_NOT_HTTP = (None, None, "", "", "", "", b"", b"")
+
+
+class State(enum.Enum):
+    """A refusal leads from SENT back to QUEUED. Nothing else is ever sent again."""
+
+    NEW = enum.auto()  # it may wait for the calls whose results are its arguments
+    QUEUED = enum.auto()
+    SENT = enum.auto()  # it holds a slot, though the link may still be opening
+    DONE = enum.auto()
+
+
+NEW, QUEUED, SENT, DONE = State
+
+
+class OutgoingCall:
+    """A `Waiter` to its pool, a `Stream` to its link and a `Control` to its result."""
+
+    priority = NORMAL
+    affinity: tuple[bytes, ...] = ()
+    arrival = 0
+    submitted_at = 0.0
+    _state = NEW
+    _callee: Callee
+    _replica: Replica
+    _info: CalleeReplica
+    _channel: Channel | None = None  # set while a stream is open
+    _stream_id = 0
+    _counted_as_queued = False
+    _queue_seconds = 0.0
+    _unacked_bytes = 0
+    _offer = ""  # the token of a value that is still to be claimed
+    _discarding = False
+
+    def __init__(
+        self, client: "Client", router: Router, request: Request, arguments: Arguments
+    ) -> None:
+        """On the thread of `.remote()`. Raises `NotCarried`."""
+        self._names = names = request.describe()
+        _, self._route, self.request_id, self.model_id, self.session_id = names
+        try:
+            pickled = request.pickle()
+            "".join(names).encode()  # What the link cannot pack must fail here, and not there.
+        except Exception:
+            raise NotCarried("unpicklable") from None
+        if len(pickled) > _MAX_HEAD:
+            raise NotCarried("large")
+        self.inbox = Inbox()
+        self._extra = {"request": pickled, "stream": request.is_streaming}
+        self._client = client
+        self._router = router
+        self._request = request
+        self._arguments = arguments
+        self._body = SendBuffer()
+        self._decoder = MessageDecoder()
+
+    @property
+    def request(self) -> "OutgoingCall":
+        """The balancer's hints."""
+        return self
+
+    def start(self) -> None:
+        self._client.counters.add(self._request)
+        self._callee = self._client.callee(self._router)
+        self._callee.open_calls += 1
+        self._submit()
+
+    def divert(self, reason: str) -> None:
+        """Give a call that has not started to Serve's router."""
+        if self._state is QUEUED:
+            self._callee.pool.withdraw(self)
+            self._set_queued(False)
+        count_not_carried(self._router.callee, reason)
+        self.inbox.routed = self._request.send_by_serve()
+        self._end()
+
+    # From the result, on any thread
+
+    def cancel(self) -> None:
+        self._client.post(self._cancel)
+
+    def cancel_if_unassigned(self) -> None:
+        self._client.post(self._cancel_if_unassigned)
+
+    def discard_output(self) -> None:
+        self._client.post(self._discard_output)
+
+    # From the pool
+
+    def on_assigned(self, replica: Replica, granted: bool) -> None:
+        self._set_queued(False)
+        member = self._callee.member(replica)
+        self._state, self._replica, self._info = SENT, replica, member.info
+        self._router.count_running(member.info, 1)
+        member.links.to(self._callee.pool, replica).open(self, granted)
+
+    def on_rejected(self, why: RejectReason) -> None:
+        self.divert("unsupported")  # The pool has no limit and no timeout, so it never rejects.
+
+    # From the link
+
+    def on_open(self, channel: Channel, stream_id: int, granted: bool) -> bool:
+        if self.inbox.ended:
+            self._release()
+            return False
+        self._channel, self._stream_id = channel, stream_id
+        self._queue_seconds = monotonic() - self.submitted_at
+        body = self._body
+        head: Sequence[Any] = (*self._names, self._request.headers, *_NOT_HTTP, self._extra)
+        data = body.take_first()
+        channel.send(encode(build(Open, (stream_id, granted, KIND, head, data, not body.end_sent))))
+        self._send_body(channel)
+        if self._replica.inflight == 1:
+            channel.flush()  # The replica has nothing else from us, so batching would only delay.
+        self.inbox.assigned = True
+        self.inbox.notify()
+        return True
+
+    def on_credit(self, size: int) -> None:
+        assert self._channel is not None
+        if not self.inbox.ended:
+            self._body.add_credit(size)
+            self._send_body(self._channel)
+
+    def on_reply(self, reply: Reply) -> None:
+        inbox = self.inbox
+        if inbox.ended:
+            return
+        for kind, payload in self._decoder.feed(reply.data):
+            if kind == OFFER:
+                self._offer = payload.decode()
+            elif not self._discarding:
+                item = payload if kind == VALUE else Raised(payload)
+                inbox.add(item, len(payload) + _ITEM_OVERHEAD)
+        if reply.finish is not None:
+            self._end()
+        else:
+            self._unacked_bytes += len(reply.data)
+            self._read_on()
+
+    def on_end(self) -> None:
+        self._release()
+        self._end(cancelled())  # if it has not finished: then the handler was cancelled
+
+    def on_refused(self) -> None:
+        self._release()
+        if self.inbox.ended:
+            return
+        self.inbox.assigned = False
+        if reason := self._callee.obstacle():
+            self.divert(reason)
+            return
+        self._body.rewind()
+        self._state = QUEUED
+        self._callee.pool.resubmit(self)
+        self._set_queued(self._state is QUEUED)
+
+    def on_lost(self) -> None:
+        self._release()
+        if not self.inbox.ended:
+            self._client.run(self._fail_as_lost())
+
+    def _submit(self) -> None:
+        if self._state is not NEW:
+            return
+        for inbox in self._arguments.awaited:
+            if not inbox.is_readable():
+                inbox.when(Inbox.is_readable, partial(self._client.post, self._submit))
+                return
+        try:
+            if reason := self._callee.obstacle():
+                raise NotCarried(reason)
+            if not self._router.is_available:
+                raise NotCarried("no_replica")
+            self._body.add(self._arguments.join(), True)
+            self._router.check_queue(self._request)
+        except NotCarried as error:
+            self.divert(error.reason)
+        except AttributeError:  # One of the router's names has moved.
+            self.divert("unsupported")
+        except Exception as error:
+            self._end(error)
+        else:
+            self._request.trace()
+            self._state = QUEUED
+            self._callee.pool.submit(self)
+            self._set_queued(self._state is QUEUED)
+
+    def _send_body(self, channel: Channel) -> None:
+        body = self._body
+        while body.can_send():
+            channel.send_data(self._stream_id, body.take(), not body.end_sent)
+
+    def _read_on(self) -> None:
+        """Let the callee send more, unless the reader is behind."""
+        inbox, channel = self.inbox, self._channel
+        if inbox.ended or channel is None:
+            return
+        if self._discarding or inbox.has_room(partial(self._client.post, self._read_on)):
+            if self._unacked_bytes >= WINDOW // 4:
+                channel.send(encode(Credit(self._stream_id, self._unacked_bytes)))
+                self._unacked_bytes = 0
+            if self._offer:
+                ref, self._offer = self._info.claim(self._offer), ""
+                if not self._discarding:
+                    inbox.add(ref, MAX_INLINE)
+                self._client.run(self._cancel_unless_claimed(ref))
+        inbox.notify()
+
+    async def _cancel_unless_claimed(self, ref: Any) -> None:
+        if not await is_claimed(ref):
+            self._interrupt()  # or the callee would keep its slot for ever
+
+    async def _fail_as_lost(self) -> None:
+        self._end(await self._info.explain_lost_link())
+
+    def _cancel(self) -> None:
+        inbox = self.inbox
+        if inbox.routed is not None:
+            inbox.routed.cancel()
+        elif not inbox.ended and (self._extra["stream"] or not inbox.items):
+            if self._state is QUEUED:
+                self._callee.pool.withdraw(self)
+                self._set_queued(False)
+            self._interrupt()
+            self._end(cancelled())
+
+    def _interrupt(self) -> None:
+        # The slot stays taken until the handler has really stopped.
+        if self._channel is not None:
+            self._channel.send(encode(Cancel(self._stream_id, interrupt=True)))
+
+    def _cancel_if_unassigned(self) -> None:
+        if not self.inbox.is_assigned():
+            self._cancel()
+
+    def _discard_output(self) -> None:
+        self._discarding = True
+        self.inbox.items.clear()
+        self._read_on()
+
+    def _set_queued(self, queued: bool) -> None:
+        if queued != self._counted_as_queued:
+            self._counted_as_queued = queued
+            self._router.count_queued(1 if queued else -1)
+
+    def _release(self) -> None:
+        self._state, self._channel = DONE, None
+        self._router.count_running(self._info, -1)
+        self._callee.pool.release(self._replica)
+
+    def _end(self, failure: BaseException | None = None) -> None:
+        """The reader hears no more. A slot may stay taken a little longer."""
+        inbox = self.inbox
+        if inbox.ended:
+            return
+        if carried := inbox.routed is None and self.arrival:
+            count_carried(self._router.callee, monotonic() - self.submitted_at, self._queue_seconds)
+        inbox.failure, inbox.ended, inbox.on_room = failure, True, None
+        inbox.notify()
+        if self._state is not SENT:
+            self._state = DONE
+        self._callee.open_calls -= 1
+        self._client.parents.release(self._request.parent, self)
+        self._request.forget_arguments()
+        self._body.clear()
+        if carried:
+            self._router.count_routed(self._route, self._queue_seconds)

@@ -1,0 +1,1 @@
+"""What handle calls on the link need of Serve: its handles, routers, responses and errors."""

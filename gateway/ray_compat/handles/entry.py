@@ -1,0 +1,63 @@
+"""Runs a handle call in the callee, as Serve's replica does. On the user's loop."""
+
+import inspect
+import pickle
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any
+
+from ray.serve import context as serve_context
+
+from ..adapter import ServeRequest
+from .values import encode_error
+
+
+class HandleEntry:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._wrapper = wrapper = actor._replica_impl._user_callable_wrapper
+        # Calls already run on the user's loop, so skip the decorators that move them there.
+        self._call_method = wrapper.call_user_method.__wrapped__
+        self._call_generator = wrapper._call_user_generator.__wrapped__
+        self._generators_use_threads = (
+            wrapper._run_sync_methods_in_threadpool and wrapper._run_user_code_in_separate_thread
+        )
+
+    def read_request(self, pickled: bytes) -> ServeRequest:
+        return pickle.loads(pickled)  # type: ignore[no-any-return]
+
+    def name_client(self, request: Any) -> None:
+        """Complete the request context with what a request's head has no field for."""
+        vars(serve_context._serve_request_context.get())["_client"] = getattr(
+            request, "_client", ""
+        )
+
+    def call(self, request: Any, arguments: Any, keywords: Any) -> Awaitable[Any]:
+        return self._call_method(self._wrapper, request, arguments, keywords)  # type: ignore[no-any-return]
+
+    def generate(
+        self, request: Any, arguments: Any, keywords: Any
+    ) -> Awaitable[AsyncGenerator[Any, None]]:
+        return self._call_generator(self._wrapper, request, arguments, keywords)  # type: ignore[no-any-return]
+
+    def threaded_generator(
+        self, request: Any, arguments: Any, keywords: Any
+    ) -> Callable[[], Generator[Any, None, Any]] | None:
+        """What starts the generator, if Serve would run it on a thread."""
+        if not self._generators_use_threads:
+            return None
+        info = self._wrapper.get_user_method_info(request.call_method)
+        method = info.callable
+        if not (inspect.isfunction(method) or inspect.ismethod(method)):
+            return None
+        if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+            return None
+
+        def start() -> Any:
+            if not inspect.isgenerator(generator := method(*arguments, **keywords)):
+                raise TypeError(f"Method '{info.name}' must return a generator for `stream=True`.")
+            return generator
+
+        return start
+
+    def encode_error(self, error: BaseException) -> bytes:
+        return encode_error(error, self._actor)

@@ -1,0 +1,241 @@
+"""A carried call, in the two shapes that Serve's `DeploymentResponse` expects of its router.
+
+One object is both: the future of an assignment, which is done at once, and the `ReplicaResult`.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Generator
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import ray
+from ray.exceptions import GetTimeoutError, TaskCancelledError
+from ray.serve.exceptions import RequestCancelledError
+from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
+
+from .inbox import Inbox, Raised
+from .offers import Offers, claim, claim_stream
+from .values import NotCarried, decode, decode_error
+
+# Half of the calls that a replica's actor runs at once. Health checks need the others.
+_MAX_PENDING_REFS = 500
+RESPONSES = (DeploymentResponse, DeploymentResponseGenerator)
+
+
+class Caller(NamedTuple):
+    """The replica that makes the calls."""
+
+    offers: Offers
+    actor: Any  # a handle to itself
+    one_loop: bool  # user code shares the system loop, so it must never wait for that loop
+
+
+class Control(Protocol):
+    """Safe on any thread."""
+
+    def cancel(self) -> None: ...
+
+    def cancel_if_unassigned(self) -> None: ...
+
+    def discard_output(self) -> None: ...
+
+
+def cancelled() -> BaseException:
+    error: BaseException = TaskCancelledError()
+    return error
+
+
+def inbox_of(response: Any) -> Inbox:
+    """Of one of `RESPONSES` that is an argument. Raises `NotCarried`."""
+    result = response._replica_result_future
+    if type(result) is not UnaryResult:
+        raise NotCarried("response_argument")
+    return result._inbox
+
+
+class _Result:
+    # Makes asyncio take this for a future, so that Serve awaits it with no trip round the loop.
+    _asyncio_future_blocking = False
+
+    def __init__(self, inbox: Inbox, control: Control, caller: Caller, request_id: str) -> None:
+        self._inbox = inbox
+        self._control = control
+        self._caller = caller
+        self._request_id = request_id
+        self._ref: Any = None
+
+    def __await__(self) -> Generator[Any, None, "_Result"]:
+        yield from ()
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("The response of a handle call cannot be pickled.")
+
+    def result(self, timeout: float | None = None) -> "_Result":
+        return self
+
+    def cancel(self) -> None:
+        self._control.cancel()
+
+    async def _wait(self, condition: Any) -> None:
+        try:
+            await self._inbox.wait(condition)
+        except asyncio.CancelledError:
+            # As in Serve, giving up the wait withdraws a queued call, and lets a running one be.
+            self._control.cancel_if_unassigned()
+            raise
+
+    def _open(self, item: Any) -> Any:
+        """The value of an item that is no reference. None stands for the inbox's failure."""
+        if type(item) is bytes:
+            return decode(item)
+        if item is not None:
+            raise decode_error(item.encoded)
+        assert self._inbox.failure is not None
+        raise self._inbox.failure.with_traceback(None)
+
+    def _open_sync(self, item: Any, timeout: float | None = None) -> Any:
+        try:
+            is_ref = isinstance(item, ray.ObjectRef)
+            return ray.get(item, timeout=timeout) if is_ref else self._open(item)
+        except TaskCancelledError:
+            raise RequestCancelledError(self._request_id) from None
+
+    async def _open_async(self, item: Any) -> Any:
+        try:
+            return await item if isinstance(item, ray.ObjectRef) else self._open(item)
+        except TaskCancelledError:
+            raise asyncio.CancelledError from None
+
+
+class UnaryResult(_Result):
+    def get(self, timeout_s: float | None) -> Any:
+        inbox, started_at = self._inbox, time.monotonic()
+        if not inbox.block(Inbox.is_readable, timeout_s):
+            raise (GetTimeoutError if inbox.assigned else TimeoutError)("The call timed out.")
+        if timeout_s is not None and timeout_s > 0:
+            timeout_s = max(0.0, timeout_s - (time.monotonic() - started_at))
+        if inbox.routed is not None:
+            return inbox.routed.result(timeout_s=timeout_s, _skip_asyncio_check=True)
+        return self._open_sync(self._item(), timeout_s)
+
+    async def get_async(self) -> Any:
+        inbox = self._inbox
+        if not inbox.is_readable():
+            await self._wait(Inbox.is_readable)
+        if inbox.routed is not None:
+            return await (await inbox.routed._fetch_future_result_async()).get_async()
+        return await self._open_async(self._item())
+
+    def to_object_ref(self, *, timeout_s: float | None = None) -> Any:
+        inbox = self._inbox
+        if not inbox.block(self._ref_condition(), timeout_s):
+            raise TimeoutError("The call timed out.")
+        if inbox.routed is not None:
+            return inbox.routed._to_object_ref_sync(timeout_s, True)
+        if not inbox.assigned:
+            self._open_sync(None)
+        return self._make_ref()
+
+    async def to_object_ref_async(self) -> Any:
+        inbox = self._inbox
+        await self._wait(self._ref_condition())
+        if inbox.routed is not None:
+            return await inbox.routed._to_object_ref()
+        if not inbox.assigned:
+            await self._open_async(None)
+        return self._make_ref()
+
+    def _item(self) -> Any:
+        items = self._inbox.items
+        return items[0][0] if items else None
+
+    def _ref_condition(self) -> Any:
+        caller = self._caller
+        may_be_pending = not caller.one_loop and len(caller.offers) < _MAX_PENDING_REFS
+        return Inbox.is_assigned if may_be_pending else Inbox.is_readable
+
+    def _make_ref(self) -> Any:
+        if self._ref is None:
+            caller, item = self._caller, self._item()
+            if isinstance(item, ray.ObjectRef):
+                self._ref = item
+            elif caller.one_loop and self._inbox.is_readable():
+                self._ref = ray.put(self._value_or_error())
+            else:
+                self._ref = claim(caller.actor, caller.offers.add(self._serve_ref))
+        return self._ref
+
+    def _value_or_error(self) -> Any:
+        """Ray raises an object that is one of its errors."""
+        item = self._item()
+        if type(item) is Raised:
+            return ray.exceptions.RayError.from_bytes(item.encoded) if item.encoded else cancelled()
+        return self._inbox.failure if item is None else decode(item)
+
+    async def _serve_ref(self) -> Any:
+        try:
+            return await self.get_async()
+        except asyncio.CancelledError:
+            self.cancel()  # It may have been `ray.cancel`.
+            raise
+
+
+class StreamResult(_Result):
+    def __del__(self) -> None:
+        # In Serve, a generator whose response was dropped runs to its end.
+        if not self._inbox.ended:
+            self._control.discard_output()
+
+    def __next__(self) -> Any:
+        inbox = self._inbox
+        while True:
+            inbox.block(Inbox.is_readable)
+            if inbox.routed is not None:
+                return next(inbox.routed._fetch_future_result_sync())
+            try:
+                item = self._take(StopIteration)
+            except IndexError:
+                continue
+            return self._open_sync(item)
+
+    async def __anext__(self) -> Any:
+        inbox = self._inbox
+        while True:
+            if not inbox.is_readable():
+                await self._wait(Inbox.is_readable)
+            if inbox.routed is not None:
+                return await anext(await inbox.routed._fetch_future_result_async())
+            try:
+                item = self._take(StopAsyncIteration)
+            except IndexError:
+                continue
+            return decode(item) if type(item) is bytes else await self._open_async(item)
+
+    def to_object_ref_gen(self) -> Any:
+        if self._ref is None:
+            self._ref = claim_stream(self._caller.actor, self._caller.offers.add(self._serve_refs))
+        return self._ref
+
+    def _take(self, stop: type[Exception]) -> Any:
+        """Raises `IndexError` if another reader was faster."""
+        inbox = self._inbox
+        ended = inbox.ended  # Read first: the last item is written before it.
+        try:
+            return inbox.take()
+        except IndexError:
+            if not ended:
+                raise
+        if inbox.failure is None:
+            raise stop
+        return None
+
+    async def _serve_refs(self) -> AsyncIterator[Any]:
+        try:
+            while True:
+                yield await self.__anext__()
+        except StopAsyncIteration:
+            return
+        except asyncio.CancelledError:
+            self.cancel()
+            raise

@@ -1,0 +1,357 @@
+"""Handle calls on the link mean what they mean in Serve.
+
+`linked` and `routed` are one application. The shared bridge has `--link-handles` for the first.
+"""
+
+import asyncio
+import os
+import pickle
+import sys
+import threading
+from collections import Counter
+
+import grpc
+import httpx
+import numpy
+import pytest
+import ray
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from ray import serve
+from ray.serve._private.common import RequestMetadata
+
+from gateway.wire import blocks, frames
+from gateway.wire.handshake import HandshakeError, bridge_key, dial, link_key
+from tests.apps import call_patterns as patterns
+from tests.apps.call_patterns import CARRIED, KINDS_OF_RESULT, READERS, WAYS, echo, on_leaf
+from tests.apps.composed import ERRORS, Steps, composed, tally, until
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
+from tests.support.gateways import TOKEN
+from tests.support.process import eventually
+from tests.support.programs import FIRST_RAY, compare, run, tally_of, wait_until_carried
+
+# Replicas run this module's programs, and should not have to import pytest for that.
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def narrow():
+    options = {"max_ongoing_requests": 2, "max_queued_requests": 3}
+    return serve.deployment(Steps, ray_actor_options={"num_cpus": 0}, **options).bind()
+
+
+@pytest.fixture(scope="module")
+def urls(deploy, gateway, ray_version):
+    if ray_version < FIRST_RAY:
+        pytest.skip("this Ray's handle calls stay with Serve")
+    deploy(linked=composed(), routed=composed(), other=narrow)
+    wait_until_carried(f"{gateway.url}/linked")
+    return f"{gateway.url}/linked", f"{gateway.url}/routed"
+
+
+@pytest.fixture
+def linked(urls):
+    return urls[0]
+
+
+# The differential test
+
+plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+values = st.recursive(
+    plain | st.binary().map(bytearray) | st.just(2**70) | st.just("\ud800"),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text(max_size=3) | st.integers(), inner, max_size=3)
+        | inner.map(patterns.Point)
+    ),
+    max_leaves=5,
+)
+errors = st.sampled_from(sorted(ERRORS))
+
+
+def tagged(kind, content):
+    return st.tuples(st.just(kind), content)
+
+
+def calls_with(arguments):
+    on_either = st.one_of(
+        st.tuples(st.sampled_from(["echo", "echo_sync"]), st.tuples(arguments)),
+        tagged("fail", st.tuples(tagged("value", errors))),
+        tagged("make", st.tuples(tagged("value", st.sampled_from(KINDS_OF_RESULT)))),
+        tagged("fetch", st.tuples(tagged("nested ref", plain))),
+        tagged("call", st.tuples(st.just(("handle", None)), arguments)),
+    )
+    return st.one_of(
+        on_either.map(lambda call: ("leaf", *call)),
+        on_either.map(lambda call: ("middle", "relay", (("value", call[0]), *call[1]))),
+    )
+
+
+simple_arguments = st.one_of(
+    tagged("value", values),
+    tagged("array", st.sampled_from([1, 6000, 100_000])),
+    tagged("ref", st.integers()),
+    st.sampled_from([("lock", None), ("nested response", None)]),
+)
+calls = st.recursive(
+    calls_with(simple_arguments), lambda inner: calls_with(tagged("response", inner)), max_leaves=3
+)
+call_patterns = st.one_of(
+    st.tuples(st.sampled_from(WAYS), calls),
+    st.tuples(st.just(patterns.awaited), calls),
+    st.tuples(
+        st.just(patterns.streamed),
+        st.sampled_from(["count", "count_sync"]),
+        st.lists(plain | st.just(numpy.zeros(150_000)), max_size=4),
+        st.none() | errors,
+        st.sampled_from(READERS),
+    ),
+    st.tuples(st.just(patterns.batched), st.lists(st.integers(), max_size=6)),
+    st.tuples(st.just(patterns.copied), values),
+    st.tuples(st.just(patterns.with_context), *[st.sampled_from(["", "a", "b"])] * 2),
+)
+
+
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@given(st.lists(call_patterns, min_size=1, max_size=4))
+def test_drawn_patterns_have_the_same_results_errors_and_effects(urls, drawn):
+    compare(urls, drawn)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", CARRIED)
+def test_these_patterns_take_the_link_and_match(urls, name):
+    assert compare(urls, CARRIED[name]).keys() == {"carried"}
+
+
+@pytest.mark.parametrize(
+    ("reason", "argument"),
+    [
+        ("object_ref", ("ref", 1)),
+        ("object_ref", ("nested ref", 1)),
+        ("large", ("array", 100_000)),
+        ("unpicklable", ("lock", None)),
+        ("response_argument", ("response", on_leaf("fail", "own"))),
+        ("response_argument", ("response", on_leaf("make", "large"))),
+    ],
+)
+def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, argument):
+    counts = compare(urls, [(patterns.awaited, echo(*argument))])
+    assert counts - Counter(carried=counts["carried"]) == {reason: 1}
+
+
+@pytest.mark.smoke
+def test_an_older_ray_keeps_its_calls_and_says_why(deploy, gateway, http, ray_version):
+    if ray_version >= FIRST_RAY:
+        pytest.skip("this Ray's handle calls take the link")
+    deploy(linked=composed())
+    url = f"{gateway.url}/linked"
+
+    def counts_after_a_call():
+        assert http.post(url).json()["version"] == "1"
+        return run(url, tally_of)
+
+    assert eventually(counts_after_a_call).keys() == {"unsupported"}
+
+
+# What only the link could get wrong
+
+
+async def other_app(front):
+    """A handle to `other`, once its calls are carried."""
+    if "other" not in vars(front):
+        front.other = serve.get_app_handle("other")
+
+    async def carried():
+        before = tally()["carried"]
+        await front.other.remote()
+        return tally()["carried"] > before
+
+    await until(carried)
+    return front.other
+
+
+async def fill_the_queue(front, tag):
+    other = await other_app(front)
+    before = tally()
+    responses = [other.crowd.remote(0.5) for _ in range(7)]
+    responses[3].cancel()
+    late = other.crowd.remote(0)
+    results = await asyncio.gather(*responses, late, return_exceptions=True)
+    return [r if type(r) is int else type(r).__name__ for r in results], tally() - before
+
+
+def test_a_full_queue_raises_and_a_cancelled_call_leaves_it(linked, tag):
+    results, counts = run(linked, fill_the_queue, tag)
+    assert results[:2] == [1, 2]
+    assert results[3] == "RequestCancelledError"
+    assert results[5:7] == ["BackPressureError"] * 2
+    assert {results[2], results[4], results[7]} <= {1, 2}
+    assert counts.keys() == {"carried"}
+
+
+async def crowd(front, calls):
+    other = await other_app(front)
+
+    async def in_turn():
+        return [await other.crowd.remote(0.02) for _ in range(calls)]
+
+    return [n for seen in await asyncio.gather(in_turn(), in_turn(), in_turn()) for n in seen]
+
+
+async def crowd_by_serve(front, calls):
+    other = serve.get_app_handle("other")
+    return [await other.crowd.remote(0.02) for _ in range(calls)]
+
+
+def test_max_ongoing_requests_holds_across_the_link_and_serves_router(urls):
+    by_serve = []
+    thread = threading.Thread(target=lambda: by_serve.extend(run(urls[1], crowd_by_serve, 5)))
+    thread.start()
+    on_link = []
+    while thread.is_alive():
+        on_link += run(urls[0], crowd, 10)
+    assert len(by_serve) == 5
+    assert max(on_link + by_serve) == 2
+
+
+async def read_slowly(front, tag):
+    items = front.leaf.options(stream=True).flood.remote(tag, 400, 100_000)
+    await patterns.has_seen(front.leaf, tag, "item", 40)
+    await asyncio.sleep(0.5)  # in which it must not run on
+    ahead = len(await front.leaf.seen.remote(tag))
+    return ahead, sum([len(item) async for item in items])
+
+
+def test_a_stream_waits_for_its_reader(linked, tag):
+    ahead, size = run(linked, read_slowly, tag)
+    assert ahead < 70
+    assert size == 400 * 100_000
+
+
+async def pending_reference(front, tag):
+    ref = await front.leaf.hold.remote(tag)._to_object_ref()
+    ready, _ = await asyncio.to_thread(ray.wait, [ref], timeout=0)
+    await front.leaf.open.remote(tag)
+    return ready, await front.leaf.echo.remote(tag, ref)
+
+
+def test_a_reference_exists_before_its_result(linked, tag):
+    assert run(linked, pending_reference, tag) == ([], tag)
+
+
+async def block_the_loop(front):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(front.leaf.remote(1).result()))
+    thread.start()
+    thread.join(30)
+    return results
+
+
+def test_a_call_goes_on_while_the_callers_loop_is_blocked(linked):
+    assert run(linked, block_the_loop) == [((1,), {})]
+
+
+def test_a_callee_sees_the_grpc_context(gateway, linked):
+    before = run(linked, tally_of)
+    with grpc.insecure_channel(gateway.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        metadata = [("application", "linked"), ("colour", "red")]
+        answer = EchoStub(channel).Unary(Note(text="colour"), metadata=metadata, timeout=60)
+    assert answer.text == "red"
+    assert run(linked, tally_of) - before == {"carried": 1}
+
+
+async def hold_below(front, tag):
+    await front.middle.relay.remote(tag, "hold")
+
+
+async def wait_for_event(front, tag, event):
+    await patterns.has_seen(front.leaf, tag, event)
+
+
+@pytest.mark.parametrize("through", ["gateway", "proxy"])
+def test_a_client_that_leaves_cancels_the_whole_chain(cluster, linked, through, tag):
+    url = linked if through == "gateway" else f"{cluster.proxy_url}/linked"
+
+    async def leave():
+        async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+            body = ray.cloudpickle.dumps((hold_below, (tag,)))
+            request = asyncio.create_task(client.put(url, content=body))
+            await asyncio.to_thread(run, linked, wait_for_event, tag, "held")
+            request.cancel()
+
+    asyncio.run(leave())
+    run(linked, wait_for_event, tag, "cancelled")
+
+
+async def cancel_one_sibling(front, tag):
+    """Both reach the middle through Serve's router, so that they share one internal id."""
+    tags, by_serve = [f"{tag}-a", f"{tag}-b"], ray.put("hold")
+    first, second = (front.middle.relay.remote(name, by_serve) for name in tags)
+    for name in tags:
+        await patterns.has_seen(front.leaf, name, "held")
+    first.cancel()
+    await patterns.has_seen(front.leaf, tags[0], "cancelled")
+    await front.leaf.open.remote(tags[1])
+    return await second
+
+
+def test_cancelling_a_call_spares_the_children_of_its_sibling(linked, tag):
+    assert run(linked, cancel_one_sibling, tag) == f"{tag}-b"
+
+
+# The entry's secret
+
+
+class Mark:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+async def open_handle_call(port, key, pickled):
+    channel = await dial("127.0.0.1", port, [key], blocks.MAX_LINK_BLOCK, require_tls=False)
+    ended = asyncio.get_running_loop().create_future()
+
+    def on_frame(array):
+        if type(frame := frames.decode(array)) is frames.Reply and frame.end:
+            ended.set_result(frame)
+
+    channel.start(on_frame, lambda: None)
+    extra = {"request": pickled, "stream": False}
+    head = frames.RequestHead("echo", "", "", "", "", (), None, None, *[""] * 4, b"", b"", extra)
+    channel.send(frames.encode(frames.Open(1, False, "handle", head, b"", False)))
+    try:
+        return await asyncio.wait_for(ended, 30)
+    finally:
+        channel.close()
+
+
+def test_no_key_of_a_gateway_opens_the_entry_that_unpickles(
+    cluster, bridge, gateway, linked, tmp_path
+):
+    leaf = next(r for r in cluster.replicas("linked") if r["deployment"] == "Leaf")
+    port, secret, _ = cluster.in_replica(leaf, getattr, "_gateway_handle_entry_1")
+    mark = tmp_path / "unpickled"
+
+    request = RequestMetadata("id", "id")
+    request.mark = Mark(str(mark))
+    pickled = pickle.dumps(request)
+    for key in (TOKEN.encode(), bridge_key(TOKEN)):
+        with pytest.raises(HandshakeError):
+            asyncio.run(open_handle_call(port, key, pickled))
+    reply = asyncio.run(open_handle_call(port, link_key(TOKEN, leaf["replica_id"]), pickled))
+    assert reply.end[1]
+    assert not reply.data
+    assert not mark.exists()
+    status = httpx.get(f"{gateway.admin_url}/status", trust_env=False).text
+    assert secret not in status + gateway.log + bridge.log
+
+    # The same frame with the right key, so that the checks above could have failed.
+    asyncio.run(open_handle_call(port, link_key(secret, leaf["replica_id"]), pickled))
+    assert mark.exists()

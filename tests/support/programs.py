@@ -1,0 +1,55 @@
+"""Runs programs in the ingress of `tests.apps.composed`, and reads what its agent has counted."""
+
+import secrets
+import sys
+
+import httpx
+from ray import cloudpickle
+
+from tests.apps.call_patterns import observe
+from tests.apps.composed import tally
+from tests.support.process import eventually
+
+FIRST_RAY = (2, 55)  # whose handle calls take the link
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+_http = httpx.Client(timeout=120, trust_env=False)
+
+
+def run(url, program, *arguments, headers=None):
+    response = _http.put(url, content=cloudpickle.dumps((program, arguments)), headers=headers)
+    assert response.status_code == 200, response.text
+    return cloudpickle.loads(response.content)
+
+
+async def tally_of(front):
+    return tally()
+
+
+async def _warm(front):
+    before = tally()["carried"]
+    await front.leaf.echo.remote("", 0)
+    await front.middle.echo.remote("", 0)
+    return await front.middle.carries.remote() and tally()["carried"] - before >= 3
+
+
+def wait_until_carried(url):
+    """Until calls on all three edges take the link."""
+
+    def carried():
+        assert run(url, _warm), run(url, tally_of)
+        return True
+
+    eventually(carried)
+
+
+def compare(urls, drawn):
+    """Runs call patterns with the option on and off. Returns how the first one's calls went."""
+    tag = secrets.token_hex(4)
+    (on, counts), (off, counts_off) = (run(url, observe, tag, drawn) for url in urls)
+    differences = [case for case in zip(drawn, on, off, strict=True) if case[1] != case[2]]
+    assert not differences, "\n\n".join("\n".join(map(repr, case)) for case in differences)
+    assert counts["carried"] > 0
+    assert not counts_off
+    assert not counts.keys() & {"no_agent", "no_replica", "unreachable", "unsupported"}
+    return counts
