@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .access_log import AccessLog
 from .adapter import ServeRequest
 
 # Enough to be cheaper than one by one, and too few to hold up the next request for long.
@@ -23,6 +24,7 @@ class ReplicaMetrics:
         self._no_error = {"is_error" if "is_error" in parameters else "was_error": False}
         self._config: Any = None  # the one that `_logs_access` was read from
         self._logs_access = True
+        self._access_log = AccessLog(replica)
         self._successes: list[tuple[str, float]] = []
         self._export: Callable[[], None] | None = None
         with contextlib.suppress(AttributeError):  # Without it, Serve's own timer exports.
@@ -42,16 +44,23 @@ class ReplicaMetrics:
     def record_success(self, route: str, ms: float) -> None:
         self._metrics.dec_num_ongoing_requests(self._blank_request)
         self._successes.append((route, ms))
-        if len(self._successes) >= _SUCCESSES_AT_ONCE:
+        if len(self._successes) >= _SUCCESSES_AT_ONCE or self._replica._shutting_down:
             self.flush()
 
-    def record_end(
-        self, request: ServeRequest, error: BaseException | None, status: str, ms: float
-    ) -> None:
+    def record_end(self, request: Any, error: BaseException | None, status: str, ms: float) -> None:
+        if error is None and self._access_log.is_batching:
+            self._access_log.add(request, status, ms)
+            self.record_success(request.route, ms)
+            return
         self._metrics.dec_num_ongoing_requests(self._blank_request)
-        self._replica._record_errors_and_metrics(error, status or None, ms, request)
+        if error is None:
+            self._access_log.record_through_serve(request, status, ms)
+        else:
+            self._access_log.flush()  # so that the lines stay in order
+            self._replica._record_errors_and_metrics(error, status or None, ms, request)
 
     def flush(self) -> None:
+        self._access_log.flush()
         metrics, successes, self._successes = self._metrics, self._successes, []
         for route, ms in successes:
             metrics.record_request_metrics(route=route, latency_ms=ms, **self._no_error)

@@ -1,10 +1,15 @@
 """Runs the deployment's methods through the replica's own entry points. User loop only."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
+from ray.serve._private.http_util import ASGIAppReplicaWrapper
+
 from .older.user_methods import DirectMethods, needs_the_proxy
+
+_logger = logging.getLogger("ray.serve")
 
 
 class UserMethods(Protocol):
@@ -47,6 +52,12 @@ class WrapperMethods:
     def call_http(self, scope: dict[str, Any], receive: Any, send: Any) -> Awaitable[None]:
         wrapper = self._wrapper
         method = wrapper.get_user_method_info("__call__")
+        entry = method.callable
+        # For an ASGI application, Serve's entry point only inspects this method and calls it.
+        if getattr(entry, "__func__", None) is ASGIAppReplicaWrapper.__call__ and not (
+            _logger.isEnabledFor(logging.DEBUG)
+        ):
+            return entry(scope, receive, send)  # type: ignore[no-any-return]
         return self._call_http(wrapper, method, scope, receive, send)
 
 
