@@ -36,6 +36,11 @@ class Admission:
         self._routers_turn = False
         slots.watch(self)
 
+    @property
+    def is_contended(self) -> bool:
+        """Whether a worker in line, or one of Serve's routers, is waiting for a slot."""
+        return bool(self._line) or time.monotonic() < self._router_asks_until
+
     def try_acquire(self) -> bool:
         if self._line:
             return False

@@ -18,6 +18,7 @@ from .forks import close_in_forks
 from .llm.model import Model
 from .mailbox import Mailbox
 from .peer import Peer
+from .standby import Standby
 from .stats import ReplicaStats
 
 _TICK = 0.25
@@ -55,6 +56,7 @@ class Agent:
         self._muted: set[Call] = set()  # their output could not be sent, and only their end is
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
         self._sampled_at = time.monotonic()
+        self._is_stopping = False
         self._stats = ReplicaStats(adapter)
         self._listener = Listener(
             sock,
@@ -64,6 +66,7 @@ class Agent:
             identity,
         )
         self.admission = Admission(adapter.slots, self._on_stopping)
+        self.standby = Standby(adapter.slots, self.admission, self.start, self._offer_standby)
         self._ticking = adapter.system_loop.create_task(self._tick_until_unused())
 
     def renew(self, bootstrap: Bootstrap) -> None:
@@ -104,6 +107,8 @@ class Agent:
                 del self._running[call], peer.calls[call.stream]
                 self.admission.release()
                 ended_calls.append((call, peer))
+                if self.standby.waiting:
+                    self.standby.fill()
                 end = (self._slots.load, call.error is not None)
             elif credit:
                 call.unacked_bytes -= credit
@@ -128,14 +133,18 @@ class Agent:
         # Logs and metrics come after the write, so that no client waits for them.
         if ended_calls:
             self._record_ends(ended_calls)
+            if self._is_stopping:
+                self._serve_metrics.flush()
 
     def _record_ends(self, calls: list[tuple[Call, Peer]]) -> None:
         serve_metrics, now = self._serve_metrics, time.monotonic()
         logs_access, since_sample = serve_metrics.logs_access(), now - self._sampled_at
         for call, peer in calls:
             seconds = now - call.started_at
+            self.standby.observe(seconds)
             if peer.is_gateway:
-                self._busy_seconds += seconds if seconds < since_sample else since_sample
+                # No worker reports the time on standby as queued, so the autoscaler hears it here.
+                self._busy_seconds += min(seconds + call.waited, since_sample)
             ms = seconds * 1000
             # The traceback refers to the call, so keeping the error would make a cycle.
             error, call.error = call.error, None
@@ -150,6 +159,12 @@ class Agent:
     def _on_stopping(self) -> None:
         for peer in self.peers:
             peer.stop()
+        self._is_stopping = True
+        self._serve_metrics.flush()
+
+    def _offer_standby(self, places: int) -> None:
+        for peer in self.peers:
+            peer.offer_standby(places)
 
     async def _tick_until_unused(self) -> None:
         ticks = 0
@@ -163,6 +178,7 @@ class Agent:
                 self._adapter.report_load(self._take_mean_load)
                 if ticks % _TICKS_PER_STATS == 0:
                     self._send_stats()
+                    self.standby.review()
             except Exception:
                 logger.exception("The gateway's agent could not report its load.")
         self.removed = True

@@ -80,6 +80,7 @@ class Call:
     unacked_bytes: int  # of the request, that the worker has no credit back for
 
     started_at: float = field(default_factory=time.monotonic)
+    waited: float = 0.0  # on standby, before that
     internal_id: str = field(default_factory=_internal_ids.__next__)
     status: str = ""  # for Serve's access log
     log_fields: dict[str, Any] | None = None  # sent to the worker with the response's last byte
@@ -238,7 +239,7 @@ class Call:
 
     # For the system loop
 
-    def take_reply(self) -> tuple[Any, Sequence[bytes], bytes, tuple[float, Any] | None, bool, int]:
+    def take_reply(self) -> tuple[Any, Sequence[bytes], bytes, tuple[Any, ...] | None, bool, int]:
         """The new head, chunks, data and finish, whether the call has ended, and credit to return.
 
         Each of the chunks needs a frame of its own, ahead of the data.
@@ -254,11 +255,14 @@ class Call:
             data = chunks.pop()
         else:
             chunks, data = [], b"".join(chunks)
-        head = finish = None
+        head = None
+        finish: tuple[Any, ...] | None = None
         if not self._head_taken and self._response_head is not None:
             self._head_taken, head = True, self._response_head
         if not self._finish_taken and finished_at is not None:
             self._finish_taken, finish = True, (finished_at - self.started_at, self.log_fields)
+            if self.waited:
+                finish += (self.waited,)
         if credit := self._consumed - self._credited:
             self._credited += credit
         return head, chunks, data, finish, ended, credit

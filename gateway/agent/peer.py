@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from ..wire import frames
 from ..wire.channel import Channel
-from ..wire.frames import Cancel, Credit, Data, Grant, Open, Refused, Reply, Return, Stopping, Want
+from ..wire.frames import (
+    Cancel,
+    Credit,
+    Data,
+    Grant,
+    Open,
+    Refused,
+    Reply,
+    Return,
+    Standby,
+    Stopping,
+    Want,
+)
 from .call import Call, logger
 from .grpc_call import GrpcCall
 from .http_call import HttpCall, WebSocketCall
@@ -33,11 +45,12 @@ class Peer:
         self._admission = agent.admission
         self._slots = agent.context.adapter.slots
         self._grant: asyncio.TimerHandle | None = None  # its expiry, while a slot is held for it
-        self._last_stream = 0
-        self._stopped = False
+        self._last_stream = self._offered = 0
+        self._stopped = self._takes_standby = False
         agent.peers.add(self)
         if stopped or self._slots.is_stopping:
             self.stop()
+        self.offer_standby(agent.standby.places)
         channel.start(self._on_frame, self._on_close)
 
     def grant(self, more_room: bool) -> None:
@@ -49,10 +62,21 @@ class Peer:
     def stop(self) -> None:
         """Promise that no later stream starts, so that the worker can send those elsewhere."""
         if not self._stopped:
+            self._agent.standby.refuse_all()
             self._stopped = True
             self._admission.leave_line(self)
             self._release_grant()
             self.channel.send(frames.encode(Stopping(self._last_stream)))
+
+    def offer_standby(self, places: int) -> None:
+        # Handle calls count their queue for themselves.
+        if self.is_gateway and (places or self._offered):
+            self._offered = places
+            self.channel.send(frames.encode(Standby(0, places)))
+
+    def refuse(self, stream: int) -> None:
+        self.channel.send(frames.encode(Refused(stream, self._slots.load)))
+        self._admission.join_line(self)
 
     def fail(self, stream: int) -> None:
         """End a stream that holds no slot, as if its handler had raised."""
@@ -67,6 +91,8 @@ class Peer:
                 self._admission.join_line(self)
         elif type(frame) is Return:
             self._release_grant()
+        elif type(frame) is Standby:
+            self._takes_standby = bool(frame.places)
         # A stream with no call was refused, or has just ended.
         elif isinstance(frame, (Data, Credit, Cancel)) and (call := self.calls.get(frame.stream)):
             self._on_stream_frame(call, frame)
@@ -103,8 +129,10 @@ class Peer:
             self._grant.cancel()
             self._grant = None
         elif not self._admission.try_acquire():
-            self.channel.send(frames.encode(Refused(stream, self._slots.load)))
-            self._admission.join_line(self)
+            if self._takes_standby and self._agent.standby.add(call, self):
+                self.calls[stream] = call
+            else:
+                self.refuse(stream)
             return
         self.calls[stream] = call
         self._agent.start(call, self)
@@ -117,6 +145,7 @@ class Peer:
 
     def _on_close(self) -> None:
         self._agent.peers.discard(self)
+        self._agent.standby.refuse_all()
         self._admission.leave_line(self)
         self._release_grant()
         for call in self.calls.values():

@@ -44,7 +44,7 @@ class ReplicaMetrics:
     def record_success(self, route: str, ms: float) -> None:
         self._metrics.dec_num_ongoing_requests(self._blank_request)
         self._successes.append((route, ms))
-        if len(self._successes) >= _SUCCESSES_AT_ONCE or self._replica._shutting_down:
+        if len(self._successes) >= _SUCCESSES_AT_ONCE:
             self.flush()
 
     def record_end(self, request: Any, error: BaseException | None, status: str, ms: float) -> None:

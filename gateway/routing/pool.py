@@ -18,6 +18,8 @@ from .replica import Endpoint, Replica
 _FIRST_REDIAL = 0.5
 _LONGEST_REDIAL = 8.0
 _LAST_REPLICA_PAUSE = 0.1
+# How long after requests of two priorities the queue stays the only place to wait.
+_MIXED_PRIORITY_SECONDS = 60.0
 
 
 class RejectReason(Enum):
@@ -66,13 +68,17 @@ class Pool:
         self._multiplexer = Multiplexer(context.clock)
         self._picker: Picker | None = None
         self._arrivals = 0
-        self._last_cold = float("-inf")
+        self._last_cold = self._mixed_until = float("-inf")
+        self._priority: int | None = None  # of the last request
+        self._with_standby: dict[Replica, None] = {}
 
     # Requests
 
     def submit(self, waiter: Waiter) -> None:
         self._arrivals = waiter.arrival = self._arrivals + 1
         waiter.submitted_at = self._context.clock()
+        if waiter.priority != self._priority:
+            self._change_priority(waiter)
         if self.queue.size:
             # Reject overdue waiters now, so that a slot that is freed later need not wait for it.
             self._find_next()
@@ -125,7 +131,20 @@ class Pool:
     def balance(self) -> str:
         return self._chosen_balance or self.config.balance
 
+    @property
+    def allows_standby(self) -> bool:
+        """A request that waits in a replica is outside the queue's order and its limit."""
+        return self.config.max_queued < 0 and self._context.clock() > self._mixed_until
+
     # What replicas say
+
+    def set_standby(self, replica: Replica, places: int) -> None:
+        replica.standby = places
+        if places:
+            self._with_standby[replica] = None
+            self._dispatch()
+        else:
+            self._with_standby.pop(replica, None)
 
     def refused(self, replica: Replica) -> None:
         replica.contended = True
@@ -201,7 +220,25 @@ class Pool:
         if self._picker is None:
             replicas = list(self.replicas.values())
             self._picker = Picker(replicas, self.balance, self._context, self._multiplexer)
-        return self._picker.pick(waiter.request)
+        replica = self._picker.pick(waiter.request)
+        if replica is None and self._with_standby:
+            return self._pick_standby(waiter.request)
+        return replica
+
+    def _pick_standby(self, hints: Hints) -> Replica | None:
+        if hints.model_id or hints.session_id or hints.affinity or not self.allows_standby:
+            return None
+        best = None
+        for replica in self._with_standby:
+            has_place = replica.limit and replica.inflight < replica.limit + replica.standby
+            if has_place and (best is None or replica.inflight < best.inflight):
+                best = replica
+        return best
+
+    def _change_priority(self, waiter: Waiter) -> None:
+        if self._priority is not None:
+            self._mixed_until = waiter.submitted_at + _MIXED_PRIORITY_SECONDS
+        self._priority = waiter.priority
 
     def _enqueue(self, waiter: Waiter) -> None:
         self.queue.add(waiter)

@@ -35,6 +35,7 @@ class Replica:
         "port",
         "ring_points",
         "silent",
+        "standby",
         "stopping",
         "successes",
         "unreachable",
@@ -46,6 +47,7 @@ class Replica:
         self.inflight = 0  # slots that this worker holds
         self.others = 0  # slots that everyone else held, when the replica last said
         self.limit = 0  # `inflight < limit` means that a request may be sent now
+        self.standby = 0  # how many more may wait in the replica, when all replicas are full
         self.dial_failures = 0
         self.listed = True
         self.contended = False  # it refused us, and will grant a slot in turn

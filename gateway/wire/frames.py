@@ -83,6 +83,13 @@ class Credit(NamedTuple):
     size: int
 
 
+class Standby(NamedTuple):
+    """The agent offers places where requests can wait for a slot. The worker takes them, or 0."""
+
+    stream: int  # always 0
+    places: int
+
+
 # Agent to worker. `load` is the number of the replica's slots that are taken, by any caller.
 
 
@@ -90,7 +97,8 @@ class Reply(NamedTuple):
     stream: int
     head: tuple[int, Sequence[Header]] | None  # the status and the headers, once
     data: bytes
-    finish: tuple[float, dict[str, Any] | None] | None  # the response is whole: seconds, log fields
+    # The response is whole: the handler's seconds, log fields, and any seconds on standby.
+    finish: tuple[Any, ...] | None
     end: tuple[int, bool] | None  # the slot is free: the load, and whether the handler raised
 
 
@@ -117,7 +125,11 @@ class Stats(NamedTuple):
     load: int
 
 
-Frame = Open | Data | Cancel | Want | Return | Credit | Reply | Refused | Grant | Stopping | Stats
+Frame = (
+    (Open | Data | Cancel | Want | Return)
+    | (Credit | Standby)
+    | (Reply | Refused | Grant | Stopping | Stats)
+)
 
 NUMBERS: Final[dict[type[Frame], int]] = {
     Open: 1,
@@ -131,6 +143,7 @@ NUMBERS: Final[dict[type[Frame], int]] = {
     Grant: 9,
     Stopping: 10,
     Stats: 11,
+    Standby: 12,
 }
 _CLASSES: Final = {number: (cls, len(cls._fields)) for cls, number in NUMBERS.items()}
 _HEAD_FIELDS: Final = len(RequestHead._fields)

@@ -99,6 +99,7 @@ class Link:
         self._used_at = self._opened_at = time.monotonic()
         self._closed = False
         self._silent_checks = 0
+        self._standby_offered = 0
         self._dialling = asyncio.create_task(self._dial(0))
 
     def open(self, stream: Stream, granted: bool) -> None:
@@ -126,6 +127,7 @@ class Link:
         # Counted in checks and not in seconds, so that a stall of this process blames no replica.
         self._silent_checks = 0 if self.channel is None else self._silent_checks + 1
         replica.silent = self._silent_checks > _SILENT_CHECKS
+        self._settle_standby()
         if self.channel is not None:
             if peer_is_silent(self.channel, _SILENCE_SECONDS):
                 self.channel.abort()
@@ -196,6 +198,16 @@ class Link:
             self.stats = frame.stats
             # Long streams send no other news of the replica's load.
             replica.others = max(0, frame.load - replica.inflight)
+        elif type(frame) is frames.Standby:
+            self._standby_offered = frame.places
+            self._settle_standby()
+
+    def _settle_standby(self) -> None:
+        places = self._standby_offered if self._standby_offered and self.pool.allows_standby else 0
+        if places != self.replica.standby:
+            if self.channel is not None:
+                self.channel.send(frames.encode(frames.Standby(0, places)))
+            self.pool.set_standby(self.replica, places)
 
     def _use_grant(self, grant: frames.Grant) -> None:
         assert self.channel is not None
@@ -206,11 +218,12 @@ class Link:
             self.channel.send(frames.encode(frames.Want()))
 
     def _on_close(self) -> None:
-        self.channel, self.stats = None, {}
+        self.channel, self.stats, self._standby_offered = None, {}, 0
         if not self._closed:
             delay = self._unreachable("lost its link")
             if not self.replica.stopping:
                 self._dialling = asyncio.create_task(self._dial(delay))
+        self._settle_standby()
         streams, self._streams = self._streams, {}
         for stream in streams.values():
             stream.on_lost()

@@ -21,7 +21,10 @@ def describe(table: Table, links: Links, recorder: Recorder, connections: int) -
         queued=queue_lengths(table),
         links={
             replica.id: LinkState(
-                _link_state(replica, link), replica.inflight, link.stats, replica.ejected
+                _link_state(replica, link),
+                min(replica.inflight, replica.capacity),
+                link.stats,
+                replica.ejected,
             )
             for replica, link in links.by_replica.items()
         },

@@ -232,6 +232,8 @@ class UpstreamRequest:
         if finish is not None:
             info = self.request.info
             info.replica_seconds, info.log_fields = finish[:2]
+            if len(finish) > 2:
+                info.queue_seconds += finish[2]
             self._detach()
         elif self._state is SENT:
             self._accept()

@@ -81,9 +81,10 @@ class Worker:
     def add(self, replica):
         self.pool.put_replica(replica.name, Endpoint("127.0.0.1", replica.agent.port, CAPACITY))
 
-    def send(self, number, client):
+    def send(self, number, client, priority):
         query = b"%d" % number
         request = Request(HTTP, client.method, b"/", query, [], "1.1", "http", None, None)
+        request.priority = request.priority if priority is None else priority
         client.upstream = UpstreamRequest(self.upstreams, self.pool, request, client)
         client.upstream.on_request_body(client.body, end_stream=True)
         client.upstream.start()
@@ -136,9 +137,9 @@ class World(contextlib.AsyncExitStack):
             worker.links.close()
         return await super().__aexit__(*error)
 
-    def send(self, worker, method, body=b"body"):
+    def send(self, worker, method, body=b"body", priority=None):
         self.clients.append(client := Client(method, body))
-        worker.send(len(self.clients) - 1, client)
+        worker.send(len(self.clients) - 1, client, priority)
         return client
 
     def serving(self):
