@@ -39,8 +39,11 @@ class RateLimitFilter(Filter):
             return headers
         ours = self._caller.requests.headers(b"requests")
         # An application that relays another API's answer may carry that API's figures.
-        names = dict(ours)
-        return [header for header in headers if header[0].lower() not in names] + ours
+        for name, _ in headers:
+            if name.lower().startswith(b"x-ratelimit-"):
+                names = dict(ours)
+                return [header for header in headers if header[0].lower() not in names] + ours
+        return [*headers, *ours]
 
     def on_end(self) -> None:
         if self._acquired is not None:

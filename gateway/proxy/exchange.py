@@ -39,7 +39,7 @@ class Exchange:
 
     __slots__ = (
         *("_body_complete", "_body_size", "_chain", "_client", "_head", "_held_body"),
-        *("_may_start", "_state", "_timer", "failure", "max_body", "request", "route"),
+        *("_may_start", "_state", "_timer", "ended", "failure", "max_body", "request", "route"),
         *("router", "started_at", "upstream", "upstreams"),
     )
 
@@ -59,14 +59,10 @@ class Exchange:
         self._chain: FilterChain | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._body_size = 0
-        self._body_complete = self._may_start = False
+        self._body_complete = self._may_start = self.ended = False
         self._held_body: tuple[bytes, bool] | None = None  # with whether it is the end
         self._head: tuple[int, Headers] | None = None  # while a filter keeps the body back
         upstreams.recorder.ongoing[request.protocol] += 1
-
-    @property
-    def ended(self) -> bool:
-        return self._state is ENDED
 
     # The request's head
 
@@ -78,7 +74,7 @@ class Exchange:
             self._filter_head(self._chain)
         else:
             self._connect()
-        if (self.request.length or 0) > self.max_body:
+        if (length := self.request.length) and length > self.max_body:
             self._refuse_body()
 
     def redirect(self, target: RouteConfig) -> None:
@@ -160,7 +156,7 @@ class Exchange:
         self._body_complete = end_stream
         if self._body_size > self.max_body:
             self._refuse_body()
-        elif self._chain is not None:
+        elif self._chain is not None and (self._chain.sees_bodies or self._state is HELD):
             self._pass_body(data, end_stream, skip=0)
         elif self.upstream is not None:
             self.upstream.on_request_body(data, end_stream)
@@ -169,7 +165,8 @@ class Exchange:
         if self._state is ENDED:
             return
         self._may_start = True
-        self._set_timer(0.0)
+        if self.request.timeout is not None or (self.route and self.route.has_timeout):
+            self._set_timer(0.0)
         self._dispatch()
 
     def _set_timer(self, elapsed: float) -> None:
@@ -231,17 +228,19 @@ class Exchange:
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
-        if self._chain is None:
-            self._send(status, headers, data, end_stream)
-            return
-        try:
-            self._head = (status, self._chain.response_head(status, headers))
-        except Exception:
-            self._crash()
-        self.on_response_body(data, end_stream)
+        if (chain := self._chain) is not None:
+            try:
+                headers = chain.response_head(status, headers)
+            except Exception:
+                self._crash()
+            if chain.sees_bodies:
+                self._head = (status, headers)
+                self.on_response_body(data, end_stream)
+                return
+        self._send(status, headers, data, end_stream)
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
-        if self._chain is None:
+        if self._chain is None or not self._chain.sees_bodies:
             self._send(0, (), data, end_stream)
             return
         try:
@@ -374,12 +373,13 @@ class Exchange:
         """Every request ends here, once."""
         if self._state is ENDED:
             return
-        self._state = ENDED
+        self._state, self.ended = ENDED, True
         chain = self._chain
         self.upstream = self._client = self._chain = None
         if self._timer is not None:
             self._timer.cancel()
         if chain is not None:
-            self._drop_held_body()
+            if self._held_body is not None:
+                self._drop_held_body()
             chain.end()
         self.upstreams.recorder.finished(self.request, monotonic() - self.started_at, self.failure)

@@ -6,7 +6,7 @@ the filters in order, and the response in reverse. A filter that was not reached
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Final, TypeVar
 
 from gateway.base.stream import Headers
 
@@ -22,6 +22,12 @@ F = TypeVar("F", bound="Filter")
 
 class Filter:
     """Each phase does nothing by default. Any may call the exchange's `respond` or `fail`."""
+
+    sees_bodies: ClassVar[bool] = False  # whether it has either of the phases for a body
+
+    def __init_subclass__(cls) -> None:
+        phases = ("on_request_body", "on_response_body")
+        cls.sees_bodies = any(getattr(cls, name) is not getattr(Filter, name) for name in phases)
 
     def __init__(self, exchange: "Exchange") -> None:
         self.exchange = exchange
@@ -55,9 +61,10 @@ FilterFactory = Callable[["Exchange"], Filter | None]
 
 
 class FilterChain:
-    __slots__ = ("_filters", "_waiting")
+    __slots__ = ("_filters", "_waiting", "sees_bodies")
 
     def __init__(self, factories: Sequence[FilterFactory]) -> None:
+        self.sees_bodies = False  # whether any filter that was reached does
         self._filters: list[Filter] = []
         self._waiting = iter(factories)
 
@@ -83,6 +90,7 @@ class FilterChain:
         while not exchange.ended and (make := next(self._waiting, None)):
             if (made := make(exchange)) is not None:
                 self._filters.append(made)
+                self.sees_bodies |= made.sees_bodies
                 if made.on_request_head():
                     return True
         return False

@@ -41,6 +41,7 @@ class RouteConfig:
         self._root_path = options.root_path
         self._http_timeout = own.timeout or options.http_timeout
         self._grpc_timeout = own.timeout or options.grpc_timeout
+        self.has_timeout = (self._http_timeout, self._grpc_timeout) != (None, None)
         self._longest_timeout = own.timeout or math.inf
 
     def admits(self, caller: Caller | None) -> bool:

@@ -54,9 +54,8 @@ class Table:
         if not path.startswith("/"):
             return None
         # Cut first, so that a path of many slashes costs no more than a short one.
-        segments = path.split("/", self._deepest + 1)
-        if len(segments) > self._deepest + 1:
-            path = path[: -len(segments[-1]) - 1]
+        if path.count("/") > self._deepest + 1:
+            path = "/".join(path.split("/", self._deepest + 1)[:-1])
         while (app := self._by_prefix.get(path)) is None and path:
             path = path[: path.rfind("/")]
         return app

@@ -175,11 +175,12 @@ class Link:
         frame, replica = frames.decode(array), self.replica
         self._silent_checks = 0
         if type(frame) is frames.Reply:
-            stream = self._streams[frame.stream]
+            stream_id, _, _, _, end = frame
+            stream = self._streams[stream_id]
             stream.on_reply(frame)
-            if frame.end is not None:
-                del self._streams[frame.stream]
-                others = frame.end[0] - replica.inflight + 1
+            if end is not None:
+                del self._streams[stream_id]
+                others = end[0] - replica.inflight + 1
                 replica.others = others if others > 0 else 0
                 stream.on_end()
         elif type(frame) is frames.Credit:

@@ -5,6 +5,7 @@ would not do: a model server never fills, so it would get every request.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 
 from ..replica import Replica
@@ -32,8 +33,11 @@ class LeastLoad:
         near = {*on_node, *in_zone}
         far = [r for r in replicas if r not in near]
         self._tiers = [tier for tier in (on_node, in_zone, far) if tier]
+        self.pick: Callable[[], Replica | None] = self._pick_across_tiers
+        if len(self._tiers) == 1:
+            self.pick = partial(self._pick_in, self._tiers[0])
 
-    def pick(self) -> Replica | None:
+    def _pick_across_tiers(self) -> Replica | None:
         best = None
         for tier in self._tiers:
             candidate = self._pick_in(tier)

@@ -351,7 +351,11 @@ class UpstreamRequest:
 
 
 def _head(request: Request) -> RequestHead:
-    return RequestHead(
+    if request.root_path or request.by_host:
+        root_path, path, raw_path = request.as_mounted()
+    else:
+        root_path, path, raw_path = request.prefix, request.path, request.raw_path
+    fields = (
         request.method,
         request.info.route,
         request.id,
@@ -362,10 +366,13 @@ def _head(request: Request) -> RequestHead:
         request.server,
         request.version,
         request.scheme,
-        *request.as_mounted(),
+        root_path,
+        path,
+        raw_path,
         request.query,
         request.extra,
     )
+    return build(RequestHead, fields)
 
 
 def _rejection(pool: Pool, why: RejectReason) -> Failure:

@@ -287,7 +287,8 @@ class HttpConnection(asyncio.Protocol):
         if parsed is None and parser.requests and not self._writer.paused:
             parsed = self._parsed = parser.requests.popleft()
             self._encoder = self._head_since = None
-            self._sending.stop()
+            if not parsed.complete:
+                self._sending.stop()
             self._started = self._body_fed = False
             self._served_any = True
             if parsed.request.protocol == WEBSOCKET:
@@ -313,9 +314,11 @@ class HttpConnection(asyncio.Protocol):
             self._count_input()
 
     def _pass_body(self, parsed: ParsedRequest) -> None:
-        body, complete = b"".join(parsed.body), parsed.complete
-        parsed.body.clear()
-        self._body_fed = complete
+        body = b""
+        if parsed.body:
+            body = b"".join(parsed.body)
+            parsed.body.clear()
+        self._body_fed = complete = parsed.complete
         stream = self._stream
         if stream is None:
             if complete:
@@ -327,8 +330,7 @@ class HttpConnection(asyncio.Protocol):
             return
         if parsed.expects_continue:
             self._invite_body()
-        length = parsed.request.length
-        if complete or length is None or length > _SMALL_BODY:
+        if complete or (length := parsed.request.length) is None or length > _SMALL_BODY:
             self._started = True
             stream.start()
 

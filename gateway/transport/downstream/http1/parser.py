@@ -133,15 +133,13 @@ class RequestParser:
             self._refuse(MALFORMED)
 
     def on_headers_complete(self) -> None:
-        limits, parser = self._limits, self._parser
-        if (
-            self._head_size + len(self._target) > limits.max_header_bytes
-            or len(self._headers) > limits.max_header_fields
-        ):
+        limits, parser, target = self._limits, self._parser, self._target
+        size, fields = self._head_size + len(target), len(self._headers)
+        if size > limits.max_header_bytes or fields > limits.max_header_fields:
             self._refuse(self._too_large())
         version = parser.get_http_version()
-        if self._target[:1] == b"/" and b"#" not in self._target:
-            path, _, query = self._target.partition(b"?")
+        if target[:1] == b"/" and b"#" not in target:
+            path, _, query = target.partition(b"?")
         else:
             path, query = self._split_unusual_target()
         if not path.isascii() or version not in ("1.1", "1.0"):
@@ -162,14 +160,13 @@ class RequestParser:
             self._refuse(MALFORMED)
         keep_alive = version == "1.1" and parser.should_keep_alive()
         # The target is kept raw, split and decoded.
-        cost = self._head_size + 3 * len(self._target)
-        cost += _FIELD_COST * len(self._headers) + _REQUEST_COST
+        cost = size + 2 * len(target) + _FIELD_COST * fields + _REQUEST_COST
         self.heads_cost += cost
         self._headers, self._target = [], b""
-        self._parsed = ParsedRequest(
+        self._parsed = parsed = ParsedRequest(
             request, keep_alive, self._expects_continue and version == "1.1", cost
         )
-        self.requests.append(self._parsed)
+        self.requests.append(parsed)
         self.in_head = False
         self.unaccounted = 0
         self.body_left = self._length or 0

@@ -15,6 +15,7 @@ STATUS_LINES = {
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")
 _BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _FRAMING = (b"content-length", b"transfer-encoding", b"connection")
+_SHORT_LENGTHS = {(b"content-length", b"%d" % length): length for length in range(2048)}
 _MAX_CACHED = 2048
 
 # Most responses repeat a few headers, and checking one costs more than finding it here.
@@ -74,7 +75,8 @@ class ResponseEncoder:
         if self._remaining is not None and status != 204:
             parts.append(b"content-length: %d\r\n" % self._remaining)
         parts.append(b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n")
-        parts.append(self.body(data, end_stream))
+        is_whole = end_stream and self._remaining == len(data) and not self._bodiless
+        parts.append(data if is_whole else self.body(data, end_stream))
         return b"".join(parts)
 
     def body(self, data: bytes, end_stream: bool) -> bytes:
@@ -96,6 +98,9 @@ class ResponseEncoder:
                 name, value = header
                 if name == b"x-request-id" and not _BAD_VALUE.search(value):
                     line = b"x-request-id: %s\r\n" % value
+                elif header in _SHORT_LENGTHS and self._remaining is None:
+                    self._remaining = _SHORT_LENGTHS[header]
+                    continue
                 elif (lower := name.lower()) in _FRAMING:
                     self._note_framing(lower, value)
                     continue
