@@ -46,7 +46,7 @@ def _own_rows(options: Mapping[str, Any]) -> dict[str, Row]:
 @click.option("--rows", type=_some_of(ROWS), default=",".join(ROWS), metavar="NAMES")
 @click.option("--contenders", type=_some_of(LABELS), default=",".join(LABELS), metavar="NAMES")
 @click.option("--rounds", type=click.IntRange(1), default=3)
-@click.option("--seconds", type=click.IntRange(1), default=3, help="Of each measurement.")
+@click.option("--seconds", type=click.IntRange(1), default=10, help="Of each measurement.")
 @click.option("--app", metavar="MODULE:APP", help="Measure your own application instead.")
 @click.option(
     "--app-dir",

@@ -27,9 +27,9 @@ def _noop(connections: int) -> Http:
     return Http("plain", "/noop", connections, b"ok")
 
 
-def _invoice(app: str) -> Http:
+def _invoice(app: str, connections: int) -> Http:
     order, answer = b'{"item":"tea","count":3,"price":2.5}', b'{"item":"tea","total":7.5}'
-    return Http(app, "/invoice", 64, answer, order, ("content-type: application/json",))
+    return Http(app, "/invoice", connections, answer, order, ("content-type: application/json",))
 
 
 _EVENTS = Http("plain", "/events", 16, "".join(EVENTS).encode())
@@ -37,6 +37,10 @@ _TOKENS = Http("plain", "/tokens", 64, "".join(TOKENS).encode())
 _UPLOAD = Http("plain", "/upload", 8, b"1000000", bytes(1_000_000))
 
 ROWS = {
+    "fastapi-defaults": Row("FastAPI JSON, 32 connections", _invoice("defaults", 32), _ALL),
+    "fastapi-latency": Row("FastAPI JSON, 1 connection", _invoice("defaults", 1), _ALL, "p50_ms"),
+    "catboost": Row("CatBoost, 1 client", CatBoost(), _GRPC, "p50_ms"),
+    "catboost-streams": Row("CatBoost beside 64 token streams", CatBoost(_TOKENS), _GRPC, "p99_ms"),
     "noop": Row("No-op HTTP, 64 connections", _noop(64), ("keys", *_ALL)),
     "noop-256": Row("No-op HTTP, 256 connections", _noop(256), ENGINES),
     "noop-1024": Row("No-op HTTP, 1,024 connections", _noop(1024), ENGINES),
@@ -45,22 +49,20 @@ ROWS = {
     "upload": Row("1 MB POST, 8 connections", _UPLOAD, _ALL),
     "grpc": Row("Unary gRPC, 64 calls at once", Grpc(8, 8), _GRPC),
     "grpc-latency": Row("Unary gRPC, 1 client", Grpc(1, 1), _GRPC, "p50_ms"),
-    "fastapi": Row("FastAPI JSON, 64 connections", _invoice("fastapi"), _ALL),
-    "fastapi-defaults": Row("FastAPI JSON, Serve's defaults", _invoice("defaults"), _ALL),
-    "catboost": Row("CatBoost, 1 client", CatBoost(), _GRPC, "p50_ms"),
-    "catboost-streams": Row("CatBoost beside 64 token streams", CatBoost(_TOKENS), _GRPC, "p99_ms"),
+    "fastapi": Row("FastAPI JSON, 1,000 slots, 64 connections", _invoice("fastapi", 64), _ALL),
 }
 
 # How many times better than each peer the gateway must be.
 _FLOORS: dict[str, dict[str, float]] = {
-    "noop": {"stock": 18, "haproxy": 3.5},
-    "latency": {"stock": 10, "haproxy": 1.4},
-    "sse": {"stock": 6, "haproxy": 2},
-    "upload": {"stock": 5, "haproxy": 1.2},
-    "grpc": {"stock": 9, "haproxy": 1.8},
-    "grpc-latency": {"stock": 4, "haproxy": 1.1},
+    "fastapi-defaults": {"stock": 30, "haproxy": 1.6},
+    "fastapi-latency": {"stock": 16, "haproxy": 1.1},
+    "noop": {"stock": 40, "haproxy": 4},
+    "latency": {"stock": 20, "haproxy": 1.4},
+    "sse": {"stock": 10, "haproxy": 3},
+    "upload": {"stock": 9, "haproxy": 1.3},
+    "grpc": {"stock": 22, "haproxy": 3.5},
+    "grpc-latency": {"stock": 8, "haproxy": 1.3},
     "fastapi": {"uvicorn": 0.6},
-    "fastapi-defaults": {"stock": 1, "haproxy": 1},
     "catboost": {"stock": 2.5},
 }
 
