@@ -1,4 +1,7 @@
-"""Kills replicas, workers, bridges and the controller under POST load, and checks each answer."""
+"""Kills replicas, workers, bridges and the controller under mixed load, and checks each answer.
+
+Beside the POST load there are clients of every protocol, and clients that stall, flood and abort.
+"""
 
 import asyncio
 import contextlib
@@ -14,18 +17,21 @@ from typing import Any
 import click
 import psutil
 
-from loadtest import report
+from loadtest import mix, report
 from loadtest.clients import percentile
 from loadtest.promises import Kill, charge
+from loadtest.soak import MemoryLog
 from tests.apps.probe import Probe, deployment
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
 from tests.support.load import Load
 from tests.support.process import eventually
+from tests.support.watch import status
 
 # More clients than slots, so that there is always a queue for a kill to upset.
 _REPLICAS, _SLOTS, _WORKERS, _CLIENTS = 3, 4, 2, 16
-_MAY_COST = {"replica": _SLOTS * _WORKERS, "worker": _CLIENTS, "bridge": 0, "controller": 0}
+# A worker can also hold a request of each of the mix's well-behaved clients.
+_MAY_COST = {"replica": _SLOTS * _WORKERS, "worker": _CLIENTS + 6, "bridge": 0, "controller": 0}
 _PAUSE_SECONDS = (1, 5)
 _RECOVERY_SECONDS = 60
 
@@ -45,13 +51,15 @@ class Journal(Probe):
 
 class System:
     def __init__(self, stack: ExitStack, engine: str) -> None:
-        cluster = self._cluster = stack.enter_context(Cluster()).start_serve("Disabled")
+        cluster = self._cluster = stack.enter_context(Cluster()).start_serve()
         home = cluster.home
         options = {"num_replicas": _REPLICAS, "max_ongoing_requests": _SLOTS}
-        cluster.deploy(journal=lambda: deployment(Journal, **options).bind(home))
+        cluster.deploy(journal=lambda: deployment(Journal, **options).bind(home), **mix.BUILDERS)
         self._bridges = [stack.enter_context(Bridge(cluster)) for _ in range(2)]
-        gateway = Gateway(home, "--workers", _WORKERS, "--engine", engine, bridges=self._bridges)
+        arguments = ("--workers", _WORKERS, "--engine", engine)
+        gateway = Gateway(home, *arguments, bridges=self._bridges, config=mix.CONFIG)
         self.gateway = stack.enter_context(gateway).wait_until_ready()
+        gateway.wait_for_apps(mix.BUILDERS)
 
     def alive(self, kind: str) -> list[psutil.Process]:
         if kind == "replica":
@@ -71,6 +79,17 @@ class System:
         starts = Counter(line for path in journals for line in path.read_bytes().splitlines())
         return sum(count > 1 for count in starts.values())
 
+    def held(self) -> dict[str, int]:
+        """What is still taken, by the workers' word and by each replica's own."""
+        workers = status(self.gateway)["workers"]
+        held = {name: sum(w[name] for w in workers) for name in ("ongoing", "connections")}
+        for app in ("journal", *mix.BUILDERS):
+            held[f"slots of {app}"] = sum(
+                self._cluster.in_replica(replica, lambda actor: actor.get_num_ongoing_requests())
+                for replica in self._cluster.replicas(app)
+            )
+        return {name: count for name, count in held.items() if count}
+
     def logs(self) -> str:
         return "\n".join(process.log for process in (self.gateway, *self._bridges))
 
@@ -82,13 +101,15 @@ class System:
                     yield psutil.Process(int(journal.stem))
 
 
-def _kill_at_random(system: System, dice: random.Random, seconds: int) -> list[Kill]:
+def _kill_at_random(system: System, dice: random.Random, seconds: int, soak: bool) -> list[Kill]:
+    # A soak spares the workers, whose memory it follows.
+    kinds = [kind for kind in ("replica", "worker", *_MAY_COST) if kind != "worker" or not soak]
     kills, start = [], time.monotonic()
     deck: list[str] = []
     while time.monotonic() - start < seconds:
-        time.sleep(dice.uniform(*_PAUSE_SECONDS))
+        time.sleep(dice.uniform(*_PAUSE_SECONDS) * (3 if soak else 1))
         # Dealt, not rolled, so that a short run meets every kind.
-        deck = deck or dice.sample(["replica", "worker", *_MAY_COST], len(_MAY_COST) + 2)
+        deck = deck or dice.sample(kinds, len(kinds))
         kind, place = deck.pop(), dice.random()
         victims = system.alive(kind)
         # With no replica left, requests only wait for Serve to start one.
@@ -110,11 +131,20 @@ def _wait_for_recovery(system: System, load: Load) -> list[str]:
     return []
 
 
+def _wait_for_release(system: System) -> list[str]:
+    try:
+        eventually(lambda: not system.held(), _RECOVERY_SECONDS, interval=1)
+    except AssertionError:
+        return [f"With every client gone, this is still held: {system.held()}"]
+    return []
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--seconds", type=click.IntRange(10, 3600), default=90, help="Of killing.")
 @click.option("--seed", type=int, help="Repeat a run's order of kills.")
 @click.option("--engine", default="auto")
-def main(seconds: int, seed: int | None, engine: str) -> None:
+@click.option("--soak", is_flag=True, help="Kill no worker, and require flat memory.")
+def main(seconds: int, seed: int | None, engine: str, soak: bool) -> None:
     seed = random.randrange(10_000) if seed is None else seed
     click.echo(f"Starting, with seed {seed}", err=True)
     with ExitStack() as stack:
@@ -122,11 +152,17 @@ def main(seconds: int, seed: int | None, engine: str) -> None:
         url, limit = f"{system.gateway.url}/journal", seconds + 3 * _RECOVERY_SECONDS
         with Load(url, clients=_CLIENTS, pause=0.002, limit=limit) as load:
             load.wait_for_more(200)
-            kills = _kill_at_random(system, random.Random(seed), seconds)
+            memory = MemoryLog(system.alive("worker"))
+            with mix.Mix(system.gateway, seed, limit) as others, memory:
+                kills = _kill_at_random(system, random.Random(seed), seconds, soak)
             broken = _wait_for_recovery(system, load)
+        held = _wait_for_release(system)
+        broken += held + (memory.problems() if soak else [])
         twice, logs = system.started_twice(), system.logs()
 
-    unexcused = charge(load.failures, kills)
+    failures = load.failures + others.failures
+    unexcused = charge(failures, kills)
+    broken += [f"No {name} request was served." for name in others.clients.keys() - others.answers]
     broken += [f"No promise allows this: {failure}" for failure in unexcused[:20]]
     broken += [f"{twice} POST requests were started twice."] if twice else []
     broken += ["The gateway or a bridge logged a traceback."] if "Traceback" in logs else []
@@ -134,7 +170,9 @@ def main(seconds: int, seed: int | None, engine: str) -> None:
     latencies = [1000 * success.seconds for success in load.successes]
     totals = {
         "Right answers": len(latencies),
-        "Failures that a promise allows": len(load.failures) - len(unexcused),
+        **{f"Right answers, {name}": count for name, count in sorted(others.answers.items())},
+        "Clients that misbehaved": others.misdeeds.total(),
+        "Failures that a promise allows": len(failures) - len(unexcused),
         "Other failures, and wrong answers": len(unexcused),
         "Requests started twice": twice,
         **{f"p{rank} latency, ms": round(percentile(latencies, rank)) for rank in (50, 99)},
@@ -144,7 +182,12 @@ def main(seconds: int, seed: int | None, engine: str) -> None:
     click.echo(f"\n{report.machine()}. Seed {seed}, {seconds} s, engine {engine}.\n")
     click.echo(report.table(["Killed", "Times", "Requests lost", "Most in one kill"], lines))
     click.echo(report.table(["Whole run", ""], [(name, f"{n:,}") for name, n in totals.items()]))
-    path = report.save("chaos", {"seed": seed, "costs": costs, "totals": totals, "broken": broken})
+    if soak:
+        head = ["Until, s", "Workers' median MB", "Highest MB", "Descriptors"]
+        click.echo(report.table(head, memory.rows()))
+    click.echo(held[0] if held else "At the end no slot, request or connection was held.")
+    results = {"seed": seed, "costs": costs, "totals": totals, "broken": broken}
+    path = report.save("soak" if soak else "chaos", results | {"memory": memory.rows()})
     path.with_suffix(".log").write_text(logs)
     if broken:
         raise click.ClickException("\n".join(broken))

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 import click
 import psutil
 
-from loadtest import apps, clients, handlers, report, usage
+from loadtest import apps, clients, handlers, hoards, mix, report, usage
 from loadtest.clients import Address, Http, MeasurementError
 from loadtest.contenders import Arena
 from loadtest.report import Figure
@@ -21,6 +22,7 @@ MB, GB = 10**6, 10**9
 _IDLE_SECONDS, _STALL_SECONDS = 15, 5
 # What counts as flat. A leak of 25 bytes a request, or 1 KB a stream, would exceed it.
 _FLAT_MB = 5
+_HOARDED_APPS = ("target", "probe", "llm")
 
 
 class Subject:
@@ -138,7 +140,19 @@ def aborts(subject: Subject) -> list[Figure]:
     return subject.growth("5,000 aborted streams", lambda: abort(5000), _FLAT_MB)
 
 
-_CASES = {case.__name__: case for case in (idle, connections, upload, download, requests, aborts)}
+def _hoarding(hoard: Callable[[Gateway, ExitStack], None], subject: Subject) -> list[Figure]:
+    def hold_and_serve() -> None:
+        with ExitStack() as stack:
+            hoard(subject.gateway, stack)
+            time.sleep(_STALL_SECONDS)
+            subject.ask_once().close()
+
+    del subject.processes["replica"]  # Other applications' replicas serve these.
+    return subject.growth(str(hoard.__doc__), hold_and_serve, hoards.HOARDS[hoard])
+
+
+_PLAIN = {case.__name__: case for case in (idle, connections, upload, download, requests, aborts)}
+_CASES = _PLAIN | {hoard.__name__: partial(_hoarding, hoard) for hoard in hoards.HOARDS}
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -153,10 +167,16 @@ def main(engine: str, cases: tuple[str, ...]) -> None:
     with ExitStack() as stack:
         arena = Arena(stack, {"plain": apps.plain}, stock_proxy=False)
         replica = psutil.Process(arena.cluster.replicas("plain")[0]["pid"])
-        for name in cases:
+        config = None
+        for name in sorted(cases, key=lambda name: name not in _PLAIN):
+            if name not in _PLAIN and config is None:
+                config = {"models": mix.MODELS}
+                arena.cluster.deploy(**{app: mix.BUILDERS[app] for app in _HOARDED_APPS})
             # A new worker each time, or memory that one case freed would hide what the next takes.
-            with Gateway(arena.cluster.home, "--engine", engine, bridges=[arena.bridge]) as gateway:
-                subject = Subject(gateway.wait_until_ready(), arena.bridge, replica)
+            home, bridges = arena.cluster.home, [arena.bridge]
+            with Gateway(home, "--engine", engine, bridges=bridges, config=config) as gateway:
+                gateway.wait_until_ready().wait_for_apps(_HOARDED_APPS if config else ())
+                subject = Subject(gateway, arena.bridge, replica)
                 figures += [figure.shown() for figure in _CASES[name](subject)]
     report.publish_figures(f"memory-{engine}", figures, f"Engine: {engine}.")
 

@@ -22,12 +22,12 @@ async def app(scope, receive, send):
 
 
 class Model:
-    """Its prompt names the path whose pace it keeps."""
+    """Its prompt names the path whose pace it keeps. Any other prompt is echoed."""
 
     async def completions(self, body):
         piece, pause = _PIECES.get(body["prompt"], (b"", 0))
         while True:
-            choice = {"index": 0, "text": "x" * len(piece)}
+            choice = {"index": 0, "text": "x" * len(piece) or body["prompt"]}
             yield {"object": "text_completion", "choices": [choice]}
             if not piece:
                 return

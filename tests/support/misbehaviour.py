@@ -1,4 +1,4 @@
-"""HTTP, WebSocket and model clients that misbehave at `tests.apps.target`, on this machine's loopback.
+"""HTTP, WebSocket and model clients that misbehave at `tests.apps.target`, over loopback.
 
 Each blocks until it has done its part, and returns its socket. One that is still open is the
 gateway's to get rid of.

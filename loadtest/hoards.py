@@ -1,0 +1,89 @@
+"""Clients that try to fill a worker's memory. Each leaves its connections open on the stack."""
+
+from contextlib import ExitStack
+
+from loadtest.mix import PROBE
+from tests.apps.echo_pb2 import Note
+from tests.support.gateways import Gateway
+from tests.support.grpc_misbehaviour import RawGrpc, framed, half_send
+from tests.support.misbehaviour import BINARY, MIB, Target, frame, push, read_head
+
+_PATIENCE = 20
+
+
+def abandoned_messages(gateway: Gateway, _: ExitStack) -> None:
+    """100 WebSockets send 15 MiB of a message, and close"""
+    for _number in range(100):
+        with Target(gateway.port, "/target").websocket("/echo") as sock:
+            push(sock, frame(BINARY, 16 * MIB) + bytes(15 * MIB), patience=_PATIENCE)
+
+
+def partial_messages(gateway: Gateway, stack: ExitStack) -> None:
+    """60 WebSockets send 15 MiB of a message, and stay"""
+    for _ in range(60):
+        sock = stack.enter_context(Target(gateway.port, "/target").websocket("/echo"))
+        push(sock, frame(BINARY, 16 * MIB) + bytes(15 * MIB), patience=_PATIENCE)
+
+
+def unread_streams(gateway: Gateway, stack: ExitStack) -> None:
+    """150 HTTP streams are never read"""
+    for _ in range(150):
+        read_head(stack.enter_context(Target(gateway.port, "/target").request("GET", "/flood")))
+
+
+def quiet_websockets(gateway: Gateway, stack: ExitStack) -> None:
+    """900 WebSockets are quiet"""
+    for _ in range(900):
+        stack.enter_context(Target(gateway.port, "/target").websocket("/echo"))
+
+
+def unread_answers(gateway: Gateway, stack: ExitStack) -> None:
+    """80 gRPC answers of 8 MiB are never read"""
+    client = stack.enter_context(RawGrpc(gateway.grpc_port))
+    request = framed(Note(count=1, data=bytes(8 * MIB)).SerializeToString())
+    for _ in range(80):
+        client.send(client.open("ServerStream", PROBE), request, end=True)
+
+
+def half_sent_calls(gateway: Gateway, stack: ExitStack) -> None:
+    """24 gRPC calls send 30 MiB of a message, and stay"""
+    for _ in range(24):
+        stack.enter_context(half_send(gateway.grpc_port, PROBE, 30 * MIB))
+
+
+def nested_body(gateway: Gateway, stack: ExitStack) -> None:
+    """A model gets 60 MB of empty lists, and has no such model"""
+    body = b'{"model": "none", "messages": [%s[]]}' % (b"[]," * 20_000_000)
+    head = f"content-length: {len(body)}"
+    sock = Target(gateway.port, "/llm").request("POST", "/v1/chat/completions", head)
+    read_head(push(stack.enter_context(sock), body, patience=_PATIENCE))
+
+
+def unfinished_bodies(gateway: Gateway, stack: ExitStack) -> None:
+    """12 requests to a model send 60 MiB of a body, and stay"""
+    for _ in range(12):
+        head = f"content-length: {64 * MIB}"
+        sock = Target(gateway.port, "/llm").request("POST", "/v1/completions", head)
+        push(stack.enter_context(sock), b" " * MIB, 60, _PATIENCE)
+
+
+def everything(gateway: Gateway, stack: ExitStack) -> None:
+    """The clients that stay, all together"""
+    for hoard in (unread_streams, unread_answers, partial_messages, half_sent_calls):
+        hoard(gateway, stack)
+    unfinished_bodies(gateway, stack)
+    nested_body(gateway, stack)
+
+
+# With the megabytes that each may add to a worker under the default limits.
+HOARDS = {
+    abandoned_messages: 100,
+    partial_messages: 400,
+    unread_streams: 350,
+    quiet_websockets: 20,
+    unread_answers: 650,
+    half_sent_calls: 500,
+    nested_body: 300,
+    unfinished_bodies: 400,
+    everything: 1200,
+}
