@@ -158,16 +158,19 @@ def encode(frame: Frame) -> tuple[Any, ...]:
 
 def decode(array: Any) -> Frame | None:
     """None for a type that this release does not know. An `Open`'s head needs `decode_head`."""
-    known = _CLASSES.get(array[0])
+    try:
+        known = _CLASSES.get(array[0])
+    except (TypeError, LookupError):
+        raise ProtocolError("a frame does not start with its type") from None
     if known is None:
         return None
     cls, size = known
-    if len(array) <= size:
-        raise ProtocolError(f"a {cls.__name__} frame is cut short")
+    if type(array) is not tuple or len(array) <= size:
+        raise ProtocolError(f"a {cls.__name__} frame lacks some of its fields")
     return build(cls, array[1 : size + 1])
 
 
-def decode_head(array: Sequence[Any]) -> RequestHead:
-    if len(array) < _HEAD_FIELDS:
-        raise ProtocolError("a request's head is cut short")
+def decode_head(array: Any) -> RequestHead:
+    if not isinstance(array, tuple) or len(array) < _HEAD_FIELDS:
+        raise ProtocolError("a request's head lacks some of its fields")
     return build(RequestHead, array[:_HEAD_FIELDS])

@@ -36,11 +36,16 @@ def encode_close(code: int, reason: str = "") -> bytes:
 
 
 def decode_close(payload: bytes) -> tuple[int, str]:
-    return int.from_bytes(payload[:2], "big"), payload[2:].decode()
+    return int.from_bytes(payload[:2], "big"), payload[2:].decode(errors="replace")
 
 
 def decode_status(payload: bytes) -> Status:
-    return Status(*msgpack.unpackb(payload, use_list=False)[:3])
+    """Raises ValueError if it is garbled."""
+    match msgpack.unpackb(payload, use_list=False):
+        case (str(code), str(details), tuple(trailers), *_):
+            if all(isinstance(trailer, tuple) and len(trailer) == 2 for trailer in trailers):
+                return Status(code, details, trailers)
+    raise ValueError("a gRPC status is garbled")
 
 
 class MessageDecoder:
