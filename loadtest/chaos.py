@@ -143,14 +143,15 @@ def _wait_for_release(system: System) -> list[str]:
 @click.option("--seconds", type=click.IntRange(10, 3600), default=90, help="Of killing.")
 @click.option("--seed", type=int, help="Repeat a run's order of kills.")
 @click.option("--engine", default="auto")
-@click.option("--soak", is_flag=True, help="Kill no worker, and require flat memory.")
+@click.option("--soak", is_flag=True, help="Go slower, kill no worker, require flat memory.")
 def main(seconds: int, seed: int | None, engine: str, soak: bool) -> None:
     seed = random.randrange(10_000) if seed is None else seed
     click.echo(f"Starting, with seed {seed}", err=True)
     with ExitStack() as stack:
         system = System(stack, engine)
         url, limit = f"{system.gateway.url}/journal", seconds + 3 * _RECOVERY_SECONDS
-        with Load(url, clients=_CLIENTS, pause=0.002, limit=limit) as load:
+        pause = 0.3 if soak else 0.002
+        with Load(url, clients=_CLIENTS, pause=pause, limit=limit) as load:
             load.wait_for_more(200)
             memory = MemoryLog(system.alive("worker"))
             with mix.Mix(system.gateway, seed, limit) as others, memory:

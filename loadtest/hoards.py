@@ -1,14 +1,16 @@
 """Clients that try to fill a worker's memory. Each leaves its connections open on the stack."""
 
+import gzip
 from contextlib import ExitStack
 
 from loadtest.mix import PROBE
 from tests.apps.echo_pb2 import Note
 from tests.support.gateways import Gateway
 from tests.support.grpc_misbehaviour import RawGrpc, framed, half_send
-from tests.support.misbehaviour import BINARY, MIB, Target, frame, push, read_head
+from tests.support.misbehaviour import BINARY, KIB, MIB, Target, frame, push, read_head
 
 _PATIENCE = 20
+_HEALTH = "/grpc.health.v1.Health"
 
 
 def abandoned_messages(gateway: Gateway, _: ExitStack) -> None:
@@ -51,6 +53,49 @@ def half_sent_calls(gateway: Gateway, stack: ExitStack) -> None:
         stack.enter_context(half_send(gateway.grpc_port, PROBE, 30 * MIB))
 
 
+def largest_calls(gateway: Gateway, stack: ExitStack) -> None:
+    """4 gRPC calls send 250 MiB each, and never read its echo"""
+    request = framed(Note(count=1, data=bytes(250 * MIB)).SerializeToString())
+    for _ in range(4):
+        client = stack.enter_context(RawGrpc(gateway.grpc_port))
+        client.send(stream := client.open("ServerStream", PROBE), request, end=True)
+        client.wait_for_answer(stream)
+
+
+def compressed_checks(gateway: Gateway, stack: ExitStack) -> None:
+    """4 health checks inflate to 250 MiB each"""
+    request = framed(gzip.compress(bytes(250 * MIB)), compressed=True)
+    client = stack.enter_context(RawGrpc(gateway.grpc_port))
+    for _ in range(4):
+        stream = client.open(f"{_HEALTH}/Check", [("grpc-encoding", "gzip")])
+        client.send(stream, request, end=True)
+
+
+def watchers(gateway: Gateway, stack: ExitStack) -> None:
+    """20,000 gRPC calls watch the health service"""
+    for _ in range(20):
+        client = stack.enter_context(RawGrpc(gateway.grpc_port))
+        for _ in range(1000):
+            client.send(client.open(f"{_HEALTH}/Watch"), framed(b""), end=True)
+
+
+def many_calls(gateway: Gateway, stack: ExitStack) -> None:
+    """5,000 gRPC calls send 60 KiB of a message, and stay"""
+    start = framed(bytes(60 * KIB), declared=MIB)
+    for _ in range(50):
+        client = stack.enter_context(RawGrpc(gateway.grpc_port))
+        for _ in range(100):
+            client.send(client.open("Unary", PROBE), start)
+
+
+def pipelines(gateway: Gateway, stack: ExitStack) -> None:
+    """40 connections pipeline 30,000 requests each, and never read"""
+    target = Target(gateway.port, "/target")
+    requests = target.head("GET", "/flood") * 30_000
+    for _ in range(40):
+        push(stack.enter_context(target.connect()), requests)
+
+
 def nested_body(gateway: Gateway, stack: ExitStack) -> None:
     """A model gets 60 MB of empty lists, and has no such model"""
     body = b'{"model": "none", "messages": [%s[]]}' % (b"[]," * 20_000_000)
@@ -69,10 +114,11 @@ def unfinished_bodies(gateway: Gateway, stack: ExitStack) -> None:
 
 def everything(gateway: Gateway, stack: ExitStack) -> None:
     """The clients that stay, all together"""
-    for hoard in (unread_streams, unread_answers, partial_messages, half_sent_calls):
+    for hoard in (
+        *(quiet_websockets, watchers, unread_streams, unread_answers, many_calls),
+        *(partial_messages, half_sent_calls, unfinished_bodies, nested_body, largest_calls),
+    ):
         hoard(gateway, stack)
-    unfinished_bodies(gateway, stack)
-    nested_body(gateway, stack)
 
 
 # With the megabytes that each may add to a worker under the default limits.
@@ -83,7 +129,12 @@ HOARDS = {
     quiet_websockets: 20,
     unread_answers: 650,
     half_sent_calls: 500,
+    largest_calls: 1500,
+    compressed_checks: 20,
+    watchers: 200,
+    many_calls: 500,
+    pipelines: 300,
     nested_body: 300,
     unfinished_bodies: 400,
-    everything: 1200,
+    everything: 2000,
 }

@@ -85,6 +85,11 @@ class RawGrpc:
     def give_room(self, stream, size):
         self._frame(_WINDOW, 0, stream, struct.pack(">I", size))
 
+    def wait_for_answer(self, stream):
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.received or self.has_ended(stream), 120):
+                raise TimeoutError("the call was neither answered nor ended")
+
     def has_ended(self, stream):
         return self.closed or stream in self.ended
 
@@ -148,8 +153,7 @@ def stop_sending(port, metadata=()):
 def reset(port, metadata=()):
     """In the middle of a response."""
     client = stop_reading(port, metadata)
-    with client._changed:
-        client._changed.wait_for(lambda: client.received or client.has_ended(1), 30)
+    client.wait_for_answer(1)
     client.close(reset=True)
     return client
 
