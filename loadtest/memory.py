@@ -170,7 +170,8 @@ def main(engine: str, cases: tuple[str, ...]) -> None:
         config = None
         for name in sorted(cases, key=lambda name: name not in _PLAIN):
             if name not in _PLAIN and config is None:
-                config = {"models": mix.MODELS}
+                # No stall ends early, or a slow machine would measure less than a fast one.
+                config = {"models": mix.MODELS, "limits": {"stall_timeout": "10m"}}
                 arena.cluster.deploy(**{app: mix.BUILDERS[app] for app in _HOARDED_APPS})
             # A new worker each time, or memory that one case freed would hide what the next takes.
             home, bridges = arena.cluster.home, [arena.bridge]

@@ -62,7 +62,7 @@ def _target() -> Any:
     class Asgi:
         pass
 
-    return deployment(Asgi).bind()
+    return deployment(Asgi, max_ongoing_requests=2000).bind()
 
 
 BUILDERS: dict[str, Callable[[], Any]] = {

@@ -24,9 +24,9 @@ def framed(message, declared=None, compressed=False):
 
 
 class RawGrpc:
-    """An HTTP/2 connection. It answers pings, and gives a call room only for its first 64 KiB."""
+    """An HTTP/2 connection. It answers pings, and gives a call room only for `window` bytes."""
 
-    def __init__(self, port):
+    def __init__(self, port, window=65535):
         self.sock = socket.create_connection(("127.0.0.1", port), 30)
         self.sock.settimeout(None)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -40,7 +40,7 @@ class RawGrpc:
         self._writing = threading.Lock()
         with contextlib.suppress(OSError):
             self.sock.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-        self._frame(_SETTINGS, 0, 0)
+        self._frame(_SETTINGS, 0, 0, struct.pack(">HI", _INITIAL_WINDOW, window))
         self.give_room(0, 2**30)
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -135,8 +135,8 @@ def _literal(text):
     return bytes([len(text)]) + text.encode()
 
 
-def _call(port, method, data, metadata, end=False, patience=30):
-    client = RawGrpc(port)
+def _call(port, method, data, metadata, end=False, patience=30, window=65535):
+    client = RawGrpc(port, window)
     client.send(client.open(method, metadata), data, end, patience)
     return client
 
@@ -170,4 +170,4 @@ def oversize(port, metadata=(), size=8 * MIB):
 
 def flood(port, metadata=(), count=20_000):
     """Empty messages, whose answers it does not take."""
-    return _call(port, "Bidi", framed(b"") * count, metadata, patience=1)
+    return _call(port, "Bidi", framed(b"") * count, metadata, patience=1, window=500)
