@@ -1,1 +1,5 @@
-"""The model APIs, as filters. `routes.py` says which requests they take."""
+"""The model APIs, as filters.
+
+`routes` and `root` say which requests they take. `inference` admits one, `call` tries its models
+in turn, and `answer` writes the response. `responses` and `messages` translate, with no I/O.
+"""

@@ -1,14 +1,14 @@
-"""One application's models: those that the bridge found, and those in the configuration."""
+"""The models of one application, and of all: those that the bridge found, and those configured."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Config
-from gateway.control.records import LlmApp
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import AppRecord, LlmApp
+from gateway.llm.errors import printable
 
 _LONGEST_NAME = 1024
 
@@ -16,6 +16,7 @@ _LONGEST_NAME = 1024
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     id: str
+    app: str
     server: str  # the deployment that gives the answer
     prefill: str | None = None  # the deployment that the gateway calls before it
     discovered: bool = False
@@ -24,7 +25,25 @@ class ServedModel:
     card: Mapping[str, Any] | None = None  # for the listing, unless only the ingress has it
 
 
-class ModelCatalog:
+class Catalog:
+    models: Mapping[str, ServedModel]
+    duplicates: Sequence[str]  # ids that name two models, and so none
+
+    def find(self, name: str) -> ServedModel | None:
+        """`name` may be `base:adapter`."""
+        if model := self.models.get(name):
+            return model
+        is_valid = len(name) <= _LONGEST_NAME and name.isprintable() and not name.endswith(":")
+        base = name if is_valid else ""
+        while base := base.rpartition(":")[0]:
+            if model := self.models.get(base):
+                return model if model.has_adapters else None
+        return None
+
+
+class ModelCatalog(Catalog):
+    """One application's models."""
+
     def __init__(self, app: str, found: LlmApp | None, config: Config) -> None:
         mode = config.app(app).openai
         self.discovered = found is not None
@@ -34,6 +53,7 @@ class ModelCatalog:
         models = [
             ServedModel(
                 model.id,
+                app,
                 model.server,
                 discovered=True,
                 direct=not self.defers,
@@ -45,6 +65,7 @@ class ModelCatalog:
         models += [
             ServedModel(
                 model.id,
+                app,
                 str(model.server or model.decode),
                 model.prefill,
                 direct=mode != "ingress",
@@ -56,28 +77,39 @@ class ModelCatalog:
         self.models = {model.id: model for model in models}
         self.duplicates = [id for id, count in Counter(m.id for m in models).items() if count > 1]
 
-    def find(self, name: Any) -> ServedModel | Failure:
-        """The model for a request's `model` field, which may be `base:adapter`."""
-        if name is None:
-            if len(self.models) != 1:
-                message = f"The request must name a model: {', '.join(self.models)}."
-                return Failure(Reason.BAD_REQUEST, message)
-            (name,) = self.models
-        if not isinstance(name, str):
-            return Failure(Reason.BAD_REQUEST, "The request's model must be a string.")
-        model = self.models.get(name) or self._base_of(name)
-        if model is None:
-            return unknown_model(name)
-        if model.id in self.duplicates:
-            return Failure(Reason.HANDLER_FAILED, f"Two models have the id {model.id}.")
-        return model
+    def may_serve(self, name: str) -> bool:
+        """An ingress that stays in charge, and whose models nobody has named, may have any."""
+        return self.find(name) is not None or (self.defers and not self.models)
 
-    def _base_of(self, name: str) -> ServedModel | None:
-        base = name if len(name) <= _LONGEST_NAME and not name.endswith(":") else ""
-        while base := base.rpartition(":")[0]:
-            if model := self.models.get(base):
-                return model if model.has_adapters else None
-        return None
+
+class RootCatalog(Catalog):
+    """Every application's models."""
+
+    def __init__(self, apps: Mapping[str, AppRecord], config: Config) -> None:
+        configured = {model.app for model in config.models}
+        self.apps = {
+            name: ModelCatalog(name, record.llm, config)
+            for name, record in sorted(apps.items())
+            if record.llm is not None or name in configured
+        }
+        owners = defaultdict[str, list[str]](list)
+        for name, catalog in self.apps.items():
+            for id in catalog.models:
+                owners[id].append(name)
+        self.owners = {id: _sources(names, config) for id, names in owners.items()}
+        self.models = {id: self.apps[names[0]].models[id] for id, names in self.owners.items()}
+        self.duplicates = [id for id, names in self.owners.items() if len(names) > 1]
+
+
+def _sources(apps: list[str], config: Config) -> list[str]:
+    """A canary or a mirror has its source's models, and gets their requests through the source."""
+    targets = {
+        target
+        for app in apps
+        for target in (*config.app(app).split, *config.app(app).mirror)
+        if target != app
+    }
+    return [app for app in apps if app not in targets] or apps
 
 
 def plain_card(model_id: str) -> dict[str, Any]:
@@ -85,32 +117,5 @@ def plain_card(model_id: str) -> dict[str, Any]:
 
 
 def unknown_model(name: str) -> Failure:
-    return Failure(Reason.NOT_FOUND, f"The model {name[:_LONGEST_NAME]} does not exist.")
-
-
-def problems(config: Config, table: Snapshot) -> list[str]:
-    """What an operator should know about the models on this cluster."""
-    found = []
-    configured = {model.app for model in config.models}
-    for app, record in table.apps.items():
-        if record.llm is None and app not in configured:
-            continue
-        catalog = ModelCatalog(app, record.llm, config)
-        found += [
-            f"Two models of {app} have the id {id}, so requests for it fail; rename one."
-            for id in catalog.duplicates
-        ]
-        if catalog.customised and config.app(app).openai == "auto":
-            found.append(
-                f"{app} has a customised OpenAI ingress, so its requests go through that; "
-                "set `openai: gateway` to bypass it, or `openai: ingress` to keep it."
-            )
-        for model in catalog.models.values():
-            for name in filter(None, (model.prefill, model.server) if model.direct else ()):
-                deployment = table.deployments.get((app, name))
-                if deployment is None:
-                    found.append(f"The model {model.id} needs {name}, which {app} does not have.")
-                elif why := deployment.fallback:
-                    fate = "goes through the ingress" if model.discovered else "is unavailable"
-                    found.append(f"The model {model.id} of {app} {fate}, because {why}.")
-    return found
+    message = f"The model {printable(name[:_LONGEST_NAME])} does not exist."
+    return Failure(Reason.NOT_FOUND, message, param="model")

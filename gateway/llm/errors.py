@@ -1,20 +1,63 @@
-"""OpenAI's envelope for errors."""
+"""OpenAI's envelope for errors, and a model's own error as a failure."""
 
 from dataclasses import replace
+from typing import Any
 
 import orjson
 
-from gateway.base.errors import ErrorFormat, Failure
+from gateway.base.errors import ErrorFormat, Failure, Reason
+
+_LONGEST_MESSAGE = 4096
+_REASONS = {reason.http_status: reason for reason in reversed(Reason)}
+
+
+class Refusal(Exception):
+    """Ends the request, or its stream, with this failure."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def bad_request(message: str, param: str | None = None) -> Refusal:
+    return Refusal(Failure(Reason.BAD_REQUEST, printable(message), param=param and printable(param)))
+
+
+def bad_answer(problem: str) -> Refusal:
+    return Refusal(Failure(Reason.HANDLER_FAILED, f"The model's answer {problem}.", status=502))
+
+
+def printable(text: str) -> str:
+    """Text from a body may be of any length, and may hold half of a surrogate pair."""
+    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+
+
+def model_failure(status: int, body: bytes) -> Failure:
+    """From OpenAI's envelope, FastAPI's `detail` or plain text. A `status` of 0 is unknown."""
+    try:
+        error = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        error = body[:_LONGEST_MESSAGE].decode(errors="replace")
+    if isinstance(error, dict):
+        error = error.get("error") or error.get("detail") or error
+    fields = error if isinstance(error, dict) else {}
+    code = fields.get("code")
+    status = status or (code if isinstance(code, int) and 400 <= code <= 599 else 500)
+    reason = _REASONS.get(status, Reason.BAD_REQUEST if status < 500 else Reason.HANDLER_FAILED)
+    return Failure(reason, printable(str(fields.get("message", error))), status=status)
+
+
+def openai_error(failure: Failure) -> dict[str, Any]:
+    return {
+        "message": failure.message,
+        "type": failure.reason.openai_type,
+        "param": failure.param,
+        "code": failure.http_status,
+    }
 
 
 def _envelope(failure: Failure) -> bytes:
-    error = {
-        "message": failure.message,
-        "type": failure.reason.openai_type,
-        "param": None,
-        "code": failure.http_status,
-    }
-    return orjson.dumps({"error": error})
+    return orjson.dumps({"error": openai_error(failure)})
 
 
 OPENAI = ErrorFormat(b"application/json", _envelope)

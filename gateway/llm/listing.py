@@ -9,41 +9,77 @@ from typing import Any
 import orjson
 
 from gateway.base.errors import Failure, Reason
+from gateway.base.request import Request
 from gateway.base.stream import Headers
 from gateway.llm.catalog import ServedModel, plain_card, unknown_model
+from gateway.llm.choices import Chooser
+from gateway.llm.endpoints import MODELS_PATH, speaks_anthropic
 from gateway.llm.servers import ModelServers
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 
 Card = Mapping[str, Any]
 
-MODELS_PATH = "/v1/models"
 _JSON = (b"content-type", b"application/json")
 _MAX_LISTING = 16 * 1024 * 1024
 _TOO_LONG = Failure(Reason.HANDLER_FAILED, "The ingress's list of models is too long.")
+_UNREADABLE = Failure(Reason.HANDLER_FAILED, "The ingress's answer is not a list of models.")
+
+
+def spellings(path: str) -> tuple[str, str]:
+    """The ids that a path may mean. As in Ray, `--` may stand for a slash."""
+    name = path[len(MODELS_PATH) + 1 :]
+    return name, name.replace("--", "/")
+
+
+def send_listing(exchange: Exchange, cards: list[Card]) -> None:
+    exchange.respond(200, [_JSON], orjson.dumps(_listing(exchange.request, cards)))
+
+
+def send_card(exchange: Exchange, card: Card) -> None:
+    exchange.respond(200, [_JSON], orjson.dumps(_listing(exchange.request, [card])["data"][0]))
+
+
+def _listing(request: Request, cards: list[Card]) -> dict[str, Any]:
+    if not speaks_anthropic(request, MODELS_PATH):
+        return {"object": "list", "data": cards}
+    common = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    data = [{"id": card["id"], "display_name": card["id"], **common} for card in cards]
+    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return {"data": data, "has_more": False, "first_id": first, "last_id": last}
 
 
 class ListingFilter(Filter):
+    """For one application."""
+
     def __init__(self, servers: ModelServers, path: str, exchange: Exchange) -> None:
         super().__init__(exchange)
         self._servers = servers
-        self._name = path[len(MODELS_PATH) + 1 :]
-        self._to_add: list[Card] = []  # the configured models, which the ingress's listing lacks
+        self._path = path
+        self._chooser = Chooser(servers.catalog, servers.aliases, self.request)
+        self._via_proxy = bool(exchange.route and exchange.route.http_fallback)
+        self._defers = servers.catalog.defers or self._via_proxy
+        caller = self.request.caller
+        self._is_restricted = caller is not None and caller.models is not None
+        self._to_add: list[Card] = []  # what the ingress's listing lacks
+        self._edits = False
         self._body = bytearray()
 
     def on_request_head(self) -> None:
-        if self._name:
-            self._show_model()
-        else:
+        if self._path == MODELS_PATH:
             self._list_models()
+        else:
+            self._show_model()
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
-        if not self._to_add:
+        # Anything else is a refusal or an error, which the client must see.
+        self._edits = self._edits and status == 200
+        if not self._edits:
             return headers
         return [header for header in headers if header[0].lower() != b"content-length"]
 
     def on_response_body(self, data: bytes, end_stream: bool) -> bytes | None:
-        if not self._to_add:
+        if not self._edits:
             return data
         self._body += data
         if len(self._body) > _MAX_LISTING:
@@ -52,45 +88,53 @@ class ListingFilter(Filter):
             return None
         try:
             listing = orjson.loads(self._body)
-            listing["data"] += self._to_add
-        except (ValueError, TypeError, KeyError):
-            # Not a listing, so a refusal or an error, which the client must see.
+            cards = self._usable(listing["data"] + self._to_add)
+            return orjson.dumps(listing | _listing(self.request, cards))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            if self._is_restricted:
+                self.exchange.fail(_UNREADABLE)
             return bytes(self._body)
-        return orjson.dumps(listing)
 
     def _list_models(self) -> None:
-        catalog = self._servers.catalog
-        models = catalog.models.values()
-        if not catalog.defers and all(map(_is_known_here, models)):
+        models = self._servers.catalog.models.values()
+        aliases: list[Card] = list(map(plain_card, self._chooser.usable_aliases()))
+        if not self._defers and all(map(_is_known_here, models)):
             cards = [card for model in models for card in self._cards(model)]
-            self._answer({"object": "list", "data": cards})
+            send_listing(self.exchange, self._usable(cards + aliases))
             return
-        self._to_add = [c for m in models if m.direct and not m.discovered for c in self._cards(m)]
-        if self._to_add:
+        configured = [m for m in models if m.direct and not m.discovered and not self._via_proxy]
+        self._to_add = [card for model in configured for card in self._cards(model)] + aliases
+        is_foreign = speaks_anthropic(self.request, MODELS_PATH) and not self._defers
+        self._edits = bool(self._to_add) or self._is_restricted or is_foreign
+        if self._edits:
             self.request.remove_header(b"accept-encoding")
 
     def _show_model(self) -> None:
-        catalog = self._servers.catalog
-        # As in Ray, `--` may stand for a slash.
-        for spelling in (self._name, self._name.replace("--", "/")):
-            model = catalog.find(spelling)
-            if isinstance(model, Failure):
-                continue
-            for card in self._cards(model) if model.direct else ():
-                if card["id"] == spelling:
-                    self._answer(card)
+        catalog, names = self._servers.catalog, spellings(self._path)
+        for name in filter(self._chooser.may_use, names):
+            model = catalog.find(name)
+            for card in self._cards(model) if model and model.direct else ():
+                if card["id"] == name:
+                    send_card(self.exchange, card)
                     return
-            if not _is_known_here(model):
+            if name in self._chooser.usable_aliases():
+                send_card(self.exchange, plain_card(name))
                 return
-        if not catalog.defers:
-            self.exchange.fail(unknown_model(self._name))
+            if self._defers or (model and not _is_known_here(model)):
+                return
+        self.exchange.fail(unknown_model(names[0]))
+
+    def _usable(self, cards: list[Card]) -> list[Card]:
+        """Of two cards with one id, the first."""
+        kept: dict[str, Card] = {}
+        for card in cards:
+            if self._chooser.may_use(card["id"]):
+                kept.setdefault(card["id"], card)
+        return list(kept.values())
 
     def _cards(self, model: ServedModel) -> list[Card]:
         adapters = [] if model.discovered else self._servers.loaded_adapters(model)
         return [model.card, *map(plain_card, adapters)] if model.card else []
-
-    def _answer(self, document: Card) -> None:
-        self.exchange.respond(200, [_JSON], orjson.dumps(document))
 
 
 def _is_known_here(model: ServedModel) -> bool:

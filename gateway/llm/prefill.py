@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from gateway.base.errors import Failure, Reason
-from gateway.base.stream import Headers
-from gateway.proxy.exchange import Exchange
+from gateway.base.stream import Downstream, Headers
 
 _MAX_HANDOFF = 16 * 1024 * 1024
 _TOO_LARGE = Failure(
@@ -16,8 +15,8 @@ _TOO_LARGE = Failure(
 class PrefillAnswer:
     """A `Downstream`. A good answer is prefill's kv_transfer_params; any other is the client's."""
 
-    def __init__(self, exchange: Exchange, on_handoff: Callable[[bytes], None]) -> None:
-        self._exchange = exchange
+    def __init__(self, client: Downstream, on_handoff: Callable[[bytes], None]) -> None:
+        self._client = client
         self._on_handoff = on_handoff
         self._status = 0
         self._headers: Headers = ()
@@ -32,14 +31,14 @@ class PrefillAnswer:
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
         self._body += data
         if len(self._body) > _MAX_HANDOFF:
-            self._exchange.fail(_TOO_LARGE)
+            self._client.on_failure(_TOO_LARGE)
         elif end_stream and self._status == 200:
             self._on_handoff(bytes(self._body))
         elif end_stream:
-            self._exchange.respond(self._status, self._headers, bytes(self._body))
+            self._client.on_response_head(self._status, self._headers, bytes(self._body), True)
 
     def on_failure(self, failure: Failure) -> None:
-        self._exchange.fail(failure)
+        self._client.on_failure(failure)
 
     def is_writable(self) -> bool:
         return True

@@ -1,10 +1,13 @@
 """What routing and limits need from a prompt. The body is not validated yet, so trust nothing."""
 
+import re
 from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any
 
 import orjson
+
+from gateway.llm.body import SMALL, Body, Steps
 
 _SYSTEM_ROLES = ("system", "developer")
 _SHARED_START = 256  # of a plain prompt, in bytes
@@ -12,6 +15,9 @@ _OPENING_START = 1024
 _OPENING = 8192
 CHARACTERS_PER_TOKEN = 4
 _NOT_TEXT = frozenset({"role", "type", "image_url", "video_url", "audio_url", "input_audio"})
+_PROMPT_FIELDS = ("messages", "prompt", "input", "tools", "system", "instructions")
+_MEDIA = re.compile(rb'"(?:url|data|image_url)": ?"')
+_WINDOW = 256 * 1024
 
 
 def affinity(body: Mapping[str, Any], size: int) -> tuple[bytes, ...]:
@@ -40,10 +46,18 @@ def affinity(body: Mapping[str, Any], size: int) -> tuple[bytes, ...]:
     return _key(system_key + opening[:_OPENING_START]), conversation
 
 
-def estimate_tokens(body: Mapping[str, Any]) -> int:
-    """For an answer that reports no usage. Images and audio are not counted."""
+def estimate_tokens(body: Body) -> Steps[int]:
+    """The prompt's tokens, before any model has counted them. Images and audio are left out."""
+    if len(body.data) <= SMALL:
+        characters = yield from _count_characters(body.fields)
+    else:
+        characters = yield from _count_bytes_outside_media(body.data)
+    return -(-characters // CHARACTERS_PER_TOKEN)
+
+
+def _count_characters(fields: Mapping[str, Any]) -> Steps[int]:
     characters = 0
-    pending = [body.get(name) for name in ("messages", "prompt", "input", "tools")]
+    pending = [fields.get(name) for name in _PROMPT_FIELDS]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
@@ -55,15 +69,28 @@ def estimate_tokens(body: Mapping[str, Any]) -> int:
                 pending += value
         elif isinstance(value, dict):
             pending += [item for name, item in value.items() if name not in _NOT_TEXT]
-    return -(-characters // CHARACTERS_PER_TOKEN)
+        yield
+    return characters
+
+
+def _count_bytes_outside_media(data: bytes) -> Steps[int]:
+    size, at = len(data), 0
+    while at < len(data):
+        if media := _MEDIA.search(data, at, at + _WINDOW + 16):
+            at = max(data.find(b'"', media.end()), media.end())
+            size -= at - media.end()
+        else:
+            at += _WINDOW
+        yield
+    return size
 
 
 def _dump(value: Any) -> bytes:
     if isinstance(value, str):
-        return value.encode()
+        return value[:SMALL].encode(errors="surrogatepass")
     try:
         return orjson.dumps(value, option=orjson.OPT_SORT_KEYS) if value else b""
-    except orjson.JSONEncodeError:  # nested too deeply
+    except orjson.JSONEncodeError:  # nested too deeply, or not strict JSON
         return b""
 
 

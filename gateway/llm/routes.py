@@ -1,31 +1,37 @@
-"""Which of an application's requests belong to the OpenAI API, and the filters for those."""
+"""Which of an application's requests belong to the model APIs, and the filters for those."""
 
-from gateway.base.request import HTTP, Request
+from collections.abc import Callable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import Request
 from gateway.config import schema
 from gateway.filters.cors import Cors, CorsFilter, is_preflight
-from gateway.llm.errors import OPENAI
-from gateway.llm.inference import InferenceFilter, Operation
-from gateway.llm.listing import MODELS_PATH, ListingFilter
+from gateway.filters.split import SplitFilter
+from gateway.llm import endpoints
+from gateway.llm.catalog import ModelCatalog
+from gateway.llm.endpoints import ENDPOINTS, Endpoint
+from gateway.llm.inference import InferenceFilter
+from gateway.llm.listing import ListingFilter
 from gateway.llm.servers import ModelServers
+from gateway.llm.split import ModelSplitFilter
+from gateway.llm.unserved import UnservedFilter
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.filter import Filter
+from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.table import Table
-
-_OPERATIONS = {
-    "/v1/chat/completions": Operation("chat", "chat"),
-    "/v1/completions": Operation("completions", "text_completion"),
-    "/v1/embeddings": Operation("embeddings", "embeddings"),
-}
 
 
 class ModelRoutes:
     """Its public methods are filter factories."""
 
-    def __init__(self, route: RouteConfig, servers: ModelServers) -> None:
-        self._route = route
-        self._prefix = route.app.prefix
+    def __init__(self, route: RouteConfig, config: schema.Config, servers: ModelServers) -> None:
+        self._app = route.app
+        self._config = config
         self._servers = servers
+        self._endpoints = {path: self._own_version(each) for path, each in ENDPOINTS.items()}
+        self._targets = WeakKeyDictionary[RouteConfig, ModelCatalog]()  # of its split
         # Open, as Ray's ingress is.
         self._cors = Cors(
             schema.Cors.model_construct(origins=["*"], credentials=servers.catalog.discovered)
@@ -36,45 +42,79 @@ class ModelRoutes:
         """None for an application that has no models."""
         servers = ModelServers(route.app, config, table)
         catalog = servers.catalog
-        return (
-            cls(route, servers) if catalog.models or catalog.discovered or catalog.defers else None
-        )
+        has_models = catalog.models or catalog.discovered or catalog.defers
+        return cls(route, config, servers) if has_models else None
 
     def label(self, exchange: Exchange) -> None:
-        """Comes first, so that spans have the route and refusals have OpenAI's shape."""
+        """Comes first, so that spans have the route and refusals have the API's shape."""
         self._claim(exchange.request)
 
     def default_cors(self, exchange: Exchange) -> Filter | None:
+        request = exchange.request
+        path = self._claim(request)
         # An ingress that stays in charge has its own rules.
-        if self._servers.catalog.defers or not self._claim(exchange.request):
+        if path is None or self._servers.catalog.defers or not endpoints.template_of(path):
             return None
-        return CorsFilter(self._cors, exchange)
+        is_ours = request.method == ("POST" if path in ENDPOINTS else "GET")
+        return CorsFilter(self._cors, exchange) if is_ours or is_preflight(request) else None
+
+    def splitting(self, split: Callable[[Exchange], SplitFilter]) -> FilterFactory:
+        def make(exchange: Exchange) -> Filter | None:
+            request, plain = exchange.request, split(exchange)
+            path = endpoints.api_path(request)
+            if path is not None and endpoints.is_listing(path):
+                return None  # The source has every model that a client can reach here.
+            if request.method != "POST" or path not in ENDPOINTS:
+                return plain
+            if (target := plain.target()) is None:
+                return None
+            if target not in self._targets:
+                app = target.app
+                self._targets[target] = ModelCatalog(app.name, app.record.llm, self._config)
+            return ModelSplitFilter(exchange, self._servers, target, self._targets[target])
+
+        return make
 
     def handler(self, exchange: Exchange) -> Filter | None:
         request = exchange.request
         path = self._claim(request)
-        via_proxy = bool(self._route.http_fallback)
-        if path and request.method == "POST":
-            return InferenceFilter(self._servers, _OPERATIONS[path], via_proxy, exchange)
-        if path and request.method == "GET" and not via_proxy:
+        if path in ENDPOINTS and request.method == "POST":
+            return InferenceFilter(self._servers, self._endpoints[path], exchange)
+        if path is not None and endpoints.is_listing(path) and request.method == "GET":
             return ListingFilter(self._servers, path, exchange)
+        if failure := self._check_rights(request, path):
+            exchange.fail(failure)
+        elif path is not None and not self._ingress_route(request.method, path):
+            return UnservedFilter(exchange)
         return None
 
     def _claim(self, request: Request) -> str | None:
-        """The path after the prefix, if the gateway serves it. Sets the route and error format."""
-        template = path = request.path[len(self._prefix) :]
-        if request.protocol != HTTP or not path.startswith("/v1/"):
+        """The path after the prefix, if it is under /v1. Sets the route and the error format."""
+        path = endpoints.api_path(request)
+        if path is not None:
+            request.error_format = endpoints.error_format(request, path)
+            if template := endpoints.template_of(path):
+                request.info.route = request.root_path + request.prefix + template
+        return path
+
+    def _check_rights(self, request: Request, path: str | None) -> Failure | None:
+        """An ingress's other routes, such as /v1/score, reach models that the gateway cannot see."""
+        caller, catalog = request.caller, self._servers.catalog
+        if caller is None or caller.models is None or (path is None and not catalog.discovered):
             return None
-        if path in _OPERATIONS:
-            method = "POST"
-        elif path == MODELS_PATH:
-            method = "GET"
-        elif path.startswith(MODELS_PATH + "/") and path != MODELS_PATH + "/":
-            method, template = "GET", MODELS_PATH + "/{model:path}"
-        else:
-            if self._servers.catalog.discovered:
-                request.error_format = OPENAI
+        if catalog.models and all(map(caller.may_use_model, catalog.models)):
             return None
-        request.error_format = OPENAI
-        request.info.route = request.root_path + self._prefix + template
-        return path if request.method == method or is_preflight(request) else None
+        message = f"{caller.title} may not use every model here, which this route needs."
+        return Failure(Reason.FORBIDDEN, message)
+
+    def _ingress_route(self, method: str, path: str) -> str | None:
+        return self._app.templates.match(method, path) if self._app.templates else None
+
+    def _own_version(self, endpoint: Endpoint) -> Endpoint:
+        """An ingress that has a translated API's route keeps it."""
+        catalog, route = self._servers.catalog, self._ingress_route("POST", endpoint.path)
+        # A server that is not Ray's may have routes that Serve cannot see.
+        may_have = catalog.defers and not catalog.discovered and (route or not self._app.templates)
+        if endpoint.translation is not None and (route == endpoint.path or may_have):
+            return replace(endpoint, translation=None, ingress_only=True)
+        return endpoint

@@ -6,10 +6,16 @@ from gateway.llm.catalog import ModelCatalog, ServedModel
 from gateway.proxy.table import App, Table
 from gateway.routing.pool import Pool
 
+FIRST_ITEM_SECONDS = 600.0
+
 
 class ModelServers:
     def __init__(self, app: App, config: Config, table: Table) -> None:
         self.catalog = ModelCatalog(app.name, app.record.llm, config)
+        self.aliases = config.llm.aliases
+        self.keep_alive = config.llm.keep_alive
+        timeout = app.record.llm and app.record.llm.timeout
+        self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
         self._app = app.name
         self._pools = table.pools
         self._deployments = table.deployments
@@ -26,6 +32,16 @@ class ModelServers:
         return not model.direct or (
             model.discovered and isinstance(self.pool(model.server), Failure)
         )
+
+    def is_down(self, model: ServedModel) -> bool:
+        """It has no replica, and is not one that a request would wake."""
+        for name in filter(None, (model.server, model.prefill)):
+            record = self._deployments.get((self._app, name))
+            if record is None or record.fallback or record.scales_to_zero:
+                continue
+            if not self._pools[self._app, name].has_usable_replica():
+                return True
+        return False
 
     def balances_by_prefix(self, model: ServedModel) -> bool:
         pools = (self._pools.get((self._app, n)) for n in (model.server, model.prefill) if n)

@@ -11,19 +11,24 @@ from gateway.telemetry import llm_metrics
 from gateway.telemetry.recorder import Recorder
 from gateway.wire import chunks
 
-_USAGE = re.compile(rb'"(prompt|completion)_tokens": ?(\d{1,9})\D')
-_COUNT_NAMES = {b"prompt": "input_tokens", b"completion": "output_tokens"}
+_COUNT_NAMES = {
+    **dict.fromkeys((b"prompt", b"input"), "input_tokens"),
+    **dict.fromkeys((b"completion", b"output"), "output_tokens"),
+    b"cached": "cached_tokens",
+}
+_USAGE = re.compile(rb'"(%s)_tokens": ?(\d{1,9})\D' % b"|".join(_COUNT_NAMES))
 _USAGE_OVERLAP = 32
 _LONGEST_EVENT = 1024 * 1024
 _STEPS = (chunks.PREFILL_STARTED, chunks.PREFILL_ENDED, chunks.DECODE_STARTED)
 
 
 class UsageTracker:
-    def __init__(self) -> None:
+    def __init__(self, arrived_at: float) -> None:
         self.status = 0
+        self.answer_size = 0  # in bytes, if it is not a stream
         self.streams = False
         self.steps: dict[bytes, float] = {}  # when prefill and decode started and ended
-        self._arrived_at = monotonic()
+        self._arrived_at = arrived_at
         self._first_token_at: float | None = None
         self._events = 0  # from the first token on
         self._partial = b""
@@ -103,6 +108,8 @@ class UsageTracker:
 
 def _has_token(event: bytes) -> bool:
     try:
-        return chunks.has_output(orjson.loads(event.partition(b"data:")[2]))
+        chunk = orjson.loads(event.partition(b"data:")[2])
     except orjson.JSONDecodeError:  # a comment, or `[DONE]`
         return False
+    # An ingress that serves Responses or Messages itself sends its tokens as a `delta`.
+    return chunks.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)

@@ -1,6 +1,7 @@
 """The names of the model metrics: OpenTelemetry's `gen_ai` conventions, in Prometheus' spelling.
 
 The conventions have no prefill or decode metrics, so those three only follow their pattern.
+The counters are the gateway's own.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ class LlmMetric(NamedTuple):
     name: str
     help: str
     labels: tuple[str, ...]
-    buckets: tuple[float, ...]
+    buckets: tuple[float, ...] = ()  # a counter has none
 
     @property
     def log_field(self) -> str:
@@ -64,8 +65,26 @@ DECODE_START_TO_FIRST_TOKEN = LlmMetric(
     _LABELS,
     _WAITS,
 )
+CALLER_REQUESTS = LlmMetric(
+    "gateway_model_requests_total",
+    "Requests for a model that have ended, by caller.",
+    ("application", "model", "caller", "status_code"),
+)
+CALLER_TOKENS = LlmMetric(
+    "gateway_model_tokens_total",
+    "Tokens by caller. type is input, output, or cached, which is a part of input.",
+    ("application", "model", "caller", "type"),
+)
+FALLBACKS = LlmMetric(
+    "gateway_model_fallbacks_total",
+    "Requests that this model failed, and that went on to their alias's next model.",
+    ("application", "model"),
+)
 
 METRICS = (
+    CALLER_REQUESTS,
+    CALLER_TOKENS,
+    FALLBACKS,
     REQUEST_DURATION,
     TIME_TO_FIRST_TOKEN,
     TIME_PER_OUTPUT_TOKEN,
