@@ -1,4 +1,4 @@
-"""One model's try at a request: through its ingress, at its server, or at prefill and then decode."""
+"""One model's try at a request: through its ingress, at its server, or at prefill and decode."""
 
 from time import monotonic
 from typing import Any

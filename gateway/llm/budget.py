@@ -16,16 +16,19 @@ _ANSWER_BOUNDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 class Reservation:
-    def __init__(self, caller: Caller, limit: Limit, prompt: int, fields: Mapping[str, Any] | None) -> None:
-        """Raises `Refusal` if there is no room. With no `fields`, nothing is generated."""
+    def __init__(
+        self, caller: Caller, limit: Limit, prompt: int, fields: Mapping[str, Any] | None
+    ) -> None:
+        """Raises `Refusal` while the caller is in debt. With no `fields`, nothing is generated.
+
+        Any room admits a request, so that small ones cannot keep a large one out for ever.
+        """
+        if wait := limit.wait():
+            message = f"{caller.title} is over its tokens per minute."
+            raise Refusal(Failure(Reason.RATE_LIMITED, message, wait))
         self._limit = limit
         self._amount = min(prompt + _answer(fields, limit), _MOST_MINUTES * limit.capacity)
-        if wait := limit.reserve(self._amount):
-            message = (
-                f"{caller.title} is over its tokens per minute; "
-                f"this request needs room for {self._amount:.0f}."
-            )
-            raise Refusal(Failure(Reason.RATE_LIMITED, message, wait))
+        limit.charge(self._amount)
 
     def settle(self, used: int) -> None:
         self._limit.settle(self._amount, used)

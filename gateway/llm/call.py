@@ -56,7 +56,9 @@ class ModelCall:
         attempt.hung_up = self._hung_up
         if translation := plan.endpoint.translation:
             name = choice.name if choice else str(body.fields.get("model", ""))
-            self._writer.translator = translation.translator(name, plan.estimate, plan.options or {})
+            self._writer.translator = translation.translator(
+                name, plan.estimate, plan.options or {}
+            )
         if choice and self._has_next() and servers.is_down(choice.model):
             self.on_failure(_NO_REPLICA)
             return
@@ -199,8 +201,6 @@ class ModelCall:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-
-
 
 
 def _is_models_fault(status: int) -> bool:

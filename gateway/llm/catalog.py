@@ -119,3 +119,9 @@ def plain_card(model_id: str) -> dict[str, Any]:
 def unknown_model(name: str) -> Failure:
     message = f"The model {printable(name[:_LONGEST_NAME])} does not exist."
     return Failure(Reason.NOT_FOUND, message, param="model")
+
+
+def problems(config: Config, table: Any) -> list[str]:
+    from gateway.llm import problems
+
+    return problems.problems(config, table)

@@ -86,7 +86,9 @@ class Chooser:
 
     def _choice(self, name: str) -> Choice | None:
         model = self._catalog.find(name)
-        return Choice(name, model) if model and self.may_use(name) and self._is_open(model) else None
+        return (
+            Choice(name, model) if model and self.may_use(name) and self._is_open(model) else None
+        )
 
     def _refusal(self, name: str) -> Failure:
         """Says nothing about whether a model that is closed to the caller exists."""

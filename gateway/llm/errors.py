@@ -20,7 +20,9 @@ class Refusal(Exception):
 
 
 def bad_request(message: str, param: str | None = None) -> Refusal:
-    return Refusal(Failure(Reason.BAD_REQUEST, printable(message), param=param and printable(param)))
+    return Refusal(
+        Failure(Reason.BAD_REQUEST, printable(message), param=param and printable(param))
+    )
 
 
 def bad_answer(problem: str) -> Refusal:

@@ -1,5 +1,7 @@
 """Admits one request for a model: read it, choose the models, translate it and reserve tokens."""
 
+import contextlib
+
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
@@ -113,12 +115,13 @@ class InferenceFilter(BodyReader):
         plan.body = Body(data, chat) if len(data) <= SMALL else (yield from read(data))
 
     def _read_stream_flag(self, plan: Plan) -> None:
-        """Ray's ingress also takes 1 or "true"."""
+        """Ray's ingress also takes 1 or "true". A plain model is promised a boolean."""
         flag = plan.body.fields.get("stream")
         if isinstance(flag, bool | None):
             return
-        try:
-            plan.body = plan.body.with_fields(stream=_as_flag(flag))
-        except ValidationError:
-            if not self._defers:
-                raise bad_request("The request's stream must be true or false.", "stream") from None
+        if self._defers or self._servers.catalog.discovered:
+            with contextlib.suppress(ValidationError):
+                plan.body = plan.body.with_fields(stream=_as_flag(flag))
+                return
+        if not self._defers:
+            raise bad_request("The request's stream must be true or false.", "stream")

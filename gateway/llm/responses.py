@@ -257,7 +257,10 @@ class ResponsesTranslator(Translator):
             "created_at": int(time.time()),
             "model": model,
             **dict.fromkeys(("error", "incomplete_details", "instructions", "usage")),
-            **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "store": False},
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "store": False,
             **options,
         }
         self._sequence = -1
@@ -307,7 +310,9 @@ class ResponsesTranslator(Translator):
             logprobs: Json = {"logprobs": []} if block.kind == TEXT else {}
             events = self._event(f"{name}.done", **place, **logprobs, **{field: part[field]})
             events += self._event("content_part.done", **place, part=part)
-        return events + self._event("output_item.done", output_index=place["output_index"], item=item)
+        return events + self._event(
+            "output_item.done", output_index=place["output_index"], item=item
+        )
 
     def end_events(self) -> bytes:
         response = self.document()

@@ -149,7 +149,9 @@ class RootFilter(BodyReader):
         view = self._view
         self.body = yield from read(data)
         self.asked = self.body.fields.get("model")
-        choices = Chooser(view.catalog, self._aliases, self.request, view.may_enter).choose(self.asked)
+        choices = Chooser(view.catalog, self._aliases, self.request, view.may_enter).choose(
+            self.asked
+        )
         if isinstance(choices, Failure):
             is_hidden = choices.reason is Reason.NOT_FOUND and view.needs_credential()
             raise Refusal(_NO_CREDENTIAL if is_hidden else choices)
@@ -187,5 +189,3 @@ class RootFilter(BodyReader):
             request.extra, request.affinity, request.model_id = None, (), ""
             self.hold(len(self.body.data) if self._later else 0)
             exchange.enter(route, self, self.body.data)
-
-

@@ -98,7 +98,7 @@ class ModelRoutes:
         return path
 
     def _check_rights(self, request: Request, path: str | None) -> Failure | None:
-        """An ingress's other routes, such as /v1/score, reach models that the gateway cannot see."""
+        """An ingress's other routes, such as /v1/score, may reach any of its models."""
         caller, catalog = request.caller, self._servers.catalog
         if caller is None or caller.models is None or (path is None and not catalog.discovered):
             return None

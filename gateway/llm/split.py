@@ -1,7 +1,6 @@
 """An application's `split`, for a request to a model: it moves only to a target with that model."""
 
 from gateway.base.errors import Failure
-from gateway.proxy.exchange import Exchange
 from gateway.llm.body import Steps, read
 from gateway.llm.catalog import ModelCatalog
 from gateway.llm.choices import Chooser
@@ -9,6 +8,7 @@ from gateway.llm.errors import Refusal
 from gateway.llm.reader import BodyReader
 from gateway.llm.root import RootFilter
 from gateway.llm.servers import ModelServers
+from gateway.proxy.exchange import Exchange
 from gateway.proxy.route import RouteConfig
 
 

@@ -1,19 +1,12 @@
 """Checking a request of a translated API, and the pieces of a chat completion request."""
 
-import json
 import re
-import uuid
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Final, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import msgspec
-import orjson
 
-from gateway.base.errors import Failure
-from gateway.llm.body import encode
-from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure
-from gateway.llm.prompts import CHARACTERS_PER_TOKEN
+from gateway.llm.errors import Refusal, bad_request
 
 Json = dict[str, Any]
 
@@ -92,5 +85,3 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 
 def present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
-
-

@@ -4,20 +4,17 @@ Each translated API spells those blocks in its own way. There is no I/O here.
 """
 
 import json
-import re
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, NamedTuple
 
-import msgspec
 import orjson
 
 from gateway.base.errors import Failure
 from gateway.llm.body import encode
-from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure
+from gateway.llm.errors import Refusal, bad_answer, model_failure
 from gateway.llm.prompts import CHARACTERS_PER_TOKEN
-
 from gateway.llm.translation import Json
 
 REASONING: Final = "reasoning"

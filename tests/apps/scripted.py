@@ -7,12 +7,16 @@ fail        "raise", "refuse" or "exit", once `after` tokens are out, in `leg` i
 gate        a file that must exist before the second token, or in that `leg` before any answer
 journal     a file that gets a JSON line as each leg starts, finishes or is cancelled
 usage       false leaves the usage out
+
+A chat that offers `tools` is answered by tests.apps.forecaster instead.
 """
 
 import asyncio
 import json
 import os
 from pathlib import Path
+
+from tests.apps import forecaster
 
 PROMPT_TOKENS = 7
 HANDOFF = {"do_remote_prefill": True, "remote_block_ids": [3, 1, 2**70], "remote_host": "élan"}
@@ -40,7 +44,8 @@ async def generate(method, body, **facts):
 
     note("started")
     try:
-        async for item in _answer(method, body, script, leg, facts.get("replica")):
+        items = _answer(method, body, script, leg, facts.get("replica"))
+        async for item in forecaster.answer(body) if body.get("tools") and not is_prefill else items:
             yield item
     except (asyncio.CancelledError, GeneratorExit):
         note("cancelled")

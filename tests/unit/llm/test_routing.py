@@ -1,6 +1,7 @@
 """Which model and which replica a request goes to."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import orjson
 import pytest
@@ -10,11 +11,15 @@ from hypothesis import strategies as st
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp
 from gateway.control.snapshot import Snapshot
-from gateway.llm import inference, prompts
-from gateway.llm.catalog import ModelCatalog, problems
+from gateway.llm import prompts, reader, servers
+from gateway.llm.body import Body
+from gateway.llm.catalog import ModelCatalog
+from gateway.llm.choices import Chooser
+from gateway.llm.problems import problems
 from gateway.routing.balancers.prefix import pick_by_prefix
 from gateway.routing.balancers.ring import Ring
 from gateway.routing.replica import Endpoint, Replica
+from tests.unit.llm.steps import finish
 from tests.unit.plane import Plane, on_a_loop
 
 FIELDS = st.sampled_from(["messages", "prompt", "input", "tools", "role", "content"])
@@ -28,6 +33,10 @@ def keys(system, *turns):
     messages = [{"role": "system", "content": system}]
     messages += [{"role": "user", "content": turn} for turn in turns]
     return prompts.affinity({"messages": messages}, len(orjson.dumps(messages)))
+
+
+def estimate(fields):
+    return finish(prompts.estimate_tokens(Body(orjson.dumps(fields), fields)))
 
 
 def test_a_long_system_prompt_is_the_key_until_the_conversation_outgrows_it():
@@ -48,13 +57,13 @@ def test_plain_prompts_that_start_alike_share_a_key():
 @given(st.dictionaries(FIELDS, JSON))
 def test_any_body_has_keys_and_an_estimate(body):
     assert len(prompts.affinity(body, 10)) in (0, 2)
-    assert prompts.estimate_tokens(body) >= 0
+    assert estimate(body) >= 0
 
 
 def test_the_estimate_counts_text_and_token_ids_but_not_images():
     parts = [{"type": "text", "text": "x" * 40}, {"image_url": {"url": "x" * 9999}}]
-    assert prompts.estimate_tokens({"messages": [{"role": "user", "content": parts}]}) == 10
-    assert prompts.estimate_tokens({"prompt": [[1, 2, 3], [4]]}) == 4
+    assert estimate({"messages": [{"role": "user", "content": parts}]}) == 10
+    assert estimate({"prompt": [[1, 2, 3], [4]]}) == 4
 
 
 def replicas(count=8):
@@ -105,7 +114,8 @@ def test_a_configured_id_that_is_also_discovered_is_reported():
         apps={"app": AppRecord("/", "Server", llm=llm)},
         deployments={("app", "Server"): DeploymentRecord()},
     )
-    assert ModelCatalog("app", llm, configured("m")).find("m").http_status == 500
+    chooser = Chooser(ModelCatalog("app", llm, configured("m")), {}, Mock(caller=None))
+    assert chooser.choose("m").http_status == 500
     (problem,) = problems(configured("m"), table)
     assert problem.startswith("Two models of app have the id m")
     assert not problems(configured("other"), table)
@@ -125,7 +135,7 @@ def post(plane, body, end_stream=True):
 
 @on_a_loop
 async def test_no_first_item_in_time_is_a_408(monkeypatch):
-    monkeypatch.setattr(inference, "FIRST_ITEM_SECONDS", 0.01)
+    monkeypatch.setattr(servers, "FIRST_ITEM_SECONDS", 0.01)
     plane = cold_model()
     client = post(plane, b"{}")
     assert plane.pool.queue.size == 1
@@ -134,7 +144,7 @@ async def test_no_first_item_in_time_is_a_408(monkeypatch):
     assert (plane.pool.queue.size, plane.buffers.queued_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize(("size", "code"), [(600, 503), (inference.MAX_BODY + 1, 413)])
+@pytest.mark.parametrize(("size", "code"), [(600, 503), (reader.MAX_BODY + 1, 413)])
 @on_a_loop
 async def test_bodies_that_are_being_read_are_bounded(size, code):
     plane = cold_model(max_queued_bytes=1000)

@@ -1,6 +1,7 @@
 """A model's events as measurements."""
 
 from pathlib import Path
+from time import monotonic
 from unittest.mock import Mock
 
 from hypothesis import given
@@ -15,7 +16,7 @@ DONE = "data: [DONE]\n\n"
 
 
 def measure(pieces):
-    tracker, info = UsageTracker(), StreamInfo()
+    tracker, info = UsageTracker(monotonic()), StreamInfo()
     for piece in pieces:
         tracker.read_events(piece)
         tracker.read_usage(piece)
