@@ -28,10 +28,10 @@ def _of_application(
     for id in catalog.duplicates:
         yield f"Two models of {app} have the id {id}, so requests for it fail; rename one."
     if catalog.customised and config.app(app).openai == "auto":
-        yield (
-            f"{app} has a customised OpenAI ingress, so its requests go through that; "
-            "set `openai: gateway` to bypass it, or `openai: ingress` to keep it."
-        )
+        finding = f"{app} has a customised OpenAI ingress, so its requests go through that"
+        if (found := table.apps[app].llm) and found.reason:
+            finding = f"{app} goes through its ingress, because {found.reason}"
+        yield f"{finding}; set `openai: gateway` to bypass it, or `openai: ingress` to keep it."
     for model in catalog.models.values():
         for name in filter(None, (model.prefill, model.server) if model.direct else ()):
             deployment = table.deployments.get((app, name))

@@ -33,7 +33,9 @@ def _message(body):
     if results:
         # From the history, so that a call that lost its result or its arguments shows.
         (calls,) = [list(m["tool_calls"]) for m in messages if m.get("tool_calls")]
-        lines = [f"{json.loads(c['function']['arguments'])['city']}: {results[c['id']]}" for c in calls]
+        lines = [
+            f"{json.loads(c['function']['arguments'])['city']}: {results[c['id']]}" for c in calls
+        ]
         return {"role": "assistant", "content": "; ".join(lines)}
     name = body["tools"][0]["function"]["name"]
     calls = [

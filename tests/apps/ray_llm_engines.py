@@ -1,6 +1,5 @@
 """Engines for the real ray.serve.llm that run no model. They answer in the forms that vLLM does."""
 
-import asyncio
 import json
 
 from fastapi import FastAPI
@@ -8,7 +7,7 @@ from fastapi.responses import StreamingResponse
 from ray import serve
 from ray.llm._internal.serve.core.configs import openai_api_models as api
 
-from tests.apps import scripted
+from tests.apps import paced, scripted
 
 DONE = "data: [DONE]\n\n"
 
@@ -80,31 +79,12 @@ class ScriptedEngine:
 
 
 class PacedEngine(ScriptedEngine):
-    """For the benchmark: `tokens` tokens, `gap` seconds apart, at the least cost."""
+    """Follows tests.apps.paced."""
 
-    async def chat(self, request, raw_request_info=None):
-        common = {
-            "id": f"chatcmpl-{request.request_id}",
-            "object": "chat.completion.chunk",
-            "created": 1,
-            "model": request.model,
-        }
-
-        def event(**fields):
-            return f"data: {json.dumps(common | fields)}\n\n"
-
-        count, gap = request.model_extra["tokens"], request.model_extra["gap"]
-        token = event(choices=[{"index": 0, "delta": {"content": "word "}, "finish_reason": None}])
-        await asyncio.sleep(gap)
-        yield event(choices=[{"index": 0, "delta": {"role": "assistant", "content": ""}}])
-        yield token
-        for _ in range(count - 1):
-            await asyncio.sleep(gap)
-            yield token
-        if request.stream_options and request.stream_options.include_usage:
-            usage = {"prompt_tokens": 1, "completion_tokens": count, "total_tokens": count + 1}
-            yield event(choices=[], usage=usage)
-        yield DONE
+    def chat(self, request, raw_request_info=None):
+        wants_usage = request.stream_options and request.stream_options.include_usage
+        count = request.__dict__["max_tokens"]  # The attribute warns that it is deprecated.
+        return paced.events(request.model, request.messages, count, wants_usage)
 
 
 def _error(fields):

@@ -45,7 +45,9 @@ async def generate(method, body, **facts):
     note("started")
     try:
         items = _answer(method, body, script, leg, facts.get("replica"))
-        async for item in forecaster.answer(body) if body.get("tools") and not is_prefill else items:
+        async for item in (
+            forecaster.answer(body) if body.get("tools") and not is_prefill else items
+        ):
             yield item
     except (asyncio.CancelledError, GeneratorExit):
         note("cancelled")

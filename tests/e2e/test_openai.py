@@ -11,6 +11,7 @@ from tests.apps import scripted
 from tests.apps.models import Front, models
 from tests.apps.probe import deployment
 from tests.apps.scripted import read_journal, text_of
+from tests.support.conversations import CONVERSATIONS
 from tests.support.openai_client import (
     HELLO,
     chat,
@@ -96,6 +97,12 @@ def test_every_operation_answers(client, model):
     chunks = client.completions.create(model=model, prompt="a", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == text_of(3)
     assert client.embeddings.create(model=model, input="a").data[0].embedding == [0.5, -1.0]
+
+
+@pytest.mark.parametrize("model", ["org/small", "split"])
+@pytest.mark.parametrize("converse", CONVERSATIONS)
+def test_the_sdks_call_tools_through_the_root(client, front, converse, model):
+    converse(front.url, model)
 
 
 def test_a_generator_need_not_be_async(client):

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from examples import smollm, smollm_client
+from tests.support.conversations import anthropic_sdk, openai_sdk
 from tests.support.gateways import Gateway
 from tests.support.openai_client import sdk
 from tests.support.process import ROOT
@@ -23,7 +24,7 @@ def weights():
     return {"HF_HUB_CACHE": HF_HUB_CACHE}
 
 
-def test_the_example_streams_a_chat(weights, cluster, bridge, capsys):
+def test_the_example_answers_all_three_apis(weights, cluster, bridge, capsys):
     options = {"runtime_env": {"env_vars": weights}}
     cluster.deploy({"default": "/"}, default=smollm.SmolLM.options(ray_actor_options=options).bind)
     with Gateway(cluster.home, bridges=[bridge], config=ROOT / "examples/smollm.yaml") as gateway:
@@ -38,4 +39,11 @@ def test_the_example_streams_a_chat(weights, cluster, bridge, capsys):
         assert whole.choices[0].message.content + "\n" == streamed
         with pytest.raises(openai.BadRequestError, match="messages"):
             create(model="smollm", messages=[])
+
+        with openai_sdk(gateway.url).responses.stream(model="smollm", input=QUESTION) as stream:
+            assert stream.get_final_response().output_text + "\n" == streamed
+        messages = [{"role": "user", "content": QUESTION}]
+        api = anthropic_sdk(gateway.url).messages
+        with api.stream(model="smollm", messages=messages, max_tokens=256) as stream:
+            assert stream.get_final_text() + "\n" == streamed
     cluster.delete("default")

@@ -10,6 +10,7 @@ import pytest
 from tests.apps import scripted
 from tests.apps.ray_llm import LONG_BATCH_MS
 from tests.apps.scripted import read_journal, text_of
+from tests.support.conversations import CONVERSATIONS
 from tests.support.gateways import Gateway
 from tests.support.openai_client import (
     HELLO,
@@ -23,6 +24,7 @@ from tests.support.openai_client import (
 )
 from tests.support.process import eventually
 from tests.support.watch import metric, status
+from tests.unit.llm.rich import RICH_MESSAGES, RICH_RESPONSES
 
 pytestmark = [
     pytest.mark.llm,
@@ -101,6 +103,45 @@ def test_the_sdk_gets_the_stock_answers(cluster, gateway, app, model):
     assert got == answers(cluster.proxy_url)
     assert got[0]["choices"][0]["message"]["content"] == text_of(3)
     assert (got[0]["id"], got[0]["model"]) == ("cmpl-mine", model)
+
+
+@pytest.mark.parametrize("streams", [True, False], ids=["streamed", "whole"])
+@pytest.mark.parametrize("model", [PLAIN, "org/base:poet", "split"])
+@pytest.mark.parametrize("converse", CONVERSATIONS)
+def test_the_sdks_call_tools_through_the_root(gateway, converse, model, streams):
+    converse(gateway.url, model, streams)
+
+
+@pytest.mark.parametrize("thinking", [{"type": "disabled"}, {"type": "adaptive"}])
+def test_vllm_accepts_a_translated_request_with_every_feature(gateway, thinking):
+    for api, request in [
+        ("messages", RICH_MESSAGES | {"thinking": thinking}),
+        ("responses", RICH_RESPONSES),
+    ]:
+        response = httpx.post(
+            f"{gateway.url}/v1/{api}", json=request | {"model": "org/base"}, timeout=300
+        )
+        assert response.status_code == 200, response.text
+
+
+def test_a_customised_ingress_keeps_its_checks_at_the_root(gateway):
+    body = {"model": "guarded", "messages": HELLO, "max_tokens": 9}
+    url = f"{gateway.url}/v1/messages"
+    refused = httpx.post(url, json=body, timeout=300)
+    assert (refused.status_code, refused.json()["error"]["message"]) == (403, "Members only.")
+    answer = httpx.post(url, json=body, headers={"x-member": "yes"}, timeout=300).json()
+    assert answer["content"][0]["text"] == text_of(3)
+
+
+def test_a_route_that_rays_ingress_lacks_gets_an_envelope(both):
+    got, stock = both("lora", "/v1/files")
+    assert got.status_code == got.json()["error"]["code"] == stock.status_code == 404
+
+
+@pytest.mark.parametrize("flag", [1, "true"])
+def test_a_stream_flag_is_converted_as_in_rays_ingress(both, flag):
+    for response in both("lora", "/v1/chat/completions", messages=HELLO, stream=flag):
+        assert response.text.endswith("[DONE]\n\n")
 
 
 @each_model

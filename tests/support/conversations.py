@@ -74,7 +74,9 @@ def with_responses(url, model, streams=True):
         items += first.output
         for call in calls:
             result = _WEATHER[json.loads(call.arguments)["city"]]
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": result}
+            )
         last = turn()
     assert (last.output_text, last.status) == (_FORECAST, "completed")
     usage = last.usage
@@ -100,7 +102,11 @@ def with_messages(url, model, streams=True):
     with anthropic_sdk(url) as client:
         first = turn()
         thought, preamble, *calls = first.content
-        assert (thought.thinking, preamble.text, first.stop_reason) == (THOUGHT, PREAMBLE, "tool_use")
+        assert (thought.thinking, preamble.text, first.stop_reason) == (
+            THOUGHT,
+            PREAMBLE,
+            "tool_use",
+        )
         results = [
             {"type": "tool_result", "tool_use_id": call.id, "content": _WEATHER[call.input["city"]]}
             for call in calls

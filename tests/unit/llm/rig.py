@@ -30,7 +30,7 @@ def request_for(api, model, **fields):
 
 
 class Server:
-    """One application's deployment: a model by its methods, and an ingress as an ASGI application."""
+    """One application's deployment, which is both a model and an ingress."""
 
     def __init__(self, rig, app):
         self._rig, self._app = rig, app
@@ -100,7 +100,9 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def serving(models=MODELS, absent=(), capacity=200, engine="uvloop", extra_models=(), **config):
+async def serving(
+    models=MODELS, absent=(), capacity=200, engine="uvloop", extra_models=(), **config
+):
     """`absent` applications have no replica. At the end, nothing may be left held."""
     configured = [
         {"id": id, "app": app, "server": "Model"} for app, ids in models.items() for id in ids

@@ -112,7 +112,9 @@ async def test_other_requests_run_while_a_large_one_is_translated():
     messages = [{"role": "user", "content": [{"type": "text", "text": "a"}]}] * 40_000
     async with serving() as rig:
         client, turns = begin(rig, MESSAGES), 0
-        client.stream.on_request_body(json.dumps({"model": "small", "messages": messages}).encode(), True)
+        client.stream.on_request_body(
+            json.dumps({"model": "small", "messages": messages}).encode(), True
+        )
         while client.stream.upstream is None and not client.ended.is_set():
             turns += 1
             await asyncio.sleep(0)

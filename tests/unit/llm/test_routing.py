@@ -1,6 +1,6 @@
 """Which model and which replica a request goes to."""
 
-from collections import Counter
+from collections import Counter, deque
 from unittest.mock import Mock
 
 import orjson
@@ -16,7 +16,7 @@ from gateway.llm.body import Body
 from gateway.llm.catalog import ModelCatalog
 from gateway.llm.choices import Chooser
 from gateway.llm.problems import problems
-from gateway.routing.balancers.prefix import pick_by_prefix
+from gateway.routing.balancers.prefix import PrefixAffinity, pick_by_prefix
 from gateway.routing.balancers.ring import Ring
 from gateway.routing.replica import Endpoint, Replica
 from tests.unit.llm.steps import finish
@@ -75,6 +75,27 @@ def test_one_popular_prefix_spreads_within_the_bound():
     for number in range(800):
         pick_by_prefix(ring, (b"shared", b"%d" % number)).inflight += 1
     assert max(replica.inflight for replica in ring.replicas) <= 116
+
+
+def test_workers_that_hear_late_of_each_other_do_not_overfill_a_popular_prefixs_home():
+    workers = [PrefixAffinity(Ring(replicas())) for _ in range(4)]
+    running, served = deque(), Counter()
+    for number in range(4000):
+        if number % 48 == 0:
+            loads = Counter(replica.id for replica in running)
+            for replica in (r for worker in workers for r in worker._ring.replicas):
+                replica.others = loads[replica.id] - replica.inflight
+        running.append(replica := workers[number % 4].pick((b"shared", b"%d" % number)))
+        replica.inflight += 1
+        served[replica.id] += 1
+        if len(running) > 96:
+            running.popleft().inflight -= 1
+    assert max(served.values()) <= 1.25 * 4000 / 8
+
+
+def test_a_popular_prefix_keeps_its_home_on_a_quiet_deployment():
+    balancer = PrefixAffinity(Ring(replicas()))
+    assert len({balancer.pick((b"shared", b"%d" % number)) for number in range(500)}) == 1
 
 
 def test_workers_agree_and_a_new_replica_moves_only_its_share():

@@ -1,0 +1,220 @@
+"""The Responses and Messages APIs, to and from chat completions, with no I/O."""
+
+import json
+
+import pytest
+from anthropic.types import Message, RawMessageStreamEvent
+from hypothesis import given
+from hypothesis import strategies as st
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from gateway.llm import messages, responses
+from gateway.llm.errors import Refusal
+from tests.unit.llm.rich import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
+from tests.unit.llm.steps import finish
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def to_chat(api, fields):
+    return finish(api.to_chat(fields))[0]
+
+
+def test_both_apis_translate_every_feature_alike():
+    assert to_chat(responses, RICH_RESPONSES) == RICH_CHAT
+    assert to_chat(messages, RICH_MESSAGES) == RICH_CHAT
+
+
+def user(block):
+    return [{"role": "user", "content": [block]}]
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "named"),
+    [
+        (responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (responses, {"conversation": "conv_1"}, "conversation"),
+        (responses, {"store": True}, "store"),
+        (responses, {"background": True}, "background"),
+        (responses, {"input": [{"id": "msg_1"}]}, "input[0]"),
+        (responses, {"input": None}, "input"),
+        (responses, {"input": user({"type": "input_file"})}, "input[0].content[0].type"),
+        (responses, {"input": user({"type": "input_image", "file_id": "f"})}, "input[0]"),
+        (responses, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (responses, {"truncation": "auto"}, "truncation"),
+        (responses, {"surprise": 1}, "surprise"),
+        (messages, {"container": "c"}, "container"),
+        (messages, {"mcp_servers": [{}]}, "mcp_servers"),
+        (messages, {"messages": []}, "messages"),
+        (messages, {"max_tokens": "many"}, "max_tokens"),
+        (messages, {"stream": "yes"}, "stream"),
+        (messages, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+        (
+            messages,
+            {"messages": user({"type": "document", "source": {"type": "base64"}})},
+            "messages[0].content[0].source.type",
+        ),
+    ],
+)
+def test_what_cannot_be_translated_is_named(api, fields, named):
+    with pytest.raises(Refusal) as caught:
+        to_chat(api, {"input" if api is responses else "messages": HELLO, **fields})
+    failure = caught.value.failure
+    assert (failure.http_status, failure.param) == (400, named) and named in failure.message
+
+
+WORDS = st.sampled_from(
+    [
+        "input",
+        "messages",
+        "role",
+        "user",
+        "assistant",
+        "system",
+        "content",
+        "type",
+        "text",
+        "input_text",
+        "tools",
+        "name",
+        "tool_use",
+        "tool_result",
+        "tool_choice",
+        "reasoning",
+        "thinking",
+        "function_call",
+        "id",
+        "format",
+        "message",
+    ]
+)
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 1) | WORDS | st.just("\ud83d"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.sampled_from([responses, messages]), st.dictionaries(WORDS, ANY_JSON, max_size=2))
+def test_any_request_is_translated_or_refused(api, fields):
+    try:
+        assert to_chat(api, {"input" if api is responses else "messages": HELLO, **fields})[
+            "messages"
+        ]
+    except Refusal as refusal:
+        assert refusal.failure.http_status == 400
+
+
+def translator(api):
+    if api is responses:
+        return responses.ResponsesTranslator("m", 5, {})
+    return messages.MessagesTranslator("m", 5, {"shows_reasoning": True})
+
+
+def stream_of(*deltas, **last):
+    choices = [*({"delta": delta} for delta in deltas), {"finish_reason": "stop", **last}]
+    events = (f"data: {json.dumps({'choices': [choice]})}\r\n\r\n" for choice in choices)
+    return "".join(events).encode() + b"data: [DONE]\n\n"
+
+
+EVENT_TYPES = {
+    responses: TypeAdapter(ResponseStreamEvent),
+    messages: TypeAdapter(RawMessageStreamEvent),
+}
+
+
+def translated(api, data, size=10**6):
+    """The events, each checked against the SDK's type."""
+    one = translator(api)
+    pieces = [one.feed(data[at : at + size], False) for at in range(0, len(data), size)]
+    lines = (b"".join(pieces) + one.feed(b"", True)).split(b"\n")
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    assert [line[7:].decode() for line in lines if line.startswith(b"event: ")] == [
+        event["type"] for event in events
+    ]
+    for event in events:
+        EVENT_TYPES[api].validate_python(event)
+    return events
+
+
+def call(index, arguments, name=None):
+    first = {"id": f"c{index}"} if name else {}
+    return {
+        "tool_calls": [
+            {"index": index, **first, "function": {"name": name, "arguments": arguments}}
+        ]
+    }
+
+
+INTERLEAVED = stream_of(
+    {"reasoning_content": "Hm"},
+    {"content": '100% "é"\n'},
+    call(0, '{"a"', "f"),
+    call(1, '{"b"', "g"),
+    call(0, ":1}"),
+    call(1, ":2}"),
+)
+
+
+@given(st.integers(1, 300))
+def test_alternating_calls_become_whole_blocks_however_the_stream_is_cut(size):
+    events = translated(messages, INTERLEAVED, size)
+    texts, open_index = {}, None
+    for event in events[1:-2]:
+        if event["type"] == "content_block_start":
+            assert open_index is None
+            open_index, texts[event["index"]] = event["index"], ""
+        elif event["type"] == "content_block_stop":
+            open_index = None
+        else:
+            assert event["index"] == open_index
+            texts[open_index] += next(v for k, v in event["delta"].items() if k != "type")
+    assert list(texts.values()) == ["Hm", '100% "é"\n', '{"a":1}', '{"b":2}']
+
+    output = translated(responses, INTERLEAVED, size)[-1]["response"]["output"]
+    assert [item.get("arguments") for item in output] == [None, None, '{"a":1}', '{"b":2}']
+
+
+def test_each_api_has_its_own_sequence():
+    data = stream_of({"role": "assistant"}, {"content": "a"})
+    assert [event["type"] for event in translated(messages, data)] == [
+        "message_start",
+        *("content_block_start", "content_block_delta", "content_block_stop"),
+        *("message_delta", "message_stop"),
+    ]
+    assert [event["type"].removeprefix("response.") for event in translated(responses, data)] == [
+        *("created", "in_progress", "output_item.added", "content_part.added"),
+        *("output_text.delta", "output_text.done", "content_part.done", "output_item.done"),
+        "completed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "stop_reason", "incomplete"),
+    [
+        ({"finish_reason": "stop"}, "end_turn", None),
+        ({"finish_reason": "stop", "stop_reason": 2}, "end_turn", None),
+        ({"finish_reason": "stop", "stop_reason": "END"}, "stop_sequence", None),
+        ({"finish_reason": "length"}, "max_tokens", "max_output_tokens"),
+        ({"finish_reason": "content_filter"}, "refusal", "content_filter"),
+    ],
+)
+def test_stop_reasons_and_estimated_usage(ending, stop_reason, incomplete):
+    answer = json.dumps({"choices": [{"message": {"content": "12345678"}, **ending}]}).encode()
+    message = Message.model_validate_json(translator(messages).whole(answer))
+    assert (message.stop_reason, message.usage.input_tokens) == (stop_reason, 5)
+    response = Response.model_validate_json(translator(responses).whole(answer))
+    assert (response.incomplete_details and response.incomplete_details.reason) == incomplete
+    assert response.usage.output_tokens == 2
+
+
+@pytest.mark.parametrize("api", [responses, messages])
+@pytest.mark.parametrize(
+    "data",
+    [b'data: {"choices": [{"delta": {"content": "cut"}}]}\n\n', b"data: [1]\n\n", b"data: {\n\n"],
+)
+def test_a_broken_stream_never_looks_complete(api, data):
+    with pytest.raises(Refusal) as caught:
+        translator(api).feed(data, True)
+    assert caught.value.failure.http_status == 502
