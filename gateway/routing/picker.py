@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .balancers.least_load import LeastLoad
 from .balancers.multiplex import Multiplexer
-from .balancers.prefix import pick_by_prefix
+from .balancers.prefix import PrefixAffinity
 from .balancers.ring import Ring
 from .balancers.round_robin import RoundRobin
 from .context import RoutingContext
@@ -45,8 +45,12 @@ class Picker:
         if hints.model_id:
             return self._multiplexer.pick(self._replicas, hints.model_id)
         if hints.affinity and self._balance == "prefix":
-            return pick_by_prefix(self._ring, hints.affinity)
+            return self._prefixes.pick(hints.affinity)
         return self._spread()
+
+    @cached_property
+    def _prefixes(self) -> PrefixAffinity:
+        return PrefixAffinity(self._ring)
 
     @cached_property
     def _ring(self) -> Ring:

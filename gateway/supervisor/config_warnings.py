@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gateway.base import addresses
 from gateway.config.schema import Config
 from gateway.control.snapshot import Snapshot
-from gateway.llm.catalog import problems
+from gateway.llm.problems import problems
 
 
 def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> list[str]:

@@ -16,6 +16,7 @@ from gateway.filters.rate_limit import limit_caller
 from gateway.filters.server_timing import ServerTimingFilter
 from gateway.filters.split import Split, SplitFilter
 from gateway.filters.tracing import TracingFilter
+from gateway.llm.root import RootRoutes
 from gateway.llm.routes import ModelRoutes
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import FilterFactory
@@ -46,6 +47,7 @@ class Chains:
         mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
         default_cors = models.default_cors if models else None
         split = Split(name, own.split, random.random, own.split_header) if own.split else None
+        splitter = partial(SplitFilter, split) if split else None
         by_address = tuple(self.guards.by_address(route))
         by_others = tuple(self.guards.by_others(route))
         handler = models.handler if models else None
@@ -60,7 +62,7 @@ class Chains:
             limit_caller if config.limits_callers else None,
             *by_others,
             partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None,
-            partial(SplitFilter, split) if split else None,
+            models.splitting(splitter) if models and splitter else splitter,
             handler,
         )
         # A split and a mirror look at the caller themselves, before they send a request here.
@@ -75,10 +77,14 @@ class Chains:
             exchange.fail(refusal)
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
+        root = RootRoutes(self.config, self.identify)
         return _present(
             ServerTimingFilter if self.settings.server_timing else None,
             partial(OwnPathsFilter, self.directory),
             RefusePlaintextFilter if self.refuses_plaintext else None,
+            root.label,
+            root.identify,
+            root.handler,
             NotFoundFilter,
         )
 
