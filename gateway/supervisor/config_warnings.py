@@ -7,6 +7,7 @@ from gateway.base import addresses
 from gateway.config.schema import Config
 from gateway.control.snapshot import Snapshot
 from gateway.llm.problems import problems
+from gateway.supervisor import guard_warnings
 
 
 def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> list[str]:
@@ -24,7 +25,7 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
             f"The configuration names {name}, but the cluster has no such application{hint}"
         )
     proxy = options.proxy
-    if config.keys and proxy.nodes:
+    if config.has_guards and proxy.nodes:
         address = addresses.join(proxy.host, proxy.http_port)
         found.append(
             f"Serve's own proxy still listens on {address} "
@@ -33,4 +34,5 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
     if error := options.grpc.error:
         subject = "Part of gRPC" if options.grpc.methods else "gRPC"
         found.append(f"{subject} is unavailable, because {error}.")
+    found += guard_warnings.warnings(config, options)
     return found + problems(config, table)

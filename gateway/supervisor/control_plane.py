@@ -27,6 +27,8 @@ from gateway.supervisor import config_warnings
 from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
 from gateway.supervisor.bridge_client import BridgeClient
 from gateway.supervisor.certificate_store import CertificateStore
+from gateway.supervisor.demand import Demand
+from gateway.supervisor.providers import Providers
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ _STATE_SECONDS = 1.0
 _CHECKS_UNTIL_STUCK = 5
 _CHECKS_UNTIL_REPLACED = 15
 _CHECKS_TO_START = 120
-_DEMAND_MEMORY = 0.5  # how much of the demand so far counts in the next report
+_REVIEW_SECONDS = 60.0
 
 
 @dataclasses.dataclass
@@ -63,8 +65,8 @@ class ControlPlane:
         self._serving: set[int] = set()
         self._buckets: dict[str, int] = {}
         self._shares: dict[str, float] = {}
-        self._asked = Counter[str]()
-        self._demand: dict[str, float] = {}
+        self._demand = Demand()
+        self._providers = Providers(self._on_provider_keys)
         self._warnings: list[str] = []
         self._certificates = CertificateStore()
 
@@ -93,7 +95,9 @@ class ControlPlane:
             self._watch_workers(),
             self._follow_bridge(),
             self._report_load(),
+            self._keep_reviewing(),
             self.config.run(self._on_config),
+            self._providers.run(),
         ]
         if self._own_bridge is not None:
             jobs.append(self._own_bridge.keep_running())
@@ -117,6 +121,8 @@ class ControlPlane:
             self._own_bridge.kill()
 
     def is_ready(self) -> bool:
+        if not self._providers.has_tried_all:
+            return False
         return self.servable.is_set() and bool(self._responsive()) and not self._is_draining()
 
     def _is_draining(self) -> bool:
@@ -134,6 +140,7 @@ class ControlPlane:
         self._workers[number] = _Worker(send, kill)
         send(control.CertificateUpdate(self._certificates.current))
         send(self._config_message())
+        send(control.ProviderKeys(self._providers.key_sets))
         send(control.Shares(self._shares))
         if self.bridge.connection is not None:
             send(self._table_message(self.bridge.table.changes_since()))
@@ -160,7 +167,7 @@ class ControlPlane:
             self._serving.add(number)
         elif isinstance(message, control.Report):
             worker.queued = message.queued
-            self._asked.update(message.demand)
+            self._demand.add(message.demand)
             self.admin.add_report(message.measured)
             if message.urgent:
                 self._send_load()
@@ -223,6 +230,7 @@ class ControlPlane:
             k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys
         }
         self._reload_certificate()
+        self._providers.configure(config.jwt)
         self.broadcast(self._config_message())
         self.bridge.subscribe(
             [
@@ -246,6 +254,10 @@ class ControlPlane:
     def _reload_certificate(self) -> None:
         self._certificates.reload(self.config.config, self.bridge.table.options)
         self.broadcast(control.CertificateUpdate(self._certificates.current))
+
+    def _on_provider_keys(self) -> None:
+        self.broadcast(control.ProviderKeys(self._providers.key_sets))
+        self._review()
 
     def _on_shares(self, shares: dict[str, float]) -> None:
         if shares != self._shares:
@@ -282,24 +294,28 @@ class ControlPlane:
         warnings = config_warnings.warnings(
             self.config.config, self.bridge.table, self._fallbacks()
         )
+        warnings += self._providers.problems.values()
         for warning in warnings:
             if warning not in self._warnings:
                 logger.warning("%s", warning)
         self._warnings = warnings
 
+    async def _keep_reviewing(self) -> None:
+        """Keys expire while nothing else changes."""
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            self._review()
+
     async def _report_load(self) -> None:
         while True:
             await asyncio.sleep(_LOAD_SECONDS)
-            names = (name for key in self.config.config.keys for name in key.limit_names())
-            self._demand = {
-                name: round(_DEMAND_MEMORY * self._demand.get(name, 0) + self._asked[name], 3)
-                for name in names
-            }
-            self._asked.clear()
+            self._demand.turn(self.config.config.keys)
             self._send_load()
 
     def _send_load(self) -> None:
         queued = Counter[tuple[str, str]]()
         for worker in self._workers.values():
             queued.update(dict(worker.queued))
-        self.bridge.send(Load(list(queued.items()), self._demand, self.admin.apps_with_traffic()))
+        self.bridge.send(
+            Load(list(queued.items()), self._demand.recent, self.admin.apps_with_traffic())
+        )

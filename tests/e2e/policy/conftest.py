@@ -13,6 +13,7 @@ from tests.e2e.policy.keys import bearer, key, secret
 from tests.support.callers import PROTOCOLS, ROUTES, Journal, call
 from tests.support.gateways import TOKEN, Bridge, Gateway
 from tests.support.process import eventually
+from tests.support.provider import Provider
 
 _markers = (f"marker-{number}" for number in itertools.count())
 
@@ -61,6 +62,12 @@ def encrypted_bridge(cluster, witnesses):
     with Bridge(cluster, "--encrypt", env=tokens) as bridge:
         bridge.wait_for(lambda: "Listening for gateways" in bridge.log)
         yield bridge
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
 
 
 @pytest.fixture(params=PROTOCOLS)

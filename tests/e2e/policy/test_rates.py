@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import call
+from tests.support.callers import Caller, call
 from tests.support.gateways import Bridge, Gateway
 from tests.support.load import Load
 from tests.support.process import eventually
@@ -54,17 +54,26 @@ def paused(process):
 
 
 def test_a_limit_holds_across_workers(start_gateway):
-    config = {"keys": [key("shared", requests_per_second=TRICKLE, burst=5)]}
+    limit = {"requests_per_second": TRICKLE, "burst": 5}
+    by_address = {"auth": "none", "per_address": limit}
+    keys = [key("shared", **limit), key("narrow", max_concurrent=1)]
+    config = {"keys": keys, "apps": {"outer": by_address}}
     gateway = start_gateway("--workers", 2, config=config)
     first, second = gateway.wait_for(lambda: len(gateway.workers()) == 2 and gateway.workers())
 
     def statuses(count):
-        return [call(gateway, "http", "probe", bearer("shared")).status for _ in range(count)]
+        of_key = [call(gateway, "http", "probe", bearer("shared")).status for _ in range(count)]
+        assert [call(gateway, "http", "outer").status for _ in range(count)] == of_key
+        return of_key
 
-    with paused(first):
-        assert statuses(3) == [200, 200, 200]
-    with paused(second):
-        assert statuses(3) == [200, 200, 429]
+    with Caller(gateway, "websocket") as socket:
+        with paused(first):
+            assert statuses(3) == [200, 200, 200]
+            assert socket.call("inner", bearer("narrow")).status == 200
+        with paused(second):
+            assert statuses(3) == [200, 200, 429]
+            assert call(gateway, "http", "inner", bearer("narrow")).status == 429
+    eventually(lambda: call(gateway, "http", "inner", bearer("narrow")).status == 200)
 
 
 RATE = 40

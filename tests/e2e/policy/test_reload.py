@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -80,6 +81,8 @@ def test_a_bad_file_is_refused_whole(door, configure, http):
         ),
         ("{}", "removing the last key needs a restart"),
         ("", "the file is empty"),
+        (good_start + 'tls: {cert: "a\\0b", key: b}\n', "tls.cert: has an escaped NUL"),
+        (good_start + 'apps: {"\\ud83d": {}}\n', "has half of an escaped character"),
         (None, "No such file"),
     ):
         door.config.unlink() if text is None else door.config.write_text(text)
@@ -89,3 +92,11 @@ def test_a_bad_file_is_refused_whole(door, configure, http):
         assert not admits(door, "new")
     configure([key("new")])
     assert "was refused" not in status()
+
+
+def test_an_escaped_emoji_in_a_name_reaches_the_status(door, configure, http):
+    configure()
+    # JSON writes it as two escapes.
+    door.config.write_text(json.dumps({"keys": [key("a")], "apps": {"new-\U0001f680": {}}}))
+    door.send_signal(signal.SIGHUP)
+    eventually(lambda: "new-\U0001f680" in str(http.get(f"{door.admin_url}/status").json()))

@@ -25,7 +25,13 @@ def test_the_published_schema_is_current():
 
 
 @pytest.mark.parametrize(
-    "path", ["examples/gateway.yaml", "tests/unit/config/data/gateway-v1.yaml"]
+    "path",
+    [
+        "examples/gateway.yaml",
+        "examples/plugins/gateway.yaml",
+        "tests/unit/config/data/gateway-v1.yaml",
+        "tests/unit/config/data/guards.yaml",
+    ],
 )
 def test_the_schema_accepts_the_samples(path):
     jsonschema.validate(yaml.safe_load((ROOT / path).read_text()), SCHEMA)

@@ -13,6 +13,7 @@ from tests.support.gateways import COMMAND
 from tests.support.process import ROOT, environment
 
 VERSION_1 = (Path(__file__).parent / "data/gateway-v1.yaml").read_text()
+GUARDS = (Path(__file__).parent / "data/guards.yaml").read_text()
 MIB = 2**20
 KEY = "keys:\n  - name: a\n    secret_env: TEAM_A_KEY\n"
 
@@ -174,6 +175,30 @@ def app(line):
         (KEY.encode("utf-16-le"), "this is not UTF-8 text"),
         (KEY + "\x1a", ":4: column 1 has a control character"),
         ("\r\n", "the file is empty"),
+        ("# keys:\n#   - name: a\n", "the file is empty or all comments"),
+        ("---\n# nothing yet\n", "the file is empty or all comments"),
+        ('tls: {cert: "a\\0b", key: b}', "tls.cert: has an escaped NUL"),
+        ('apps: {"\\ud83d": {}}', "has half of an escaped character"),
+        ('apps: {"\\UFFFFFFFF": {}}', ":1: this escape is no character"),
+        ("tls: {cert: /dev/zero, key: server.key}", "tls.cert: cannot read"),
+        (KEY + "    expires: 06/30/2027", ":4: keys[0].expires: must be a day such as"),
+        (KEY + "    expires: 2027-02-30", "is not in the calendar"),
+        (KEY + "    expires: 2027-06-30 17:00", "or a time such as 2027-06-30T17:00Z"),
+        ("jwt: [{issuer: https://a.example}]", "jwt[0].audience: is missing"),
+        ("jwt: [{issuer: a.example, audience: a}]", "without jwks, the issuer must be a URL"),
+        ("jwt: [{issuer: a, audience: a, jwks: gone.json}]", "jwt[0].jwks: cannot read"),
+        ("jwt: [{issuer: a, audience: a, jwks: server.crt}]", "not a JSON Web Key Set"),
+        ("jwt: [{issuer: a, audiance: a}]", "did you mean audience?"),
+        (app("allow: []"), ":3: apps.a.allow: is empty"),
+        (app("allow: [10.0.0.1/8]"), "write 10.0.0.1 or 10.0.0.0/8"),
+        (app("per_address: {request_per_second: 1}"), "did you mean requests_per_second?"),
+        (app("hosts: [https://a.example]"), "with no scheme, port or *"),
+        ("apps: {a: {hosts: [A.example]}, b: {hosts: [a.example.]}}", "have the host 'a.example'"),
+        (app("split_header: x-canary"), "split_header needs a split"),
+        (app("forward_auth: {url: auth.example}"), "must be a URL"),
+        (app("forward_auth: {url: http://a, copy_headers: [Host]}"), "is the gateway's to set"),
+        (app("filters: [{use: a.B}]"), "as in my_package.rules:Name"),
+        (app("filters: [{use: 'a:B', whit: {}}]"), "did you mean with?"),
         ("just words", "the file: must be a mapping"),
         ("apps: &loop {a: *loop}", "nested too deeply"),
         ("[" * 2000, "nested too deeply"),
@@ -192,6 +217,38 @@ def test_a_misplaced_secret_is_not_repeated(read, name, secret):
     with pytest.raises(UserError) as refusal:
         read(f"keys:\n  - name: a\n    {name}: {secret}")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import gone", "ModuleNotFoundError: No module named 'gone'"),
+        ("import os; os._exit(0)", "it ends the process"),
+        ("class Rule: pass", "is not a subclass of gateway.plugin.Plugin"),
+        ("class Rule(Plugin):\n  on_end = on_requests = print", "on_requests is not one of"),
+        ("class Rule(Plugin):\n  on_end = print", "takes no arguments"),
+    ],
+)
+def test_a_plug_in_that_cannot_load_refuses_the_file(read, tmp_path, source, message):
+    (tmp_path / "rules.py").write_text(f"from gateway.plugin import Plugin\n{source}")
+    with pytest.raises(UserError, match=r":3: apps.a.filters\[0\]: cannot load") as refusal:
+        read(app("filters: [{use: 'rules:Rule', with: {a: 1}}]"))
+    assert message in str(refusal.value)
+
+
+def test_workers_get_the_same_guards(read):
+    config = read(GUARDS)
+    assert Config.model_validate(to_plain(config)).model_dump() == config.model_dump()
+    options = config.app("classifier").filters[0].options
+    assert options == {"password": {"a": [1, 2.5, True, "no", "007", "1"]}}
+    assert config.app("public").allow is None
+
+
+def test_references_cannot_multiply_a_file_without_bound(read, monkeypatch):
+    monkeypatch.setattr("gateway.config.load._MAX_VALUES", 1000)
+    lines = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(9)]
+    with pytest.raises(UserError, match="counting each use of a reference"):
+        read("\n".join(["a0: &a0 x", *lines]))
 
 
 def test_gateway_check(tmp_path):

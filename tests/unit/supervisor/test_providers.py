@@ -1,0 +1,74 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from gateway.config.callers import Jwt, Key
+from gateway.supervisor import demand, providers
+from tests.support.provider import Provider, Signer, key_set
+from tests.unit.agent.replica import until
+from tests.unit.plane import on_a_loop
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    for name in ("REFRESH_SECONDS", "_FILE_SECONDS", "_FIRST_RETRY_SECONDS"):
+        monkeypatch.setattr(providers, name, 0.02)
+    with Provider() as provider:
+        yield provider
+
+
+@contextlib.asynccontextmanager
+async def following(entry):
+    followed = providers.Providers(lambda: None)
+    followed.configure([Jwt(**entry)])
+    task = asyncio.create_task(followed.run())
+    await until(lambda: followed.has_tried_all)
+    yield followed
+    task.cancel()
+
+
+def has_only(followed, signer):
+    return list(followed.key_sets.values()) == [key_set(signer)]
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+@on_a_loop
+async def test_keys_are_followed_and_stay_while_the_provider_is_away(provider, by_url):
+    entry = provider.entry(jwks=f"{provider.url}/keys" if by_url else None)
+    async with following(entry) as followed:
+        assert has_only(followed, provider.signer)
+        provider.is_away = True
+        await until(lambda: "answers 503. The last ones stay" in str(followed.problems))
+        assert has_only(followed, provider.signer)
+        provider.signer, provider.is_away = Signer(provider.url), False
+        await until(lambda: has_only(followed, provider.signer) and not followed.problems)
+
+
+@on_a_loop
+async def test_a_file_is_followed_and_a_cut_one_changes_nothing(provider, tmp_path):
+    (file := tmp_path / "keys.json").write_text(key_set(provider.signer), "utf-8-sig")
+    async with following(provider.entry(jwks=str(file))) as followed:
+        file.write_text('{"keys": [')
+        await until(lambda: followed.problems)
+        assert has_only(followed, provider.signer)
+        file.write_text(key_set(new := Signer(provider.url)))
+        await until(lambda: has_only(followed, new))
+
+
+@on_a_loop
+async def test_an_issuer_that_differs_by_a_slash_is_explained(provider):
+    async with following(provider.entry(issuer=provider.url + "/")) as followed:
+        assert followed.key_sets == {}
+        assert f"it calls itself '{provider.url}'" in str(*followed.problems.values())
+
+
+def test_keys_always_share_their_limits_and_tokens_only_while_among_the_busiest(monkeypatch):
+    monkeypatch.setattr(demand, "MAX_TOKEN_LIMITS", 2)
+    keys, asked = [Key(name="a", sha256="1" * 64, requests_per_second=1)], demand.Demand()
+    asked.add({"jwt 1": 1, "jwt 2": 2, "jwt 3": 3, "requests removed": 9})
+    asked.turn(keys)
+    assert asked.recent == {"requests a": 0, "jwt 2": 2, "jwt 3": 3}
+    for _ in range(10):
+        asked.turn(keys)
+    assert asked.recent == {"requests a": 0}
