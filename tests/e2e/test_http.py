@@ -205,5 +205,7 @@ def test_behind_nginx(each_engine, http, tmp_path):
                 http.post(f"{base}/probe", content=iter([bytes(MIB)] * 3)).json()["size"] == 3 * MIB
             )
             assert http.get(f"{base}/probe/stream").text.count("data:") == 3
+            with http.stream("GET", f"{base}/probe/stream?count=2&pause=600") as events:
+                assert next(events.iter_lines()) == "data: 0"
         seen = http.get(f"{url}/probe", headers={"serve_multiplexed_model_id": "m"}).json()
         assert (seen["scheme"], seen["model"]) == ("https", "m")

@@ -47,6 +47,7 @@ def test_the_gateways_span_stands_between_client_and_replica(tracing, collector,
     assert seen["tracestate"] == "vendor=1"
     attributes = {attribute.key: attribute.value for attribute in span.attributes}
     assert attributes["http.response.status_code"].int_value == 200
+    assert attributes["url.path"].string_value == "/probe"
     assert attributes["gateway.replica_ms"].double_value > 0
 
 
@@ -62,6 +63,9 @@ def test_a_failed_grpc_call_marks_its_span(tracing, collector, trace):
         EchoStub(channel).Unary(Note(text="fail"), metadata=metadata)
     [span] = eventually(lambda: collector.of_trace(trace))
     assert span.name == "gatewaytest.Echo/Unary"
+    attributes = {attribute.key: attribute.value.string_value for attribute in span.attributes}
+    assert (attributes["rpc.system.name"], attributes["rpc.method"]) == ("grpc", span.name)
+    assert attributes["rpc.status_code"] == attributes["error.type"] == "INTERNAL"
     assert span.status.code == span.status.STATUS_CODE_ERROR
 
 

@@ -48,39 +48,11 @@ def _deploy(build, name):
 
 def check_chats_are_served_and_metered(gateway, app):
     client = sdk(f"{gateway.url}/{app}")
-    assert text(chat(client, "m", stream=True)) == text_of(3)
+    stream = chat(client, "m", stream=True, stream_options={"include_usage": True})
+    assert text(stream) == text_of(3)
     assert chat(client, "m").choices[0].message.content.strip() == text_of(3).strip()
     output = metric(gateway, "gen_ai_client_token_usage_sum", gen_ai_token_type="output")
     assert output == 6
-
-
-class TestWithRaysIngress:
-    @pytest.fixture(scope="class")
-    def served(self):
-        with serving({}) as served:
-            yield served
-
-    @pytest.mark.parametrize("kind", ["sglang", "yielding", "data_parallel", "split_data_parallel"])
-    def test_the_gateway_calls_the_server_itself(self, served, kind):
-        with deployed(*served, kind) as gateway:
-            check_chats_are_served_and_metered(gateway, kind)
-            client = sdk(f"{gateway.url}/{kind}")
-            assert client.completions.create(model="m", prompt="Hi").choices[0].text
-            if kind != "split_data_parallel":
-                assert client.embeddings.create(model="m", input="Hi").data[0].embedding
-            assert "OpenAiIngress" not in {r["deployment"] for r in served[0].replicas(kind, None)}
-            assert not [text for text in status(gateway)["warnings"] if "ingress" in text]
-
-    def test_an_unknown_server_goes_through_the_ingress_unless_told_otherwise(self, served):
-        cluster, bridge = served
-        with deployed(cluster, bridge, "unknown") as gateway:
-            check_chats_are_served_and_metered(gateway, "unknown")
-            (warning,) = [text for text in status(gateway)["warnings"] if "ingress" in text]
-            assert "does not know the class of its server Homemade:m" in warning
-
-            config = {"apps": {"unknown": {"openai": "gateway"}}}
-            with Gateway(cluster.home, bridges=[bridge], config=config) as direct:
-                check_chats_are_served_and_metered(direct.wait_until_ready(), "unknown")
 
 
 @pytest.mark.needs("haproxy")
@@ -91,3 +63,33 @@ def test_direct_streaming_is_metered_and_named_in_the_status():
         gateway = stack.enter_context(deployed(*served, "direct_streaming"))
         eventually(lambda: "direct streaming" in str(status(gateway)["warnings"]))
         check_chats_are_served_and_metered(gateway, "direct_streaming")
+
+
+@pytest.fixture(scope="module")
+def served():
+    with serving({}) as served:
+        yield served
+
+
+@pytest.mark.parametrize("kind", ["sglang", "yielding", "data_parallel", "split_data_parallel"])
+def test_the_gateway_calls_the_server_itself(served, kind):
+    with deployed(*served, kind) as gateway:
+        check_chats_are_served_and_metered(gateway, kind)
+        client = sdk(f"{gateway.url}/{kind}")
+        assert client.completions.create(model="m", prompt="Hi").choices[0].text
+        if kind != "split_data_parallel":
+            assert client.embeddings.create(model="m", input="Hi").data[0].embedding
+        assert "OpenAiIngress" not in {r["deployment"] for r in served[0].replicas(kind, None)}
+        assert not [text for text in status(gateway)["warnings"] if "ingress" in text]
+
+
+def test_an_unknown_server_goes_through_the_ingress_unless_told_otherwise(served):
+    cluster, bridge = served
+    with deployed(cluster, bridge, "unknown") as gateway:
+        check_chats_are_served_and_metered(gateway, "unknown")
+        (warning,) = [text for text in status(gateway)["warnings"] if "ingress" in text]
+        assert "does not know the class of its server Homemade:m" in warning
+
+        config = {"apps": {"unknown": {"openai": "gateway"}}}
+        with Gateway(cluster.home, bridges=[bridge], config=config) as direct:
+            check_chats_are_served_and_metered(direct.wait_until_ready(), "unknown")

@@ -31,16 +31,22 @@ class Server:
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def cluster():
     with Cluster() as cluster:
         for _ in range(NODES - 1):
             cluster.add_node()
         options = {"num_replicas": NODES, "max_replicas_per_node": 1, "max_ongoing_requests": 10**9}
         cluster.start_serve("Disabled").deploy(app=lambda: deployment(Server, **options).bind())
         assert len({replica["node_id"] for replica in cluster.replicas("app")}) == NODES
-        config = {"models": [{"id": "m", "app": "app", "server": "Server"}]}
-        with Gateway(cluster.home, cluster=cluster, config=config) as gateway:
-            yield gateway.wait_until_ready()
+        yield cluster
+
+
+@pytest.fixture(scope="module", params=["socketify", "uvloop"])
+def gateway(cluster, request):
+    config = {"models": [{"id": "m", "app": "app", "server": "Server"}]}
+    engine = ("--engine", request.param)
+    with Gateway(cluster.home, *engine, cluster=cluster, config=config) as gateway:
+        yield gateway.wait_until_ready()
 
 
 @pytest.mark.parametrize("path", ["/app", "/app/v1/chat/completions"])

@@ -26,7 +26,7 @@ TO_FILES = "ray.serve._private.tracing_utils:default_tracing_exporter"
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster({"RAY_SERVE_TRACING_EXPORTER_IMPORT_PATH": TO_FILES}) as cluster:
-        cluster.start_serve("Disabled").deploy(api=build_api, probe=probe())
+        cluster.start_serve().deploy(api=build_api, probe=probe())
         yield cluster
 
 
@@ -36,11 +36,15 @@ def bridge(cluster):
         yield bridge
 
 
-def lineage(cluster, trace, deployment):
-    """The ids of the ancestors of the deployment's span, nearest first."""
+def spans_of(cluster, trace):
     files = cluster.home.glob("ray/session_latest/logs/serve/spans/*")
     texts = re.findall(r"^\{.*?^\}", "".join(f.read_text() for f in files), re.M | re.S)
-    spans = [s for s in map(json.loads, texts) if s["context"]["trace_id"] == f"0x{trace}"]
+    return [s for s in map(json.loads, texts) if s["context"]["trace_id"] == f"0x{trace}"]
+
+
+def lineage(cluster, trace, deployment):
+    """The ids of the ancestors of the deployment's span, nearest first."""
+    spans = spans_of(cluster, trace)
     parents = {span["context"]["span_id"]: span["parent_id"] for span in spans}
     own = [s for s in spans if s["name"].startswith(f"replica_handle_request {deployment} ")]
     assert own, [span["name"] for span in spans]
@@ -62,6 +66,28 @@ def test_a_clients_trace_reaches_serves_spans(cluster, bridge):
     eventually(lambda: lineage(cluster, over_http, "Api") == [PARENT])
     eventually(lambda: lineage(cluster, over_http, "Child")[-1] == PARENT)
     eventually(lambda: lineage(cluster, over_grpc, "Probe") == [PARENT])
+
+
+@pytest.mark.parametrize("engine", ["socketify", "uvloop"])
+def test_a_replicas_span_says_what_it_does_under_serves_proxy(cluster, bridge, engine):
+    def replica_span(call):
+        trace = secrets.token_hex(16)
+        call({"traceparent": f"00-{trace}-{PARENT}-01", "x-request-id": "a"})
+        [span] = eventually(
+            lambda: [s for s in spans_of(cluster, trace) if s["name"].startswith("replica_handle")]
+        )
+        errors = [event["attributes"]["exception.type"] for event in span["events"]]
+        return span["name"], span["attributes"], span["status"], errors
+
+    def over_http(url):
+        return replica_span(lambda headers: httpx.get(url, headers=headers, timeout=60))
+
+    with Gateway(cluster.home, "--engine", engine, bridges=[bridge]) as gateway:
+        gateway.wait_until_ready()
+        for path, status in (("/probe/respond?status=503", "503"), ("/probe/fail", "500")):
+            ours = over_http(gateway.url + path)
+            assert ours == over_http(cluster.proxy_url + path)
+            assert ours[1]["http.status_code"] == status
 
 
 def test_serves_spans_hang_under_the_gateways(cluster, bridge):
