@@ -97,7 +97,8 @@ spec:
                 periodSeconds: 2
               resources: &gateway-resources
                 requests: {cpu: "1", memory: 512Mi}
-                limits: {memory: 2Gi}
+                # A worker, the supervisor and a bridge.
+                limits: {memory: 3328Mi}
               volumeMounts: *mounts
           volumes: &volumes
             - {name: ray-logs, emptyDir: {}}
@@ -152,3 +153,34 @@ spec:
     ray.io/serve: "true"
   ports:
     - {name: grpc, port: 9000, appProtocol: kubernetes.io/h2c}
+---
+# Serve's proxy checks no key, so it is closed to other pods, and so are Ray's own ports.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: quickstart-ray
+spec:
+  podSelector: &ray-pods
+    matchLabels: {serve-gateway/sidecar: quickstart}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: *ray-pods
+    # Anyone may call the gateways.
+    - ports: [{port: 8000}, {port: 9000}]
+    # KubeRay deploys through the dashboard, and checks the head's serve port.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+          namespaceSelector:
+            matchExpressions:
+              # Keep only the operator's namespace.
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [default, kuberay-system, ray-system]
+      ports: [{port: 8265}, {port: 8000}]
+    # Metrics.
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8080}, {port: 9901}]

@@ -12,8 +12,7 @@ spec:
   # How long streams on the old cluster have after an upgrade.
   rayClusterDeletionDelaySeconds: 300
   serveConfigV2: |
-    # Not Disabled: a RayService is ready only with a proxy, and the fallback needs one.
-    # Reach it at quickstart-head-svc:8000; quickstart-serve-svc also lists workers that have none.
+    # Serve's proxy carries the fallback. The NetworkPolicy below keeps clients from it.
     proxy_location: HeadOnly
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
@@ -31,6 +30,8 @@ spec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata: &metadata
+          labels: {serve-gateway/ray: quickstart}
         spec:
           # The sidecar looks for the raylet among the pod's processes.
           shareProcessNamespace: true
@@ -99,6 +100,7 @@ spec:
         maxReplicas: 5
         rayStartParams: {}
         template:
+          metadata: *metadata
           spec:
             containers:
               - &worker
@@ -121,7 +123,7 @@ spec:
         rayStartParams: {num-cpus: "0"}
         template:
           metadata:
-            labels: {serve-gateway/standby: quickstart}
+            labels: {serve-gateway/ray: quickstart, serve-gateway/standby: quickstart}
           spec:
             shareProcessNamespace: true
             enableServiceLinks: false
@@ -140,3 +142,37 @@ spec:
     serve-gateway/standby: quickstart
   ports:
     - {name: bridge, port: 8266}
+---
+# Serve's proxy checks no key, so it is closed to other pods, and so are Ray's own ports.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: quickstart-ray
+spec:
+  podSelector: &ray-pods
+    matchLabels: {serve-gateway/ray: quickstart}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: *ray-pods
+    # The gateways use the bridges, the links and Serve's proxy.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: serve-gateway}
+      ports: [{port: 8266}, {port: 20000, endPort: 20099}, {port: 8000}, {port: 9000}]
+    # KubeRay deploys through the dashboard, and checks the head's serve port.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+          namespaceSelector:
+            matchExpressions:
+              # Keep only the operator's namespace.
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [default, kuberay-system, ray-system]
+      ports: [{port: 8265}, {port: 8000}]
+    # Metrics.
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8080}]

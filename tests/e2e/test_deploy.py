@@ -52,8 +52,8 @@ class Container(Process):
 def start_sidecar(name, group, cluster, folder, ports):
     pod = groups(example(name)["RayService"])[group]["template"]["spec"]
     objects = [
-        secret("gateway-token", "token", TOKEN),
-        secret("ray-token", "auth_token", cluster.env["RAY_AUTH_TOKEN"]),
+        secret("gateway-token", token=TOKEN),
+        secret("ray-token", auth_token=cluster.env["RAY_AUTH_TOKEN"]),
         {"kind": "ConfigMap", "metadata": {"name": "quickstart"}, "data": {}},
     ]
     env = {name: value for name, value in cluster.env.items() if not name.startswith("RAY_AUTH")}

@@ -1,46 +1,71 @@
 """The KubeRay examples and the chart, unchanged, with namespaces for pods.
 
 The test plays the operator: it starts containers in the kubelet's order, waits for the probes that
-KubeRay waits for, and only then submits the Serve configuration to the dashboard.
+KubeRay waits for, and only then submits the Serve configuration to the dashboard. The example's
+NetworkPolicy is in force from each pod's start.
 """
 
 import contextlib
 import secrets
+import socket
+import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
 import yaml
 
+from tests.support.authority import Authority
 from tests.support.cluster import scratch_environment, scratch_home
 from tests.support.gateways import status_of
 from tests.support.manifests import KUBERAY, Image, example, groups, render
 from tests.support.network import AGENT_PORTS, MULTI_NODE, Network
+from tests.support.network_policy import Member, enforce
 from tests.support.pods import PATH, Pod, command_of, passes, secret, terminate, variables
 from tests.support.process import ROOT, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("helm", "ip", "nsenter", "tini")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.needs("helm", "kubectl", "ip", "nft", "ss", "nsenter", "tini"),
+]
 
 ZONE = {"topology.kubernetes.io/zone": "east"}
+KEY = secrets.token_hex(32)
 
 
 class Operator:
     def __init__(self, network, folder, stack):
         self.network, self._folder, self._stack = network, folder, stack
-        self.http = stack.enter_context(httpx.Client(trust_env=False, timeout=120))
+        authority = Authority(folder)
+        cert, key = (Path(path).read_text() for path in authority.issue("gateway"))
+        trust = authority.client_context()
+        trust.check_hostname = False
+        # No connection is kept, so each request comes from the host that the thread is on.
+        options = {"verify": trust, "limits": httpx.Limits(max_keepalive_connections=0)}
+        self.http = stack.enter_context(httpx.Client(trust_env=False, timeout=120, **options))
         self._env = scratch_environment(folder, PATH=PATH, **MULTI_NODE)
         self._ray_token = secrets.token_hex(32)
         app = {"quickstart.py": (ROOT / "examples/quickstart.py").read_text()}
         self.objects = [
-            secret("gateway-token", "token", secrets.token_hex(32)),
-            secret("ray-token", "auth_token", self._ray_token),
+            secret("gateway-token", token=secrets.token_hex(32)),
+            secret("ray-token", auth_token=self._ray_token),
+            secret("gateway-keys", TEAM_A_KEY=KEY),
+            secret("gateway-tls", **{"tls.crt": cert, "tls.key": key}),
             {"kind": "ConfigMap", "metadata": {"name": "quickstart"}, "data": app},
         ]
+        self.host, self.client = network.add_host(), network.add_host()
+        labels = {"app.kubernetes.io/component": "kuberay-operator"}
+        self._members = [Member(self.host, labels, "kuberay-system"), Member(self.client, {})]
+        self._policy = None
 
-    def start_pod(self, spec, ray_arguments=()):
+    def start_pod(self, template, ray_arguments=()):
+        spec = template["spec"]
         pod = self._stack.enter_context(Pod(self.network.add_host(), self._folder))
+        self._members.append(Member(pod.host, template["metadata"]["labels"]))
+        enforce(self._policy, self._members, node=self.network.client)
         # The examples' /tmp/ray. Nodes that share one, and start at once, pick the same socket.
         pod.mount_empty_dir(self._folder / "ray")
-        pod.specs, pod.processes = {}, {}
+        pod.specs, pod.processes, pod.config = {}, {}, None
         for container in (*spec.get("initContainers", ()), *spec["containers"]):
             env = variables(container, spec, self.objects, self._folder, ZONE)
             if container["image"].startswith("rayproject/"):
@@ -49,16 +74,21 @@ class Operator:
                 env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._ray_token}
             else:
                 command, env = command_of(container), Image.of(container).env | env
+                pod.config = env.get("GATEWAY_CONFIG")
             pod.specs[container["name"]] = container
             pod.processes[container["name"]] = pod.run(command, self._env | env)
         return pod
+
+    def apply(self, objects):
+        self._policy = objects["NetworkPolicy"]
+        self.objects += [objects["ConfigMap"]] if "ConfigMap" in objects else []
 
     def start_ray_service(self, service):
         """Returns the head's pod, then one pod of each worker group."""
 
         def start(group, *arguments):
             own = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
-            return self.start_pod(group["template"]["spec"], [*arguments, *own])
+            return self.start_pod(group["template"], [*arguments, *own])
 
         head_group, *worker_groups = groups(service)
         head = start(head_group, "--head", "--dashboard-host=0.0.0.0")
@@ -69,20 +99,46 @@ class Operator:
         workers = [start(group, f"--address={name}:6379") for group in worker_groups]
         wait_for_probes(head)
 
-        self.http.put(
-            f"http://{head.host.ip}:8265/api/serve/applications/",
-            json=yaml.safe_load(service["spec"]["serveConfigV2"]),
-            headers={"authorization": f"Bearer {self._ray_token}"},
-        ).raise_for_status()
+        with self.host.entered():
+            self.http.put(
+                f"http://{head.host.ip}:8265/api/serve/applications/",
+                json=yaml.safe_load(service["spec"]["serveConfigV2"]),
+                headers={"authorization": f"Bearer {self._ray_token}"},
+            ).raise_for_status()
+            if not service["spec"].get("excludeHeadPodFromServeSvc"):
+                wait_for_serve_port(head)
         for worker in workers:
             wait_for_probes(worker)
+            # KubeRay's own probe, which it adds where there is none.
+            if "readinessProbe" not in worker.specs["ray-worker"]:
+                wait_for_serve_port(worker)
         return head, *workers
 
-    def assert_serves(self, pod, port=8000):
-        url = f"http://{pod.host.ip}:{port}"
-        eventually(lambda: status_of(url) == 200, timeout=120)
-        assert self.http.get(f"{url}/-/healthz").text == "success"
-        assert self.http.get(f"{url}/?name=pod").json() == {"hello": "pod"}
+    def assert_serves(self, pod, is_secure, via="link"):
+        url = f"{'https' if is_secure else 'http'}://{pod.host.ip}:8000"
+        key = {"authorization": f"Bearer {KEY}"} if is_secure else {}
+        eventually(lambda: status_of(f"http://{pod.host.ip}:9901/ready") == 200, timeout=120)
+        eventually(lambda: [app["via"] for app in self.status(pod)["applications"]] == [via])
+        with self.client.entered():
+            eventually(lambda: self.http.get(url, headers=key).status_code == 200, timeout=120)
+            assert self.http.get(f"{url}/-/healthz").text == "success"
+            assert self.http.get(f"{url}/?name=pod", headers=key).json() == {"hello": "pod"}
+            assert self.http.get(url).status_code == (401 if is_secure else 200)
+
+    def assert_the_fallback_serves(self, pod, is_secure):
+        path = Path(pod.config)
+        config = yaml.safe_load(path.read_text()) | {"apps": {"quickstart": {"via": "proxy"}}}
+        path.with_suffix(".new").write_text(yaml.safe_dump(config))
+        path.with_suffix(".new").replace(path)
+        self.assert_serves(pod, is_secure, via="proxy")
+
+    def open_ports(self, pod):
+        """Those of the pod's ports at which an unrelated pod is let in."""
+        with pod.host.entered():
+            table = subprocess.check_output(["ss", "-Hltn"], text=True)
+        listening = {int(row.split()[3].rpartition(":")[2]) for row in table.splitlines()}
+        with self.client.entered():
+            return {port for port in listening if accepts(pod.host.ip, port)}
 
     def status(self, pod):
         return self.http.get(f"http://{pod.host.ip}:9901/status").json()
@@ -90,6 +146,12 @@ class Operator:
 
 def cpus(container):
     return container["resources"]["limits"]["cpu"]
+
+
+def accepts(host, port):
+    with contextlib.suppress(ConnectionRefusedError), socket.create_connection((host, port), 30):
+        return True
+    return False
 
 
 def wait_for_probes(pod):
@@ -100,6 +162,15 @@ def wait_for_probes(pod):
             )
 
 
+def wait_for_serve_port(pod):
+    def is_healthy():
+        with contextlib.suppress(httpx.TransportError):
+            url = f"http://{pod.host.ip}:8000/-/healthz"
+            return httpx.get(url, trust_env=False, verify=False).text == "success"
+
+    eventually(is_healthy, timeout=200, interval=0.5)
+
+
 @pytest.fixture
 def operator():
     with contextlib.ExitStack() as stack:
@@ -107,12 +178,19 @@ def operator():
         yield Operator(stack.enter_context(Network()), folder, stack)
 
 
-def test_the_sidecar_example_serves_from_every_pod(operator):
-    head, worker = operator.start_ray_service(example("sidecar.yaml")["RayService"])
+@pytest.mark.parametrize("name", ["sidecar.yaml", "sidecar-tls"])
+def test_the_sidecar_example_serves_from_every_pod(operator, name):
+    objects, is_secure = example(name), name.endswith("-tls")
+    operator.apply(objects)
+    head, worker = operator.start_ray_service(objects["RayService"])
     for pod in (head, worker):
-        operator.assert_serves(pod)
-        assert [app["via"] for app in operator.status(pod)["applications"]] == ["link"]
-    operator.assert_serves(head, port=8001)
+        operator.assert_serves(pod, is_secure)
+        assert operator.open_ports(pod) == {8000, 9000}
+    # Serve's proxy is there, for the node and the Ray pods alone.
+    eventually(lambda: status_of(f"http://{head.host.ip}:8001") == 200)
+    assert operator.open_ports(head) == {8000, 9000}
+    if worker.config:
+        operator.assert_the_fallback_serves(worker, is_secure)
 
     # The kubelet stops a native sidecar last.
     terminate(worker.processes["ray-worker"])
@@ -121,21 +199,24 @@ def test_the_sidecar_example_serves_from_every_pod(operator):
     assert worker.processes["gateway"].wait() == 0
 
 
-def test_the_charts_pod_follows_the_two_bridges_example(operator):
-    objects = example("two-bridges.yaml")
-    chart = render("--values", KUBERAY / "two-bridges.values.yaml", zone="auto")
-    operator.objects.append(chart["ConfigMap"])
-    gateway = operator.start_pod(chart["Deployment"]["spec"]["template"]["spec"])
-    head, _, standby = operator.start_ray_service(objects["RayService"])
+@pytest.mark.parametrize("name", ["two-bridges.yaml", "two-bridges-tls"])
+def test_the_charts_pod_follows_the_two_bridges_example(operator, name):
+    objects, is_secure = example(name), name.endswith("-tls")
+    more = ["--values", KUBERAY / name / "values.yaml"] if is_secure else []
+    chart = render("--values", KUBERAY / "two-bridges.values.yaml", *more, zone="auto")
+    operator.apply(objects | {"ConfigMap": chart["ConfigMap"]})
+    gateway = operator.start_pod(chart["Deployment"]["spec"]["template"])
+    head, worker, standby = operator.start_ray_service(objects["RayService"])
     operator.network.name(objects["Service"]["metadata"]["name"], standby.host)
 
     wait_for_probes(gateway)
-    operator.assert_serves(gateway)
-    operator.assert_serves(head)
+    operator.assert_serves(gateway, is_secure)
+    for pod in (head, worker, standby):
+        assert operator.open_ports(pod) == set()
     eventually(lambda: operator.status(gateway)["bridge"] == f"{head.host.ip}:8266")
 
     terminate(head.processes["bridge"])
     assert head.processes["bridge"].wait() == 0
     eventually(lambda: operator.status(gateway)["bridge"] == f"{standby.host.ip}:8266")
-    operator.assert_serves(gateway)
-    assert [app["via"] for app in operator.status(gateway)["applications"]] == ["link"]
+    operator.assert_serves(gateway, is_secure)
+    operator.assert_the_fallback_serves(gateway, is_secure)

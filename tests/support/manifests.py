@@ -7,31 +7,67 @@ import subprocess
 
 import yaml
 
+from tests.support.plugin import skip_unless_required
 from tests.support.process import ROOT
 
 CHART = ROOT / "deploy/helm/serve-gateway"
 KUBERAY = ROOT / "deploy/kuberay"
+EXAMPLES = ["sidecar.yaml", "sidecar-tls", "two-bridges.yaml", "two-bridges-tls"]
+VALUES = ROOT / "tests/unit/deploy/values"
+FIRST_RELEASE = "ae35e83"
 TARGET_OF = {"serve-gateway": "slim", "serve-gateway-ray": "ray"}
 
 
-def helm(*arguments):
-    result = subprocess.run(["helm", *map(str, arguments)], text=True, capture_output=True)
+def _output(*command, input=None):
+    result = subprocess.run([*map(str, command)], input=input, text=True, capture_output=True)
     if result.returncode:
         raise ValueError(result.stdout + result.stderr)
     return result.stdout
 
 
-def render(*arguments, **values):
+def helm(*arguments, input=None):
+    return _output("helm", *arguments, input=input)
+
+
+def kubectl(*arguments, input=None):
+    return _output("kubectl", *arguments, input=input)
+
+
+def _by_kind(text):
+    """The chart's second Ingress is under "Ingress/grpc"."""
+    found = {}
+    for each in filter(None, yaml.safe_load_all(text)):
+        is_second = each["kind"] == "Ingress" and each["metadata"]["name"].endswith("-grpc")
+        kind = "Ingress/grpc" if is_second else each["kind"]
+        assert kind not in found
+        found[kind] = each
+    return found
+
+
+def render(*arguments, chart=CHART, **values):
     """The chart's objects, by kind."""
     for name, value in values.items():
         arguments += ("--set-json", f"{name}={json.dumps(value)}")
-    text = helm("template", "gateway", CHART, *arguments)
-    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+    return _by_kind(helm("template", "gateway", chart, *arguments))
+
+
+def first_chart(folder, config):
+    """The chart as it was first released, from the repository's history."""
+    archive = ["git", "-C", ROOT, "archive", "-o", folder / "chart.tar", FIRST_RELEASE]
+    try:
+        _output(*archive, CHART.relative_to(ROOT))
+    except ValueError as error:
+        skip_unless_required(config, f"no history: {error}")
+    _output("tar", "-xf", folder / "chart.tar", "-C", folder)
+    return folder / CHART.relative_to(ROOT)
 
 
 def example(name):
-    """A KubeRay example's objects, by kind."""
-    return {each["kind"]: each for each in yaml.safe_load_all((KUBERAY / name).read_text())}
+    """A KubeRay example's objects, by kind. A folder is a kustomization."""
+    path = KUBERAY / name
+    if path.is_dir():
+        return _by_kind(kubectl("kustomize", "--load-restrictor=LoadRestrictionsNone", path))
+    return _by_kind(path.read_text())
 
 
 def groups(ray_service):

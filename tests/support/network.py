@@ -44,6 +44,16 @@ class Host(NamedTuple):
         script = f"flush ruleset\ntable inet test {{\nchain input {{\n{chain}\n}}\n}}\n"
         _run("ip", "netns", "exec", self.netns, "nft", "-f", "-", input=script)
 
+    @contextlib.contextmanager
+    def entered(self):
+        """The sockets that this thread opens meanwhile are this host's."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.netns}") as there:
+            _setns(there.fileno())
+            try:
+                yield
+            finally:
+                _setns(home.fileno())
+
 
 class Network:
     """Inside `with`, this thread, and what it starts, are on the host `client`."""
@@ -62,7 +72,7 @@ class Network:
             self._switch = self._add_namespace("switch")
             _ip(self._switch, "link add name switch up type bridge")
             self.client = self.add_host()
-            self._move_to(self.client)
+            self._cleanup.enter_context(self.client.entered())
             on_failure.pop_all()
         return self
 
@@ -104,13 +114,6 @@ class Network:
         _run("ip", "netns", "add", name)
         self._cleanup.callback(_run, "ip", "netns", "delete", name)
         return name
-
-    def _move_to(self, host):
-        home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        self._cleanup.callback(os.close, home)
-        with Path("/run/netns", host.netns).open() as namespace:
-            _setns(namespace.fileno())
-        self._cleanup.callback(_setns, home)
 
 
 def _setns(descriptor):

@@ -63,33 +63,57 @@ def terminate(container):
 def variables(container, pod_spec, objects, folder, labels=None):
     """A container's variables. `objects` are the Secrets and ConfigMaps that exist.
 
-    ConfigMaps are written under `folder`, and the variables that name their paths follow them.
+    Their volumes are written under `folder`, and paths in variables and files follow them.
     """
-    data = {(each["kind"], each["metadata"]["name"]): each["data"] for each in objects}
+    data = {(each["kind"], each["metadata"]["name"]): _contents(each) for each in objects}
     found = {}
+    for source in container.get("envFrom", ()):
+        found |= data["Secret", source["secretRef"]["name"]]
     for entry in container.get("env", ()):
         source = entry.get("valueFrom", {})
         if reference := source.get("secretKeyRef"):
             secret = data["Secret", reference["name"]]
             if reference["key"] in secret or not reference.get("optional"):
-                found[entry["name"]] = base64.b64decode(secret[reference["key"]]).decode()
+                found[entry["name"]] = secret[reference["key"]]
         elif reference := source.get("fieldRef"):
             found[entry["name"]] = (labels or {}).get(reference["fieldPath"].split("'")[1], "")
         else:
             found[entry["name"]] = entry["value"]
 
     volumes = {volume["name"]: volume for volume in pod_spec["volumes"]}
+    places, files = {}, {}
     for mount in container["volumeMounts"]:
-        if config_map := volumes[mount["name"]].get("configMap"):
-            place = tempfile.mkdtemp(dir=folder)
-            for name, text in data["ConfigMap", config_map["name"]].items():
-                Path(place, name).write_text(text)
-            found = {k: v.replace(mount["mountPath"], place) for k, v in found.items()}
-    return found
+        if sources := _sources(volumes[mount["name"]]):
+            place = places[mount["mountPath"]] = tempfile.mkdtemp(dir=folder)
+            files |= {Path(place, name): text for s in sources for name, text in data[s].items()}
+
+    def moved(text):
+        for path, place in places.items():
+            text = text.replace(path, place)
+        return text
+
+    for path, text in files.items():
+        path.write_text(moved(text))
+    return {name: moved(value) for name, value in found.items()}
 
 
-def secret(name, key, value):
-    data = {key: base64.b64encode(value.encode()).decode()}
+def _contents(holder):
+    if holder["kind"] == "ConfigMap":
+        return holder["data"]
+    return {key: base64.b64decode(value).decode() for key, value in holder["data"].items()}
+
+
+def _sources(volume):
+    """The kinds and names of the objects that fill a volume."""
+    if "projected" in volume:
+        return [found for source in volume["projected"]["sources"] for found in _sources(source)]
+    if "secret" in volume:
+        return [("Secret", volume["secret"].get("secretName") or volume["secret"]["name"])]
+    return [("ConfigMap", volume["configMap"]["name"])] if "configMap" in volume else []
+
+
+def secret(name, **values):
+    data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
     return {"kind": "Secret", "metadata": {"name": name}, "data": data}
 
 

@@ -6,33 +6,23 @@ import yaml
 
 from gateway import __version__, cli
 from gateway.config.settings import TOKEN_VARIABLES
-from tests.support.manifests import CHART, KUBERAY, Image, example, groups, helm, render
+from tests.support.manifests import (
+    CHART,
+    EXAMPLES,
+    KUBERAY,
+    VALUES,
+    Image,
+    example,
+    groups,
+    helm,
+    render,
+)
 
-pytestmark = pytest.mark.needs("helm")
+pytestmark = pytest.mark.needs("helm", "kubectl")
 
 OLDEST_KUBERNETES = "1.29"
-EXAMPLES = ["sidecar.yaml", "two-bridges.yaml"]
-EVERYTHING = {
-    "token": {"secretName": "ours", "value": "new", "alt": "old"},
-    "zone": "auto",
-    "drainDelay": 45,
-    "drainTimeout": 600,
-    "config": {"limits": {"max_queued": 2_000_000}, "tls": {"cert": "/tls/c", "key": "/tls/k"}},
-    "env": [{"name": "GATEWAY_ACCESS_LOG", "value": "json"}],
-    "volumes": [{"name": "tls", "secret": {"secretName": "tls"}}],
-    "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
-    "imagePullSecrets": [{"name": "pull"}],
-    "nodeSelector": {"pool": "edge"},
-    "tolerations": [{"operator": "Exists"}],
-    "podLabels": {"team": "ml"},
-    "podAnnotations": {"note": "text"},
-    "podMonitor.enabled": True,
-    "podMonitor.labels": {"release": "prometheus"},
-    "service.annotations": {"note": "text"},
-    "networkPolicy.linkPorts": "20000-20099",
-    "networkPolicy.clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}],
-    "networkPolicy.extraEgress": [{"ports": [{"port": 4318}]}],
-}
+EVERYTHING = ["--values", VALUES / "first-release.yaml", "--values", VALUES / "later.yaml"]
+CUSTOM_KINDS = {"PodMonitor", "PrometheusRule", "HTTPRoute", "GRPCRoute"}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +32,7 @@ def default():
 
 @pytest.fixture(scope="module")
 def everything():
-    return render(**EVERYTHING)
+    return render(*EVERYTHING)
 
 
 def pod_of(chart):
@@ -67,7 +57,7 @@ def assert_is_understood(container):
     known = {option.envvar for option in cli.commands.commands[command].params}
     ours = {name for name in env_of(container) if name.startswith("GATEWAY_")}
     assert ours <= {*known, *TOKEN_VARIABLES}
-    assert container["image"].endswith(f":{__version__}")
+    assert container["image"].partition("@")[0].endswith(f":{__version__}")
 
 
 def test_helm_lint_passes():
@@ -75,9 +65,15 @@ def test_helm_lint_passes():
 
 
 def test_the_chart_is_valid_kubernetes(default, everything):
-    assert set(everything) - set(default) == {"Secret", "PodMonitor"}
+    assert set(everything) - set(default) == {
+        "Secret",
+        "ServiceAccount",
+        "Ingress",
+        "Ingress/grpc",
+        *CUSTOM_KINDS,
+    }
     for chart in (default, everything):
-        for kind in chart.keys() - {"PodMonitor"}:
+        for kind in chart.keys() - CUSTOM_KINDS:
             validate(chart[kind])
         assert_is_understood(pod_of(chart)["spec"]["containers"][0])
 
@@ -109,7 +105,7 @@ def test_the_grace_period_outlasts_the_drain(everything):
 
 def test_the_configuration_arrives_unchanged(everything):
     text = everything["ConfigMap"]["data"]["gateway.yaml"]
-    assert yaml.safe_load(text) == EVERYTHING["config"]
+    assert yaml.safe_load(text) == yaml.safe_load(EVERYTHING[1].read_text())["config"]
 
 
 def test_the_pod_runs_as_the_images_user_and_gets_no_service_variables(default):
@@ -135,6 +131,16 @@ def test_the_autoscaler_or_the_chart_sets_the_replicas_but_not_both(default):
         ({"drainDealy": 5}, "drainDealy"),
         ({"replicas": 11}, "maxReplicas"),
         ({"token.alt": "old"}, "token.value"),
+        ({"image.digest": "latest"}, "digest"),
+        ({"fullnameOverride": "My Gateway"}, "fullnameOverride"),
+        ({"ingress.paths": ["v1"]}, "paths"),
+        ({"grpcRoute.enabled": True}, "grpcRoute.parentRefs"),
+        ({"prometheusRule": {"enabled": True, "skip": ["GatewayDwon"]}}, "no alert GatewayDwon"),
+        ({"config.kyes": []}, "kyes"),
+        ({"config.keys": [{"name": "a", "secret": "in the open"}]}, "secret"),
+        ({"config.apps.a.via": "air"}, "via"),
+        ({"config.limits.max_queued": "many"}, "max_queued"),
+        ({"config.tls": {"cert": "alone"}}, "tls"),
     ],
 )
 def test_bad_values_are_refused(values, complaint):
@@ -146,8 +152,11 @@ def test_bad_values_are_refused(values, complaint):
 def test_an_examples_pods_and_services_are_valid_kubernetes(name):
     objects = example(name)
     validate(objects["Service"])
+    validate(objects["NetworkPolicy"])
+    closed = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
     for group in groups(objects["RayService"]):
         validate({"apiVersion": "v1", "kind": "Pod", **group["template"]})
+        assert closed.items() <= group["template"]["metadata"]["labels"].items()
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -163,7 +172,7 @@ def test_a_sidecar_shares_what_a_ray_driver_needs(name):
         assert pod["enableServiceLinks"] is False
         assert sidecar["restartPolicy"] == "Always"
         assert "startupProbe" not in sidecar, "Ray would not start until it passed"
-        assert sidecar["volumeMounts"] == ray["volumeMounts"]
+        assert all(mount in sidecar["volumeMounts"] for mount in ray["volumeMounts"])
         assert {"/tmp/ray", "/dev/shm"} <= {mount["mountPath"] for mount in ray["volumeMounts"]}
         auth = service["spec"]["rayClusterConfig"]["authOptions"]
         assert env_of(sidecar)["RAY_AUTH_TOKEN"]["secretKeyRef"]["name"] == auth["secretName"]
@@ -175,7 +184,8 @@ def test_the_two_bridges_values_fit_their_example():
     head, *_, standby = (group["template"] for group in groups(objects["RayService"]))
     service = objects["Service"]["spec"]
     assert service["clusterIP"] == "None"
-    assert service["selector"] == standby["metadata"]["labels"]
+    assert service["selector"].items() <= standby["metadata"]["labels"].items()
+    assert not service["selector"].items() <= head["metadata"]["labels"].items()
 
     port = ports_of(head["spec"]["containers"][0])["bridge"]
     first, last = env_of(head["spec"]["initContainers"][0])["GATEWAY_LINK_PORTS"].split("-")

@@ -1,7 +1,9 @@
+{{- if include "gateway.enabled" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" .) | nindent 2 }}
 data:
   gateway.yaml: |
     {{- toYaml .Values.config | nindent 4 }}
+{{- end }}

@@ -1,7 +1,8 @@
+{{- if include "gateway.enabled" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" .) | nindent 2 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
@@ -14,10 +15,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "gateway.labels" . | nindent 8 }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "gateway.labels" (dict "root" . "labels" .Values.podLabels) | nindent 8 }}
       annotations:
         # Variables are read once, so a new token needs new pods.
         checksum/token: {{ toJson .Values.token | sha256sum | quote }}
@@ -27,16 +25,20 @@ spec:
     spec:
       # Otherwise a Service called "gateway" would set GATEWAY_PORT to a URL.
       enableServiceLinks: false
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ .Values.serviceAccount.automount }}
+      {{- with include "gateway.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.drainDelay .Values.drainTimeout 10 }}
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+        {{- .Values.podSecurityContext | default dict | toYaml | nindent 8 }}
+      {{- with .Values.extraInitContainers }}
+      initContainers:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: gateway
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: {{ include "gateway.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run]
           env:
@@ -68,6 +70,7 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- include "gateway.given" (list 10 (pick .Values "envFrom")) }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 9000}
@@ -84,11 +87,9 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "gateway.resources" . | nindent 12 }}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            {{- .Values.securityContext | default dict | toYaml | nindent 12 }}
           volumeMounts:
             # The whole folder: a file mounted with subPath would never be updated.
             - {name: config, mountPath: /etc/gateway, readOnly: true}
@@ -96,26 +97,23 @@ spec:
             {{- with .Values.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ include "gateway.name" . }}}
+          configMap: {name: {{ include "gateway.name" . | quote }}}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         {{- with .Values.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      {{- $ours := dict "matchLabels" (include "gateway.selector" $ | fromYaml) }}
       topologySpreadConstraints:
-        {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
-        - topologyKey: {{ . }}
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "gateway.selector" $ | nindent 14 }}
+        {{- range . }}
+        {{- set (deepCopy .) "labelSelector" (.labelSelector | default $ours) | list | toYaml | nindent 8 }}
         {{- end }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
-      {{- with get $.Values $field }}
-      {{ $field }}:
-        {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- end }}
+      {{- include "gateway.given" (list 6 (pick .Values "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity")) }}
+{{- end }}

@@ -1,9 +1,9 @@
 {{- $policy := .Values.networkPolicy }}
-{{- if $policy.enabled }}
+{{- if and (include "gateway.enabled" .) $policy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" .) | nindent 2 }}
 spec:
   podSelector:
     matchLabels:
@@ -19,6 +19,9 @@ spec:
     - ports: [{port: admin}]
       from:
         {{- toYaml . | nindent 8 }}
+    {{- end }}
+    {{- with $policy.extraIngress }}
+    {{- toYaml . | nindent 4 }}
     {{- end }}
   egress:
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]

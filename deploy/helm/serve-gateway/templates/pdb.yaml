@@ -1,8 +1,8 @@
-{{- if .Values.podDisruptionBudget.enabled }}
+{{- if and (include "gateway.enabled" .) .Values.podDisruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" .) | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
   # Gateways that wait for a cluster must not hold up a node's drain.

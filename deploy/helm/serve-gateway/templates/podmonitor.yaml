@@ -1,11 +1,8 @@
-{{- if .Values.podMonitor.enabled }}
+{{- if and (include "gateway.enabled" .) .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "gateway.metadata" (dict "root" . "labels" .Values.podMonitor.labels) | nindent 2 }}
 spec:
   jobLabel: app.kubernetes.io/name
   selector:

@@ -1,11 +1,9 @@
+{{- if include "gateway.enabled" . }}
 {{- if .Values.token.value }}
 apiVersion: v1
 kind: Secret
 metadata:
-  name: {{ quote .Values.token.secretName }}
-  namespace: {{ quote .Release.Namespace }}
-  labels:
-    {{- include "gateway.labels" . | nindent 4 }}
+  {{- include "gateway.metadata" (dict "root" . "name" .Values.token.secretName) | nindent 2 }}
 data:
   token: {{ b64enc .Values.token.value | quote }}
   {{- with .Values.token.alt }}
@@ -13,4 +11,5 @@ data:
   {{- end }}
 {{- else if .Values.token.alt }}
 {{- fail "token.alt needs token.value; or add the key token-alt to your own Secret" }}
+{{- end }}
 {{- end }}

@@ -1,13 +1,11 @@
+{{- if include "gateway.enabled" . }}
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "gateway.metadata" . | nindent 2 }}
-  {{- with .Values.service.annotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "gateway.metadata" (dict "root" . "annotations" .Values.service.annotations) | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
+  {{- include "gateway.given" (list 2 (pick .Values.service "loadBalancerSourceRanges" "externalTrafficPolicy" "internalTrafficPolicy")) }}
   selector:
     {{- include "gateway.selector" . | nindent 4 }}
   ports:
@@ -18,3 +16,4 @@ spec:
       {{- if not (kindIs "map" .Values.config.tls) }}
       appProtocol: kubernetes.io/h2c
       {{- end }}
+{{- end }}

@@ -1,0 +1,3 @@
+keys:
+  - {name: team-a, secret_env: TEAM_A_KEY}
+tls: {cert: tls.crt, key: tls.key}
