@@ -9,7 +9,7 @@ from gateway.llm.catalog import ModelCatalog, RootCatalog
 
 def problems(config: Config, table: Snapshot) -> list[str]:
     root = RootCatalog(table.apps, config)
-    found = []
+    found: list[str] = []
     for app, catalog in root.apps.items():
         found += _of_application(app, catalog, config, table)
         found += _of_split(app, root, config, table)

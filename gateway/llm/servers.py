@@ -14,7 +14,7 @@ class ModelServers:
         self.catalog = ModelCatalog(app.name, app.record.llm, config)
         self.aliases = config.llm.aliases
         self.keep_alive = config.llm.keep_alive
-        timeout = app.record.llm and app.record.llm.timeout
+        timeout = app.record.llm.timeout if app.record.llm else None
         self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
         self._app = app.name
         self._pools = table.pools

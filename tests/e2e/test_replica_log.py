@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_a_line_has_the_time_of_its_own_request(gateway, http, logs, tag):
         http.get(f"{gateway.url}/text/x?sleep=0.01", headers={"x-request-id": f"{tag}-{number}"})
     stamps = [TIME.search(line)[0] for line in all_lines_of(logs["text"], tag)]
     logged = [datetime.strptime(stamp, "%Y-%m-%d %H:%M:%S,%f").timestamp() for stamp in stamps]
-    assert all(earlier < later for earlier, later in zip(logged, logged[1:], strict=False))
+    assert all(earlier < later for earlier, later in pairwise(logged))
     assert all(start < end for start, end in zip(began, logged, strict=True))
 
 

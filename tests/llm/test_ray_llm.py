@@ -23,8 +23,8 @@ from tests.support.openai_client import (
     wait_for_entry,
 )
 from tests.support.process import eventually
+from tests.support.rich_requests import RICH_MESSAGES, RICH_RESPONSES
 from tests.support.watch import metric, status
-from tests.unit.llm.rich import RICH_MESSAGES, RICH_RESPONSES
 
 pytestmark = [
     pytest.mark.llm,

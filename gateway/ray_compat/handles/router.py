@@ -68,7 +68,9 @@ class CalleeReplica(NamedTuple):
             died = await asyncio.wait_for(wait_for_death(), _VERDICT_SECONDS)
         except (asyncio.TimeoutError, RayError):
             died = None
-        return died or ActorUnavailableError("its link broke", self.actor._actor_id.binary())
+        actor_id = self.actor._actor_id.binary()
+        error: BaseException = died or ActorUnavailableError("its link broke", actor_id)
+        return error
 
 
 async def is_claimed(ref: Any) -> bool:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from gateway.llm import messages, responses
 from gateway.llm.errors import Refusal
-from tests.unit.llm.rich import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
+from tests.support.rich_requests import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
 from tests.unit.llm.steps import finish
 
 HELLO = [{"role": "user", "content": "Hello"}]
