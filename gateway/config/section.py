@@ -40,7 +40,7 @@ def _network(value: Any) -> Any:
 
 
 def require_unique(names: Iterable[str], what: str) -> None:
-    for name, count in Counter(names).items():
+    for name, count in Counter(list(names)).items():
         if count > 1:
             raise ValueError(f"{count} entries have the {what} {name!r}")
 

@@ -131,7 +131,7 @@ def test_only_what_ran_is_judged():
     samples = {("noop", "gateway"): rounds(1700), ("noop", "stock"): rounds(100)}
     outcomes = judge_all(list(targets(ROWS)), samples)
     assert report.outcomes_table(outcomes, {"noop": "No-op"}).splitlines()[2:] == [
-        "| No-op | Stock proxy | req/s | 17.0 | 17.0 to 17.0 | 18 | missed |"
+        "| No-op | Stock proxy | req/s | 17.0 | 17.0 to 17.0 | 40 | missed |"
     ]
 
 

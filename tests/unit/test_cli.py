@@ -60,8 +60,8 @@ def test_an_application_that_is_not_there(tmp_path):
 
 
 def test_a_ray_that_is_too_old():
-    with pytest.raises(UserError, match=r"upgrade the cluster to Ray 2\.55"):
-        check_version("2.54.1")
+    with pytest.raises(UserError, match=r"upgrade the cluster to Ray 2\.44"):
+        check_version("2.43.0")
 
 
 @pytest.mark.parametrize(("version", "warns"), [("2.61.9", False), ("3.0.0.dev0", True)])

@@ -93,7 +93,7 @@ class Rig:
         self.plane._report()
         totals = Counter()
         for report in self.plane.reports:
-            for name, labels, amount in report.measurements.counts:
+            for name, labels, amount in report.measured.counts:
                 if name == metric.name:
                     totals[labels] += amount
         return totals

@@ -20,7 +20,7 @@ def found(*ids, **fields):
     return LlmApp(models, **{"customised": False, **fields})
 
 
-def warnings(apps, **config):
+def warnings(apps, /, **config):
     records = {app: AppRecord(f"/{app}", "Model", llm=llm) for app, llm in apps.items()}
     found = problems(Config(**config), Snapshot(apps=records))
     return [line for line in found if "needs Model" not in line]

@@ -247,8 +247,6 @@ async def test_a_request_that_is_refused_with_429_has_no_mirror(limit):
         client = plane.open("/app/v1/completions", "POST", [(b"authorization", b"Bearer k")])
         client.stream.on_request_body(b'{"prompt": "%s"}' % (b"word " * 100), True)
         client.stream.start()
-        if client.status is None:
-            client.stream.respond(200, body=b"{}")
         statuses.append(client.status)
-    assert statuses == [200, 429, 429]
+    assert statuses == [None, 429, 429]  # the first still runs, and holds its tokens
     assert plane.table.pool("shadow", "Model").queue.size == 1

@@ -30,6 +30,13 @@ groups:
         annotations:
           summary: "The gateway at {{ $labels.instance }} does not hear Serve's controller, and serves from its last table."
 
+      - alert: GatewayApplicationBroken
+        expr: max by (application) (gateway_application_state{state=~"failed|unhealthy|waiting_for_resources"} or 0 * gateway_application_state) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.application }} has failed, is unhealthy or waits for resources; `gateway status` has Serve's message."
+
       - alert: GatewayReplicaUnreachable
         expr: max by (application, deployment) (gateway_replicas{link="unreachable"}) > 0
         for: 2m
@@ -66,7 +73,7 @@ groups:
           summary: "The queue for {{ $labels.application }} is full, and requests are refused."
 
       - alert: GatewayServiceSlow
-        expr: max by (application, kind) (gateway_diagnosis{kind!~"too_few_clients|gateway_saturated"}) == 1
+        expr: max by (application, kind) (gateway_diagnosis{kind!~"too_few_clients|gateway_saturated|slow_deployment|handle_calls"}) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
