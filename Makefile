@@ -6,7 +6,7 @@ OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 NEWEST_RAY := 2.61.0
 SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
 
-.PHONY: run test test-slow test-ray-versions test-oldest-ray lint protos constraints
+.PHONY: run test test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 
 run: .venv/has-gateway
 	$(BIN)/gateway run examples.quickstart:app
@@ -16,6 +16,15 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
+
+test-generated: .venv/has-dev
+	$(BIN)/pytest -m slow tests/e2e/generated
+
+fuzz: .venv/has-dev
+	$(BIN)/uv pip install --quiet --python .venv atheris
+	for target in link_frames stream_messages link_handshake client_connection configuration; do \
+		$(BIN)/python -m tests.fuzz $$target || exit; \
+	done
 
 test-ray-versions: $(OLDER_RAYS:%=.venv-ray-%/has-dev) .venv/has-dev
 	@status=0; for environment in $(^D); do \
