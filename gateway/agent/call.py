@@ -301,9 +301,16 @@ class Call:
             raise asyncio.CancelledError  # The writer would wait for credit for ever.
         if self._backlog is None:
             self._backlog = Backlog()
-        turn = self._backlog.add(data, more)
-        self._advance(self._backlog)
-        await turn
+        backlog = self._backlog
+        turn = backlog.join()
+        try:
+            self._advance(backlog)
+            await turn
+            backlog.accept(data, more)
+        finally:
+            backlog.leave(turn)
+            if self._backlog is backlog:  # A hang-up drops it.
+                self._advance(backlog)
 
     def _advance(self, backlog: Backlog) -> None:
         pieces = backlog.take(self._credit)

@@ -35,6 +35,8 @@ def describe(value):
 def describe_error(error):
     classes = [cls.__name__ for cls in type(error).__mro__]
     in_traceback = [name for name in ("in fail", "in count") if name in str(error)]
+    if isinstance(error, TimeoutError):
+        in_traceback = []  # Serve loses this one's traceback. docs/handles.md lists it.
     return "raised", classes, in_traceback, getattr(error, "code", None)
 
 
@@ -210,6 +212,8 @@ def on_leaf(method, value):
     return "leaf", method, (("value", value),)
 
 
+# A handler that cancels itself trips Serve up. docs/handles.md lists it.
+SAME_ERRORS = sorted(ERRORS.keys() - {"cancelled"})
 KINDS_OF_RESULT = ["large", "reference", "unpicklable", "error"]
 WAYS = [
     awaited,
@@ -225,7 +229,7 @@ INTERRUPTIONS = ["cancel", "wait_for", "timeout_s"]
 CARRIED = {
     "values": [(way, echo("value", {"a": (1, [b"x"])})) for way in WAYS],
     "arrays": [(awaited, echo("array", rows)) for rows in (1, 6000, 60_000)],
-    "errors": [(way, on_leaf("fail", kind)) for way in WAYS[1:4] for kind in ERRORS],
+    "errors": [(way, on_leaf("fail", kind)) for way in WAYS[1:4] for kind in SAME_ERRORS],
     "results": [(way, on_leaf("make", kind)) for way in WAYS[1:4] for kind in KINDS_OF_RESULT],
     "chained": [(awaited, echo("response", echo("response", echo("value", 1))))],
     "misuse": [(misused, how) for how in MISUSES],

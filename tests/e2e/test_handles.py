@@ -24,7 +24,7 @@ from gateway.wire import blocks, frames
 from gateway.wire.handshake import HandshakeError, bridge_key, dial, link_key
 from tests.apps import call_patterns as patterns
 from tests.apps.call_patterns import CARRIED, KINDS_OF_RESULT, READERS, WAYS, echo, on_leaf
-from tests.apps.composed import ERRORS, Steps, composed, tally, until
+from tests.apps.composed import Steps, composed, tally, until
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.gateways import TOKEN
@@ -67,7 +67,7 @@ values = st.recursive(
     ),
     max_leaves=5,
 )
-errors = st.sampled_from(sorted(ERRORS))
+errors = st.sampled_from(patterns.SAME_ERRORS)
 
 
 def tagged(kind, content):
@@ -123,6 +123,21 @@ def test_drawn_patterns_have_the_same_results_errors_and_effects(urls, drawn):
 @pytest.mark.parametrize("name", CARRIED)
 def test_these_patterns_take_the_link_and_match(urls, name):
     assert compare(urls, CARRIED[name]).keys() == {"carried"}
+
+
+def test_a_handler_that_cancels_itself_is_a_cancelled_call(linked):
+    outcome = run(linked, patterns.awaited, "own cancel", on_leaf("fail", "cancelled"))
+    assert outcome == patterns.describe_error(asyncio.CancelledError())
+
+
+def test_a_timeout_keeps_its_remote_traceback(linked):
+    async def program(front):
+        try:
+            await front.leaf.fail.remote("own timeout", "timeout")
+        except TimeoutError as error:
+            return str(error)
+
+    assert "in fail" in run(linked, program)
 
 
 @pytest.mark.parametrize(

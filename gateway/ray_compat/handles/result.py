@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import ray
-from ray.exceptions import GetTimeoutError, TaskCancelledError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RequestCancelledError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
@@ -170,7 +170,7 @@ class UnaryResult(_Result):
         """Ray raises an object that is one of its errors."""
         item = self._item()
         if type(item) is Raised:
-            return ray.exceptions.RayError.from_bytes(item.encoded) if item.encoded else cancelled()
+            return RayError.from_bytes(item.encoded) if item.encoded else cancelled()
         return self._inbox.failure if item is None else decode(item)
 
     async def _serve_ref(self) -> Any:
@@ -179,6 +179,10 @@ class UnaryResult(_Result):
         except asyncio.CancelledError:
             self.cancel()  # It may have been `ray.cancel`.
             raise
+        except RayTaskError:
+            raise
+        except RayError as error:
+            return error  # Ray raises it as it is. Raised here, it would be wrapped.
 
 
 class StreamResult(_Result):

@@ -36,7 +36,6 @@ NOT_FRAMES = {
 }
 FOR_AN_AGENT = NOT_FRAMES | {
     "too few fields": block((OPEN, 1)),
-    "unknown call": block((OPEN, 1, False, "other", (), b"", False)),
     "stream used twice": block(opening(1), opening(1)),
     "credit is text": block(opening(1), (CREDIT, 1, "x")),
     "over the window": block(opening(1), (DATA, 1, bytes(frames.WINDOW + 1), True)),

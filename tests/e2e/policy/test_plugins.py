@@ -23,7 +23,7 @@ def test_a_plug_in_takes_part_in_every_phase(door, configure, http):
         answer = call(door, protocol, "outer", bearer("a") | {"x-pass": "sesame"})
         assert answer.received("x-facts") == [f"{expected} outer a"]
         assert answer.received("x-gateway-key-name") == ["a"]
-    admitted = http.get(f"{door.url}/outer", headers=bearer("a") | {"x-pass": "sesame"})
+    admitted = http.get(f"{door.url}/outer/page", headers=bearer("a") | {"x-pass": "sesame"})
     assert admitted.headers["x-gate"] == "200 yes"
     eventually(lambda: any((e.get("seen"), e.get("ended")) == (7, "200") for e in logged(door)))
     labels = 'application="outer",event="refused",plugin="tests.apps.plugins:Gate"'
