@@ -161,4 +161,4 @@ class CallTiming:
 def _add(
     sums: dict[DeploymentKey, HandleTotals], callee: DeploymentKey, more: HandleTotals
 ) -> None:
-    sums[callee] = HandleTotals._make(map(add, sums.get(callee, HandleTotals()), more))
+    sums[callee] = HandleTotals(*map(add, sums.get(callee, HandleTotals()), more))

@@ -164,7 +164,7 @@ def test_names_that_are_read_with_a_default_are_still_in_rays_source():
     calls = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Call)]
     names = [n.args[1] for n in calls if ast.unparse(n.func) in ("getattr", "hasattr")]
     used = {name.value for name in names if isinstance(name, ast.Constant)}
-    used -= {"serves", "origin", "__wrapped__", "__self__"}  # our own, and Python's
+    used -= {"serves", "origin", "__wrapped__", "__self__", "__func__"}  # our own, and Python's
     used -= ONLY_IN_OLDER
     assert len(used) > 5
     assert used - words_in_ray() == set()

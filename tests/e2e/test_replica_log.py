@@ -52,7 +52,7 @@ def all_lines_of(folder, tag):
 
 def shape(line, tag):
     line = TIME.sub("TIME", line.replace(tag, "TAG"))
-    return re.sub(r"[\d.]+ms|\d{19}", "NUMBER", line)
+    return re.sub(r"[\d.]+ms|\d{19}", "0", line)
 
 
 @pytest.mark.parametrize("app", ["text", "json"])

@@ -14,10 +14,11 @@ from tests.support.raw import Connection
 pytestmark = pytest.mark.usefixtures("api")
 
 _FRAMING = {"date", "server", "content-length", "transfer-encoding", "connection"}
+_UNBUFFERED = ("x-accel-buffering", "no")  # a listed difference, with a test of its own
 
 
 def _comparable(status, headers, body):
-    kept = [(name, value) for name, value in headers if name not in _FRAMING]
+    kept = [pair for pair in headers if pair[0] not in _FRAMING and pair != _UNBUFFERED]
     return status, sorted(kept), body
 
 

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
+from anyio import to_thread
+
 from ..generators import iterate_in_thread
 
 
@@ -18,12 +20,13 @@ def is_sync(handler: Any) -> bool:
 
 async def open_stream(call: Callable[[], Any], in_thread: bool) -> AsyncGenerator[Any, None]:
     """`call` may return a generator of either kind, or a coroutine that returns one."""
-    if in_thread:
-        return iterate_in_thread(lambda: _generator(call()))
-    result = call()
+    result = await to_thread.run_sync(call) if in_thread else call()
     if inspect.isawaitable(result):
         result = await result
-    return result if isinstance(result, AsyncGenerator) else _on_the_loop(_generator(result))
+    if isinstance(result, AsyncGenerator):
+        return result
+    items = _generator(result)
+    return iterate_in_thread(lambda: items) if in_thread else _on_the_loop(items)
 
 
 def _generator(result: Any) -> Generator[Any, None, Any]:

@@ -1,5 +1,101 @@
-"""Sets aside what docs/compatibility.md lists as a difference, and nothing else."""
+"""Sets aside what docs/compatibility.md lists as a difference, and nothing else.
+
+Each rule is one row there. Where it can, it turns only the listed outcome into Serve's.
+"""
+
+from copy import deepcopy
+
+from gateway.wire.frames import PIECE
 
 
 def comparable(case, outcome, is_gateway):
+    outcome = deepcopy(outcome)
+    for rule in _SOCKET_RULES if "messages" in case else _HTTP_RULES:
+        rule(case, outcome, is_gateway)
     return outcome
+
+
+def _drop_header(outcome, header):
+    if header in outcome["answer"].get("headers", ()):
+        outcome["answer"]["headers"].remove(header)
+
+
+def _drop_effects(outcome):
+    outcome["journal"] = outcome["children"] = None
+
+
+def _event_streams_are_marked_unbuffered(case, outcome, is_gateway):
+    if is_gateway:
+        _drop_header(outcome, ["x-accel-buffering", "no"])
+
+
+def _a_500_has_the_request_id(case, outcome, is_gateway):
+    if outcome["answer"].get("status") == 500:
+        _drop_header(outcome, ["x-request-id", "same"])
+
+
+def _one_piece_has_a_length_and_large_writes_are_split(case, outcome, is_gateway):
+    answer = outcome["answer"]
+    if "chunks" in answer:
+        # The last chunk ends with the body, which is compared anyway.
+        answer["chunks"] = [end for end in answer["chunks"][:-1] if end < PIECE]
+
+
+def _work_after_a_response_has_no_timeout(case, outcome, is_gateway):
+    if case["act"] == "times out" and case["pause"][0] == "after":
+        if is_gateway and ["cancelled"] in outcome["journal"]:
+            return
+        _drop_effects(outcome)
+
+
+def _an_upload_that_breaks_off_is_cancelled(case, outcome, is_gateway):
+    if case["act"] in ("leaves", "resets") and case["pause"][1] == "upload":
+        if is_gateway and ["cancelled"] not in outcome["journal"]:
+            return
+        _drop_effects(outcome)
+
+
+def _a_handshake_has_the_request_id(case, outcome, is_gateway):
+    if is_gateway:
+        _drop_header(outcome, ["x-request-id", "same"])
+
+
+def _the_route_of_a_socket_is_its_pattern(case, outcome, is_gateway):
+    for name, *result in outcome["journal"]:
+        if is_gateway and name == "context" and result[0][1] == "/interpreter/socket":
+            result[0][1] = "/interpreter"
+
+
+def _a_socket_that_is_left_open_is_closed(case, outcome, is_gateway):
+    if not is_gateway or outcome["answer"].get("status") != 101:
+        return
+    steps = [step[0] for step in case["script"]["steps"]]
+    code = 1011 if "fail" in steps or case["act"] == "times out" else 1000
+    if ("close" not in steps or code == 1011) and outcome["answer"].get("end", [0])[0] == code:
+        outcome["answer"]["end"] = "broken"
+
+
+def _a_handler_that_ignores_its_cancel_meets_the_disconnect(case, outcome, is_gateway):
+    """How far it then gets is a race, in Serve too."""
+    script, journal = case["script"], outcome["journal"]
+    if "returns" not in script["on_cancel"] or ["cancelled"] not in (journal or ()):
+        return
+    streams = "answer" in script and "stream" in script["answer"][0]
+    if streams or ["receive"] in script.get("steps", ()):
+        outcome["journal"], outcome["children"] = journal[: journal.index(["cancelled"]) + 1], None
+
+
+_HTTP_RULES = [
+    _event_streams_are_marked_unbuffered,
+    _a_500_has_the_request_id,
+    _one_piece_has_a_length_and_large_writes_are_split,
+    _work_after_a_response_has_no_timeout,
+    _an_upload_that_breaks_off_is_cancelled,
+    _a_handler_that_ignores_its_cancel_meets_the_disconnect,
+]
+_SOCKET_RULES = [
+    _a_handshake_has_the_request_id,
+    _the_route_of_a_socket_is_its_pattern,
+    _a_socket_that_is_left_open_is_closed,
+    _a_handler_that_ignores_its_cancel_meets_the_disconnect,
+]

@@ -38,10 +38,22 @@ def decorated(body):
     return async_generator(body)
 
 
+def returns_an_async_generator_at_once(body):
+    return async_generator(body)
+
+
+FORMS = [
+    generator,
+    returns_a_generator,
+    async_generator,
+    returns_an_async_generator,
+    returns_an_async_generator_at_once,
+    decorated,
+]
+
+
 @pytest.mark.parametrize("threads", [False, True], ids=["on the loop", "with threads"])
-@pytest.mark.parametrize(
-    "chat", [generator, returns_a_generator, async_generator, returns_an_async_generator, decorated]
-)
+@pytest.mark.parametrize("chat", FORMS)
 @on_a_loop
 async def test_every_form_yields_its_items(chat, threads):
     code = SimpleNamespace(
