@@ -50,7 +50,8 @@ def _work_after_a_response_has_no_timeout(case, outcome, is_gateway):
 
 def _an_upload_that_breaks_off_is_cancelled(case, outcome, is_gateway):
     if case["act"] in ("leaves", "resets") and case["pause"][1] == "upload":
-        if is_gateway and ["cancelled"] not in outcome["journal"]:
+        can_be_cancelled = case["path"] != "/interpreter/sync"
+        if is_gateway and can_be_cancelled and ["cancelled"] not in outcome["journal"]:
             return
         _drop_effects(outcome)
 
@@ -69,10 +70,28 @@ def _the_route_of_a_socket_is_its_pattern(case, outcome, is_gateway):
 def _a_socket_that_is_left_open_is_closed(case, outcome, is_gateway):
     if not is_gateway or outcome["answer"].get("status") != 101:
         return
-    steps = [step[0] for step in case["script"]["steps"]]
-    code = 1011 if "fail" in steps or case["act"] == "times out" else 1000
-    if ("close" not in steps or code == 1011) and outcome["answer"].get("end", [0])[0] == code:
+    steps = case["script"]["steps"]
+    # FastAPI handles its own HTTPException, so the handler seems to return.
+    fails = steps[-1][0] == "fail" and steps[-1][1] != "http"
+    code = 1011 if fails or case["act"] == "times out" else 1000
+    is_left_open = code == 1011 or all(step[0] != "close" for step in steps)
+    if is_left_open and outcome["answer"].get("end", [0])[0] == code:
         outcome["answer"]["end"] = "broken"
+
+
+def _a_dropped_socket_has_code_1006(case, outcome, is_gateway):
+    for step in outcome["journal"]:
+        if not is_gateway and step == ["receive", ["disconnect", 1005, ""]]:
+            step[1][1] = 1006
+
+
+def _a_handshake_that_times_out_gets_408(case, outcome, is_gateway):
+    if is_gateway and outcome["answer"].get("status") == 408:
+        outcome["answer"].update(status=500, body="Internal Server Error")
+
+
+def _a_denial_gets_no_default_content_type(case, outcome, is_gateway):
+    _drop_header(outcome, ["content-type", "text/plain; charset=utf-8"])
 
 
 def _a_handler_that_ignores_its_cancel_meets_the_disconnect(case, outcome, is_gateway):
@@ -81,7 +100,8 @@ def _a_handler_that_ignores_its_cancel_meets_the_disconnect(case, outcome, is_ga
     if "returns" not in script["on_cancel"] or ["cancelled"] not in (journal or ()):
         return
     streams = "answer" in script and "stream" in script["answer"][0]
-    if streams or ["receive"] in script.get("steps", ()):
+    steps = script.get("steps") or script["before"]
+    if streams or ["receive"] in steps or ["call"] in steps:
         outcome["journal"], outcome["children"] = journal[: journal.index(["cancelled"]) + 1], None
 
 
@@ -97,5 +117,8 @@ _SOCKET_RULES = [
     _a_handshake_has_the_request_id,
     _the_route_of_a_socket_is_its_pattern,
     _a_socket_that_is_left_open_is_closed,
+    _a_dropped_socket_has_code_1006,
+    _a_handshake_that_times_out_gets_408,
+    _a_denial_gets_no_default_content_type,
     _a_handler_that_ignores_its_cancel_meets_the_disconnect,
 ]
