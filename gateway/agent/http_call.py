@@ -150,8 +150,8 @@ class WebSocketCall(HttpCall):
         elif kind == "websocket.close":
             await self._close_if_open(message.get("code") or 1000, message.get("reason") or "")
         elif kind != "websocket.send":
-            # Serve's 500 for an exception. `serve` closes with the matching code.
-            return
+            if "status" in message:  # Serve or FastAPI answers an exception as if over HTTP.
+                await self._close_if_open(_INTERNAL_ERROR)
         elif self.client_left or self.finished or self._disconnect is not None:
             await self._drop()
         elif message.get("bytes") is not None:

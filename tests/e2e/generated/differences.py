@@ -24,6 +24,10 @@ def _drop_effects(outcome):
     outcome["journal"] = outcome["children"] = None
 
 
+def _streams(script):
+    return "answer" in script and "stream" in script["answer"][0]
+
+
 def _event_streams_are_marked_unbuffered(case, outcome, is_gateway):
     if is_gateway:
         _drop_header(outcome, ["x-accel-buffering", "no"])
@@ -71,9 +75,7 @@ def _a_socket_that_is_left_open_is_closed(case, outcome, is_gateway):
     if not is_gateway or outcome["answer"].get("status") != 101:
         return
     steps = case["script"]["steps"]
-    # FastAPI handles its own HTTPException, so the handler seems to return.
-    fails = steps[-1][0] == "fail" and steps[-1][1] != "http"
-    code = 1011 if fails or case["act"] == "times out" else 1000
+    code = 1011 if steps[-1][0] == "fail" or case["act"] == "times out" else 1000
     is_left_open = code == 1011 or all(step[0] != "close" for step in steps)
     if is_left_open and outcome["answer"].get("end", [0])[0] == code:
         outcome["answer"]["end"] = "broken"
@@ -94,15 +96,22 @@ def _a_denial_gets_no_default_content_type(case, outcome, is_gateway):
     _drop_header(outcome, ["content-type", "text/plain; charset=utf-8"])
 
 
-def _a_handler_that_ignores_its_cancel_meets_the_disconnect(case, outcome, is_gateway):
+def _a_handler_that_ignores_its_cancel_is_not_cancelled_again(case, outcome, is_gateway):
     """How far it then gets is a race, in Serve too."""
     script, journal = case["script"], outcome["journal"]
     if "returns" not in script["on_cancel"] or ["cancelled"] not in (journal or ()):
         return
-    streams = "answer" in script and "stream" in script["answer"][0]
-    steps = script.get("steps") or script["before"]
-    if streams or ["receive"] in steps or ["call"] in steps:
+    steps = script.get("steps") or [*script["before"], *script["after"]]
+    if _streams(script) or steps[-1][0] != "pause":
         outcome["journal"], outcome["children"] = journal[: journal.index(["cancelled"]) + 1], None
+
+
+def _starlette_stops_a_stream_that_nobody_reads(case, outcome, is_gateway):
+    """No difference, but a race on both sides: a call may or may not leave before that."""
+    script = case["script"]
+    if case["act"] == "outlived" and _streams(script):
+        calls = [step for step in script["answer"][1] if step[0] in ("call", "forget")]
+        outcome["children"] = None if calls else outcome["children"]
 
 
 _HTTP_RULES = [
@@ -111,7 +120,8 @@ _HTTP_RULES = [
     _one_piece_has_a_length_and_large_writes_are_split,
     _work_after_a_response_has_no_timeout,
     _an_upload_that_breaks_off_is_cancelled,
-    _a_handler_that_ignores_its_cancel_meets_the_disconnect,
+    _starlette_stops_a_stream_that_nobody_reads,
+    _a_handler_that_ignores_its_cancel_is_not_cancelled_again,
 ]
 _SOCKET_RULES = [
     _a_handshake_has_the_request_id,
@@ -120,5 +130,5 @@ _SOCKET_RULES = [
     _a_dropped_socket_has_code_1006,
     _a_handshake_that_times_out_gets_408,
     _a_denial_gets_no_default_content_type,
-    _a_handler_that_ignores_its_cancel_meets_the_disconnect,
+    _a_handler_that_ignores_its_cancel_is_not_cancelled_again,
 ]
