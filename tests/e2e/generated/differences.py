@@ -106,6 +106,14 @@ def _a_handler_that_ignores_its_cancel_is_not_cancelled_again(case, outcome, is_
         outcome["journal"], outcome["children"] = journal[: journal.index(["cancelled"]) + 1], None
 
 
+def _an_abandoned_stream_runs_no_background_task(case, outcome, is_gateway):
+    journal = outcome["journal"] or []
+    if case["pause"][0] == "stream" and case["script"]["after"] and ["cancelled"] in journal:
+        outcome["children"] = None
+        if not is_gateway:
+            del journal[journal.index(["cancelled"]) + 1 :]
+
+
 def _starlette_stops_a_stream_that_nobody_reads(case, outcome, is_gateway):
     """No difference, but a race on both sides: a call may or may not leave before that."""
     script = case["script"]
@@ -120,6 +128,7 @@ _HTTP_RULES = [
     _one_piece_has_a_length_and_large_writes_are_split,
     _work_after_a_response_has_no_timeout,
     _an_upload_that_breaks_off_is_cancelled,
+    _an_abandoned_stream_runs_no_background_task,
     _starlette_stops_a_stream_that_nobody_reads,
     _a_handler_that_ignores_its_cancel_is_not_cancelled_again,
 ]
