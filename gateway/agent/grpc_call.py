@@ -90,8 +90,8 @@ class _ServicerContext:
     def peer_identity_key(self) -> Any:
         return self._call.extra.get("identity_key")
 
-    def code(self) -> int:
-        return 0
+    def code(self) -> None:
+        return None
 
     def details(self) -> str:
         return ""
@@ -125,7 +125,7 @@ class GrpcCall(Call):
             raise
         except asyncio.CancelledError:
             if not self.client_left and not self.finished:
-                await self._finish(grpc.StatusCode.CANCELLED, "The handler was cancelled.")
+                await self._finish(grpc.StatusCode.INTERNAL, "The handler was cancelled.")
             raise
 
     def hang_up(self, interrupt: bool) -> None:

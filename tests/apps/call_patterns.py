@@ -93,7 +93,10 @@ async def as_reference(front, tag, call):
 async def cancelled_late(front, tag, call):
     response = start(front, tag, call)
     first = await outcome(response)
-    response.cancel()
+    try:
+        response.cancel()
+    except Exception as error:  # Serve raises again the error of a call that it could not send.
+        return first, describe_error(error)
     return first, response.cancelled()
 
 

@@ -68,6 +68,7 @@ values = st.recursive(
     max_leaves=5,
 )
 errors = st.sampled_from(patterns.SAME_ERRORS)
+LEAF = ("handle", None)
 
 
 def tagged(kind, content):
@@ -80,9 +81,11 @@ def calls_with(arguments):
         tagged("fail", st.tuples(tagged("value", errors))),
         tagged("make", st.tuples(tagged("value", st.sampled_from(KINDS_OF_RESULT)))),
         tagged("fetch", st.tuples(tagged("nested ref", plain))),
-        tagged("call", st.tuples(st.just(("handle", None)), arguments)),
+        # The leaf calls itself here. With a large value, that can abort it in Serve's own router.
+        tagged("call", st.tuples(st.just(LEAF), tagged("value", plain))),
     )
     return st.one_of(
+        st.tuples(st.just("middle"), st.just("call"), st.tuples(st.just(LEAF), arguments)),
         on_either.map(lambda call: ("leaf", *call)),
         on_either.map(lambda call: ("middle", "relay", (("value", call[0]), *call[1]))),
     )
@@ -171,6 +174,18 @@ def test_an_older_ray_keeps_its_calls_and_says_why(deploy, gateway, http, ray_ve
 
 
 # What only the link could get wrong
+
+
+@pytest.mark.parametrize("size", [200_000, 3_000_000])
+def test_large_items_of_a_stream_arrive_as_references(linked, size):
+    async def program(front):
+        async def read():
+            response = front.leaf.options(stream=True).flood.remote("references", 3, size)
+            return [len(await ref) async for ref in await response._to_object_ref_gen()]
+
+        return [await asyncio.gather(read(), read(), read()) for _ in range(20)]
+
+    assert run(linked, program) == [[[size] * 3] * 3] * 20
 
 
 async def other_app(front):

@@ -64,6 +64,9 @@ def outcome(channel, method, requests, metadata=(), **options):
         responses.extend(call)
     except grpc.RpcError as error:
         call = error
+        # Serve's proxy sends an empty message before a unary call's error. No unary client sees it.
+        if method in ("Single", "Missing"):
+            responses = [response for response in responses if response]
     trailers = [tuple(pair) for pair in call.trailing_metadata() if pair[0] != "request_id"]
     return responses, call.code().name, call.details() or "", trailers
 
@@ -146,7 +149,7 @@ def test_calls_end_as_through_serves_proxy(both, case):
         ("Single", Ask(behaviour="none"), "INTERNAL"),
         ("Single", Ask(behaviour="generator"), "INTERNAL"),
         ("Single", Ask(behaviour="timeout"), "DEADLINE_EXCEEDED"),
-        ("Single", Ask(behaviour="cancel"), "CANCELLED"),
+        ("Single", Ask(behaviour="cancel"), "INTERNAL"),
         ("Download", Ask(behaviour="list"), "INTERNAL"),
         ("Download", Ask(behaviour="none", response_sizes=[1]), "INTERNAL"),
     ],

@@ -148,7 +148,7 @@ class Cluster:
 
     def _start_node(self, arguments, host, netns, env=None, attempts=3):
         command = [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
+            *(sys.executable, "-m", "tests.support.ray_command", "start", "--block"),
             *(f"--node-ip-address={host}", "--num-cpus=16", "--object-store-memory=200000000"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *arguments,

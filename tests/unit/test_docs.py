@@ -23,9 +23,10 @@ def test_links_lead_somewhere(page):
 
 def test_every_promise_names_a_test_that_exists():
     named = set(re.findall(r"\btest_\w+", (ROOT / "docs/testing.md").read_text()))
-    sources = "\n".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    files = list((ROOT / "tests").rglob("test_*.py"))
+    sources = "\n".join(path.read_text() for path in files)
     assert named
-    assert named - set(re.findall(r"def (test_\w+)", sources)) == set()
+    assert named <= {*re.findall(r"def (test_\w+)", sources), *(path.stem for path in files)}
 
 
 def test_the_readme_quotes_its_ratios_from_the_performance_page():

@@ -6,7 +6,7 @@ would not do: it cannot be pending, and its object dies with the replica that ma
 
 import os
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,24 +17,19 @@ class Offers:
     def __init__(self, replica: Any) -> None:
         self._sources: dict[str, Callable[[], Any]] = {}
         self.running = 0  # each takes one of the actor's concurrent calls
-        handle, handle_streaming = replica.handle_request, replica.handle_request_streaming
+        handle = replica.handle_request
 
         def handle_request(metadata: Any, /, *arguments: Any, **keywords: Any) -> Any:
             source = self._take(metadata)
             return self._run(source) if source else handle(metadata, *arguments, **keywords)
 
-        def handle_request_streaming(metadata: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            source = self._take(metadata)
-            return source() if source else handle_streaming(metadata, *arguments, **keywords)
-
-        # These stay for good, since a claim may be on its way. They pass all else on.
+        # It stays for good, since a claim may be on its way. It passes all else on.
         replica.handle_request = handle_request
-        replica.handle_request_streaming = handle_request_streaming
 
     def __len__(self) -> int:
         return len(self._sources) + self.running
 
-    def add(self, source: Callable[[], Awaitable[Any] | AsyncIterator[Any]]) -> str:
+    def add(self, source: Callable[[], Awaitable[Any]]) -> str:
         """Returns the token that claims it, once."""
         token = os.urandom(16).hex()
         self._sources[token] = source
@@ -56,15 +51,5 @@ class Offers:
 
 def claim(actor: Any, token: str) -> Any:
     """An `ObjectRef` to what that actor offers."""
-    return actor.handle_request.remote(_ticket(token))
-
-
-def claim_stream(actor: Any, token: str) -> Any:
-    """An `ObjectRefGenerator` of what that actor offers."""
-    return actor.handle_request_streaming.options(num_returns="streaming").remote(_ticket(token))
-
-
-def _ticket(token: str) -> bytes:
-    return pickle.dumps(
-        SimpleNamespace(gateway_offer=token, is_http_request=False, is_grpc_request=False)
-    )
+    ticket = SimpleNamespace(gateway_offer=token, is_http_request=False, is_grpc_request=False)
+    return actor.handle_request.remote(pickle.dumps(ticket))

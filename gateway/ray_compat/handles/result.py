@@ -5,7 +5,8 @@ One object is both: the future of an assignment, which is done at once, and the 
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Generator
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import ray
@@ -14,7 +15,7 @@ from ray.serve.exceptions import RequestCancelledError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
 from .inbox import Inbox, Raised
-from .offers import Offers, claim, claim_stream
+from .offers import Offers, claim
 from .values import NotCarried, decode, decode_error
 
 # Half of the calls that a replica's actor runs at once. Health checks need the others.
@@ -94,6 +95,14 @@ class _Result:
         assert self._inbox.failure is not None
         raise self._inbox.failure.with_traceback(None)
 
+    def _put(self, item: Any) -> Any:
+        """A reference to what `_open` gives. Ray raises an object that is one of its errors."""
+        if type(item) is Raised:
+            return ray.put(RayError.from_bytes(item.encoded) if item.encoded else cancelled())
+        if item is None and isinstance(self._inbox.failure, RayError):
+            return ray.put(self._inbox.failure)
+        return ray.put(self._open(item))
+
     def _open_sync(self, item: Any, timeout: float | None = None) -> Any:
         try:
             is_ref = isinstance(item, ray.ObjectRef)
@@ -161,17 +170,10 @@ class UnaryResult(_Result):
             if isinstance(item, ray.ObjectRef):
                 self._ref = item
             elif caller.one_loop and self._inbox.is_readable():
-                self._ref = ray.put(self._value_or_error())
+                self._ref = self._put(item)
             else:
                 self._ref = claim(caller.actor, caller.offers.add(self._serve_ref))
         return self._ref
-
-    def _value_or_error(self) -> Any:
-        """Ray raises an object that is one of its errors."""
-        item = self._item()
-        if type(item) is Raised:
-            return RayError.from_bytes(item.encoded) if item.encoded else cancelled()
-        return self._inbox.failure if item is None else decode(item)
 
     async def _serve_ref(self) -> Any:
         try:
@@ -217,9 +219,7 @@ class StreamResult(_Result):
             return decode(item) if type(item) is bytes else await self._open_async(item)
 
     def to_object_ref_gen(self) -> Any:
-        if self._ref is None:
-            self._ref = claim_stream(self._caller.actor, self._caller.offers.add(self._serve_refs))
-        return self._ref
+        return _References(self)
 
     def _take(self, stop: type[Exception]) -> Any:
         """Raises `IndexError` if another reader was faster."""
@@ -234,12 +234,46 @@ class StreamResult(_Result):
             raise stop
         return None
 
-    async def _serve_refs(self) -> AsyncIterator[Any]:
-        try:
-            while True:
-                yield await self.__anext__()
-        except StopAsyncIteration:
-            return
-        except asyncio.CancelledError:
-            self.cancel()
-            raise
+
+class _References:
+    """A stream as references, like an `ObjectRefGenerator`.
+
+    A real one would need a streaming call from the replica to itself. Ray 2.61 loses the large
+    items of such a call, and can abort the process.
+    """
+
+    def __init__(self, stream: StreamResult) -> None:
+        self._stream = stream
+        self._inbox = stream._inbox
+        self._failed = False
+
+    def __iter__(self) -> "_References":
+        return self
+
+    def __aiter__(self) -> "_References":
+        return self
+
+    def __next__(self) -> Any:
+        inbox = self._inbox
+        while True:
+            inbox.block(Inbox.is_readable)
+            if inbox.routed is not None:
+                return next(inbox.routed._to_object_ref_gen_sync(None, True))
+            with suppress(IndexError):
+                return self._take(StopIteration)
+
+    async def __anext__(self) -> Any:
+        inbox = self._inbox
+        while True:
+            await self._stream._wait(Inbox.is_readable)
+            if inbox.routed is not None:
+                return await anext(await inbox.routed._to_object_ref_gen())
+            with suppress(IndexError):
+                return self._take(StopAsyncIteration)
+
+    def _take(self, stop: type[Exception]) -> Any:
+        if self._failed:
+            raise stop
+        item = self._stream._take(stop)
+        self._failed = item is None
+        return item if isinstance(item, ray.ObjectRef) else self._stream._put(item)
