@@ -1,6 +1,7 @@
 """Ways to use a handle, as programs for `tests.apps.composed`. Each returns what it observed."""
 
 import asyncio
+import contextlib
 import dataclasses
 import threading
 
@@ -93,10 +94,8 @@ async def as_reference(front, tag, call):
 async def cancelled_late(front, tag, call):
     response = start(front, tag, call)
     first = await outcome(response)
-    try:
+    with contextlib.suppress(Exception):  # Serve raises the error of a call that it could not send.
         response.cancel()
-    except Exception as error:  # Serve raises again the error of a call that it could not send.
-        return first, describe_error(error)
     return first, response.cancelled()
 
 

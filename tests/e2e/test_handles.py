@@ -15,7 +15,7 @@ import httpx
 import numpy
 import pytest
 import ray
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ray import serve
 from ray.serve._private.common import RequestMetadata
@@ -68,6 +68,9 @@ values = st.recursive(
     max_leaves=5,
 )
 errors = st.sampled_from(patterns.SAME_ERRORS)
+# Serve's router hangs on an argument that is the response of a call that raised a TimeoutError.
+passed_errors = errors.filter(lambda kind: kind != "timeout")
+# Only the middle gets it. In Serve's router, a replica that calls itself can hang or abort.
 LEAF = ("handle", None)
 
 
@@ -78,11 +81,9 @@ def tagged(kind, content):
 def calls_with(arguments):
     on_either = st.one_of(
         st.tuples(st.sampled_from(["echo", "echo_sync"]), st.tuples(arguments)),
-        tagged("fail", st.tuples(tagged("value", errors))),
+        tagged("fail", st.tuples(tagged("value", passed_errors))),
         tagged("make", st.tuples(tagged("value", st.sampled_from(KINDS_OF_RESULT)))),
         tagged("fetch", st.tuples(tagged("nested ref", plain))),
-        # The leaf calls itself here. With a large value, that can abort it in Serve's own router.
-        tagged("call", st.tuples(st.just(LEAF), tagged("value", plain))),
     )
     return st.one_of(
         st.tuples(st.just("middle"), st.just("call"), st.tuples(st.just(LEAF), arguments)),
@@ -116,7 +117,8 @@ call_patterns = st.one_of(
 )
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+# Shrinking against a cluster takes many minutes.
+@settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.lists(call_patterns, min_size=1, max_size=4))
 def test_drawn_patterns_have_the_same_results_errors_and_effects(urls, drawn):
     compare(urls, drawn)

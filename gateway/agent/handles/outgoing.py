@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -247,7 +248,9 @@ class OutgoingCall:
     def _cancel(self) -> None:
         inbox = self.inbox
         if inbox.routed is not None:
-            inbox.routed.cancel()
+            # Serve raises the error of a call that it could not send. Its reader gets that too.
+            with suppress(Exception):
+                inbox.routed.cancel()
         elif not inbox.ended and (self._extra["stream"] or not inbox.items):
             if self._state is QUEUED:
                 self._callee.pool.withdraw(self)
