@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
 
 import ray
@@ -183,7 +184,10 @@ class Front:
         body = await request.body()
         if request.method == "PUT":
             program, arguments = cloudpickle.loads(body)
-            return Response(cloudpickle.dumps(await program(self, *arguments)))
+            try:
+                return Response(cloudpickle.dumps(await program(self, *arguments)))
+            except Exception:
+                return Response(traceback.format_exc(), 500)
         seconds = float(request.query_params.get("sleep", 0))
         return await self.middle.forward.remote(body, seconds)
 

@@ -24,6 +24,7 @@ def test_the_client_gets_estimates_and_prints_percentiles():
         port = free_port()
         env = scratch_environment(
             Path(home),
+            GATEWAY_ADDRESS="local",  # or it would join the cluster of another test
             GATEWAY_PORT=str(free_port()),
             GATEWAY_GRPC_PORT=str(port),
             GATEWAY_ADMIN_PORT=str(free_port()),

@@ -172,9 +172,11 @@ def test_handles_are_serves_again_when_the_agents_remove_themselves(cluster, url
     assert load.failures == []
 
 
-def serve_metrics():
+def serve_metrics(cluster):
     """Totals for the leaf, by name."""
-    text = httpx.get(f"http://127.0.0.1:{METRICS_PORT}", trust_env=False, timeout=30).text
+    token = {"authorization": f"Bearer {cluster.env['RAY_AUTH_TOKEN']}"}
+    url = f"http://127.0.0.1:{METRICS_PORT}"
+    text = httpx.get(url, headers=token, trust_env=False, timeout=30).raise_for_status().text
     totals = Counter()
     for name, value in re.findall(
         r'^ray_serve_(\w+)\{.*\bdeployment="Leaf".*\} (\S+)$', text, re.M
@@ -202,14 +204,14 @@ def test_serves_metrics_count_carried_calls_once(cluster, url, linked):
     ]
 
     def totals():
-        now = serve_metrics()
+        now = serve_metrics(cluster)
         return [now[name] for name in names]
 
     before = settled(totals, 3)
     assert run(url, call_many) == {"carried": 1007}
 
     def counted():
-        now = serve_metrics()
+        now = serve_metrics(cluster)
         assert [now[name] - was for name, was in zip(names, before, strict=True)] == [
             1007,
             1007,

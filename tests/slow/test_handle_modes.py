@@ -9,12 +9,12 @@ import pytest
 import ray
 
 from gateway.ray_compat.version import release_of
-from tests.apps.call_patterns import CARRIED, from_a_thread, interrupted, streamed
+from tests.apps.call_patterns import CARRIED, from_a_thread, interrupted, observe, streamed
 from tests.apps.composed import composed
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
 from tests.support.process import eventually
-from tests.support.programs import FIRST_RAY, compare, wait_until_carried
+from tests.support.programs import FIRST_RAY, compare, run, wait_until_carried
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,6 +43,11 @@ def needs_a_router_thread(pattern):
     )
 
 
+def is_cancelled_unawaited(pattern):
+    """On one loop, Serve does not cancel such a call. docs/handles.md lists it."""
+    return pattern[0] is interrupted and pattern[-1] == "cancel"
+
+
 def span_names(cluster, trace):
     """From the leaf's span up to the first of the trace."""
     files = cluster.home.glob("ray/session_latest/logs/serve/spans/*")
@@ -68,6 +73,11 @@ def test_calls_match(mode):
             wait_until_carried(urls[0])
             for patterns in (*CARRIED.values(), SYNC):
                 chosen = [p for p in patterns if mode != "one loop" or not needs_a_router_thread(p)]
+                if mode == "one loop":
+                    for pattern in filter(is_cancelled_unawaited, chosen):
+                        [(_, effects)], _ = run(urls[0], observe, secrets.token_hex(4), [pattern])
+                        assert effects[1] == ["cancelled", "held"]
+                    chosen = [p for p in chosen if not is_cancelled_unawaited(p)]
                 assert compare(urls, chosen).keys() == {"carried"}
             if "tracing" in mode:
                 traces = {url: secrets.token_hex(16) for url in urls}

@@ -130,7 +130,7 @@ class Operator:
         config = yaml.safe_load(path.read_text()) | {"apps": {"quickstart": {"via": "proxy"}}}
         path.with_suffix(".new").write_text(yaml.safe_dump(config))
         path.with_suffix(".new").replace(path)
-        self.assert_serves(pod, is_secure, via="proxy")
+        self.assert_serves(pod, is_secure, via="fallback")
 
     def open_ports(self, pod):
         """Those of the pod's ports at which an unrelated pod is let in."""

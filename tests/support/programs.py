@@ -18,7 +18,7 @@ _http = httpx.Client(timeout=120, trust_env=False)
 
 def run(url, program, *arguments, headers=None):
     response = _http.put(url, content=cloudpickle.dumps((program, arguments)), headers=headers)
-    assert response.status_code == 200, response.text
+    assert response.status_code == 200, f"{url}: {response.text}"
     return cloudpickle.loads(response.content)
 
 
