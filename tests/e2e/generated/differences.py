@@ -107,6 +107,8 @@ def _a_handler_that_ignores_its_cancel_is_not_cancelled_again(case, outcome, is_
 
 
 def _an_abandoned_stream_runs_no_background_task(case, outcome, is_gateway):
+    if case["act"] == "outlived":  # The handler is not cancelled, so the task runs on both sides.
+        return
     journal = outcome["journal"] or []
     if case["pause"][0] == "stream" and case["script"]["after"] and ["cancelled"] in journal:
         outcome["children"] = None
