@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from gateway.admin import page, status
 from gateway.admin.exposition import Exposition
+from gateway.admin.model_usage import ModelUsage
 from gateway.admin.overview import Overview
 from gateway.admin.recent import Recent
 from gateway.admin.totals import Totals
@@ -42,6 +43,7 @@ class Admin:
         self._listener: asyncio.Server | None = None
         self._totals = Totals()
         self._recent = Recent()
+        self._models = ModelUsage()
         self._asking = asyncio.Lock()
         self._review: asyncio.Task[None] | None = None
         self._logged_at: dict[tuple[str, ...], float] = {}
@@ -49,6 +51,7 @@ class Admin:
     def add_report(self, report: Measurements) -> None:
         self._totals.add(report)
         self._recent.add(report)
+        self._models.add(report)
         if report.intervals and (self._review is None or self._review.done()):
             self._review = asyncio.create_task(self._log_diagnoses())
 
@@ -120,7 +123,8 @@ class Admin:
         """Workers report as they answer, so the result counts every request that has ended."""
         async with self._asking:
             overview = await self._overview()
-        return overview, status.build(overview, self._totals, self._recent.by_application())
+        document = status.build(overview, self._totals, self._recent.by_application())
+        return overview, document | self._models.summary()
 
     async def _log_diagnoses(self) -> None:
         """So that the answer is still there for someone who looks after the load has ended."""

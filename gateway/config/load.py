@@ -150,7 +150,7 @@ def _validate(document: Any) -> Config:
     try:
         return Config.model_validate(document)
     except ValidationError as error:
-        problems = (_explain(problem) for problem in error.errors())
+        problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise Invalid(*filter(None, problems)) from None
 
 
@@ -161,6 +161,8 @@ def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
         if at[1] != "Tls":
             return None
         at = (at[0], *at[2:])
+    if at[:2] == ("llm", "aliases") and len(at) > 3:
+        return at[:3], "must be a list of models, or a mapping of models to percentages"
     if problem["type"] == "extra_forbidden":
         valid = _names_at(at[:-1])
         nearest = difflib.get_close_matches(str(at[-1]).lower(), valid, n=1, cutoff=0.5)

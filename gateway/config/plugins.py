@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from gateway.plugin import Plugin
 
 _TRIAL_SECONDS = 30
 _PHASES = ("on_request", "on_response", "on_end")
+_LIKE_A_PHASE = re.compile(r"on_|on[A-Z]|(?i:_?on_?(request|response|end))")
 
 Entry = tuple[str, Mapping[str, Any]]  # `use` and `with`
 
@@ -32,12 +34,19 @@ def create(use: str, options: Mapping[str, Any], folder: str) -> Plugin:
     if all(getattr(kind, phase) is getattr(Plugin, phase) for phase in _PHASES):
         raise TypeError(f"{name} defines none of {', '.join(_PHASES)}")
     for method in dir(kind):
-        if method.startswith("on_") and method not in _PHASES:
+        if _LIKE_A_PHASE.match(method) and method not in _PHASES:
             raise TypeError(f"{method} is not one of {', '.join(_PHASES)}")
     for phase in _PHASES[1:]:
         if inspect.iscoroutinefunction(getattr(kind, phase)):
             raise TypeError(f"{phase} cannot be async")
-    return kind(**options)
+    instance = kind(**options)
+    for phase in _PHASES:
+        wanted = list(inspect.signature(getattr(Plugin, phase)).parameters)[1:]
+        try:
+            inspect.signature(getattr(instance, phase)).bind(*wanted)
+        except TypeError:
+            raise TypeError(f"{phase} must take self, {', '.join(wanted)}") from None
+    return instance
 
 
 def first_problem(entries: Sequence[Entry], folder: Path) -> tuple[int, str] | None:

@@ -80,7 +80,9 @@ class PluginFilter(WaitingFilter):
         self._has_seen_response = True
         response = plugin.Response(status)
         response.headers = from_wire(headers)
-        self._call(self._plugin.on_response, self._view, response)
+        # It may be meant as a refusal, which comes too late here.
+        if isinstance(self._call(self._plugin.on_response, self._view, response), plugin.Response):
+            raise TypeError(f"{self._loaded.name}: on_response cannot return a Response")
         return _with_own(to_wire(response.headers), headers)
 
     def on_end(self) -> None:

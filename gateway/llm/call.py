@@ -210,9 +210,11 @@ def _is_models_fault(status: int) -> bool:
 def count_usage(exchange: Exchange, choice: Choice | None) -> None:
     """A model that only its ingress knows has no label: its name is the client's text."""
     request, count = exchange.request, exchange.upstreams.recorder.count
-    info, caller = request.info, request.caller
+    info, caller, fields = request.info, request.caller, request.info.log_fields or {}
     labels = (info.app, choice.model.id if choice else "", caller.label if caller else "")
-    count(llm_metrics.CALLER_REQUESTS.name, (*labels, info.outcome))
+    count(
+        llm_metrics.CALLER_REQUESTS.name, (*labels, str(fields.get("stream_error", info.outcome)))
+    )
     for kind in ("input", "output", "cached"):
-        if tokens := (info.log_fields or {}).get(f"{kind}_tokens"):
+        if tokens := fields.get(f"{kind}_tokens"):
             count(llm_metrics.CALLER_TOKENS.name, (*labels, kind), tokens)

@@ -77,10 +77,15 @@ class _PlainText(Struct, tag="text"):
     data: str
 
 
+class _NoCitations(Struct):
+    enabled: Literal[False] | None = None
+
+
 class _Document(Struct, tag="document"):
     source: _PlainText
     title: str | None = None
     context: str | None = None
+    citations: _NoCitations | None = None
 
 
 class _ToolResult(Struct, tag="tool_result"):
@@ -308,6 +313,8 @@ class MessagesTranslator(Translator):
         return self._delta % encode(text)
 
     def close_events(self, block: Block) -> bytes:
+        if block.kind == TOOL_CALL:
+            self._arguments(block.text)  # or an SDK would run the tool with none
         return event({"type": "content_block_stop", "index": len(self.blocks) - 1})
 
     def end_events(self) -> bytes:

@@ -110,7 +110,8 @@ class Translator:
         """Raises `Refusal` for an answer that is not a chat completion."""
         try:
             answer = json.loads(data)
-            self._read_choice(answer["choices"][0], "message")
+            choice = answer["choices"][0]
+            self._read_choice(choice, choice["message"])
             self._read_usage(answer.get("usage"))
         except _WRONG_SHAPE:
             raise bad_answer("is not a chat completion") from None
@@ -163,11 +164,13 @@ class Translator:
         if chunk.get("error"):
             raise Refusal(model_failure(0, data))
         if choices := chunk.get("choices"):
-            self._read_choice(choices[0], "delta")
+            # A model that ignores `stream` sends its whole message as one chunk.
+            self._read_choice(
+                choices[0], choices[0].get("delta") or choices[0].get("message") or {}
+            )
         self._read_usage(chunk.get("usage"))
 
-    def _read_choice(self, choice: Json, part: str) -> None:
-        message = choice.get(part) or {}
+    def _read_choice(self, choice: Json, message: Json) -> None:
         text = message.get("reasoning") or message.get("reasoning_content")
         if text and self.shows_reasoning:
             self._add_text(REASONING, text)

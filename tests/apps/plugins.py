@@ -42,6 +42,7 @@ class Faulty(Plugin):
     def on_response(self, request, response):
         if request.headers.get("x-do") == "spoil_the_response":
             raise ZeroDivisionError
+        return Response(403) if request.headers.get("x-do") == "refuse_too_late" else None
 
     def raises(self, request):
         raise ZeroDivisionError

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from gateway.admin import status_text
 from tests.apps import scripted
 from tests.apps.models import Front, models
 from tests.apps.probe import deployment
@@ -262,6 +264,16 @@ def test_tokens_are_counted_with_and_without_usage(client, front):
     text(chat(client, "org/small", {"tokens": 20}, stream=True))
     text(chat(client, "org/small", {"tokens": 100, "usage": False}, stream=True))
     assert counted() == [read + 2 * scripted.PROMPT_TOKENS, written + 125]
+
+
+def test_the_status_shows_models_and_callers(client, front):
+    with sdk(f"{front.url}/llm", "insider") as own:
+        list(chat(own, "org/small", stream=True))
+    document = status(front)
+    [model] = [model for model in document["models"] if model["name"] == "org/small"]
+    assert model["output_tokens_per_second"] > 0 and model["first_token_p50_ms"] > 0
+    assert "insider" in [caller["name"] for caller in document["top_callers"]]
+    assert re.search(r"llm +org/small .*TOP CALLER.*insider", status_text.render(document), re.S)
 
 
 def test_an_adapter_stays_on_its_replica_until_that_is_busy(client, gate, journal):

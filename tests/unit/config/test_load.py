@@ -226,6 +226,11 @@ def test_a_misplaced_secret_is_not_repeated(read, name, secret):
         ("import os; os._exit(0)", "it ends the process"),
         ("class Rule: pass", "is not a subclass of gateway.plugin.Plugin"),
         ("class Rule(Plugin):\n  on_end = on_requests = print", "on_requests is not one of"),
+        ("class Rule(Plugin):\n  on_end = onRequest = print", "onRequest is not one of"),
+        (
+            "class Rule(Plugin):\n  def __init__(self, a): ...\n  def on_request(self): ...",
+            "on_request must take self, request",
+        ),
         ("class Rule(Plugin):\n  on_end = print", "takes no arguments"),
     ],
 )

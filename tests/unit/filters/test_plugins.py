@@ -35,9 +35,10 @@ async def test_a_fault_fails_its_own_request(fault, status):
     assert await decided(ask(plane)) == ADMITTED
 
 
+@pytest.mark.parametrize("fault", ["spoil_the_response", "refuse_too_late"])
 @on_a_loop
-async def test_a_fault_on_the_response_gives_500():
-    client = ask(Plane(using("Faulty")), {"x-do": "spoil_the_response"})
+async def test_a_fault_on_the_response_gives_500(fault):
+    client = ask(Plane(using("Faulty")), {"x-do": fault})
     client.stream.respond(200, [], b"private")
     assert client.status == 500
     assert b"private" not in client.body

@@ -45,6 +45,11 @@ def user(block):
         (responses, {"truncation": "auto"}, "truncation"),
         (responses, {"surprise": 1}, "surprise"),
         (messages, {"container": "c"}, "container"),
+        (
+            messages,
+            {"messages": user({"type": "document", "citations": {"enabled": True}})},
+            "messages[0].content[0].citations.enabled",
+        ),
         (messages, {"mcp_servers": [{}]}, "mcp_servers"),
         (messages, {"messages": []}, "messages"),
         (messages, {"max_tokens": "many"}, "max_tokens"),
@@ -218,3 +223,20 @@ def test_a_broken_stream_never_looks_complete(api, data):
     with pytest.raises(Refusal) as caught:
         translator(api).feed(data, True)
     assert caught.value.failure.http_status == 502
+
+
+def test_a_streamed_tool_call_with_broken_arguments_is_an_error():
+    with pytest.raises(Refusal, match="not a JSON object"):
+        translated(messages, stream_of(call(0, '{"a":', "f")))
+
+
+@pytest.mark.parametrize("api", [responses, messages])
+def test_an_answer_in_the_other_shape_is_never_empty(api):
+    def answer(part):
+        return json.dumps(
+            {"choices": [{part: {"content": "Hi"}, "finish_reason": "stop"}]}
+        ).encode()
+
+    assert '"Hi"' in json.dumps(translated(api, b"data: %s\n\n" % answer("message")))
+    with pytest.raises(Refusal, match="not a chat completion"):
+        translator(api).whole(answer("delta"))
