@@ -38,6 +38,7 @@ def files() -> dict[str, str]:
     values = yaml.safe_load((HERE / "values.schema.yaml").read_text())
     values["$comment"] = "Written by deploy/helm/update_chart.py."
     values["$defs"] = config.pop("$defs")
+    values["$defs"]["Key"]["oneOf"] = [{"required": [name]} for name in ("secret_env", "sha256")]
     values["properties"]["config"] = config
     return {
         "values.schema.json": json.dumps(values, indent=2) + "\n",

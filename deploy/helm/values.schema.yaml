@@ -106,8 +106,8 @@ properties:
       automount: *boolean
   podSecurityContext: *object
   securityContext: *object
-  podAnnotations: *object
-  podLabels: *object
+  podAnnotations: *strings
+  podLabels: *strings
   priorityClassName: *string
   nodeSelector: *object
   tolerations: *list

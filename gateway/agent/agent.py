@@ -109,7 +109,7 @@ class Agent:
                 ended_calls.append((call, peer))
                 if self.standby.waiting:
                     self.standby.fill()
-                end = (self._slots.load, call.error is not None)
+                end = (self._slots.load, call.has_failed())
             elif credit:
                 call.unacked_bytes -= credit
                 channel.add(encode(Credit(call.stream, credit)))

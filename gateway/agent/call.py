@@ -239,6 +239,10 @@ class Call:
 
     # For the system loop
 
+    def has_failed(self) -> bool:
+        """Once it has ended: whether that speaks against the replica."""
+        return self.error is not None
+
     def take_reply(self) -> tuple[Any, Sequence[bytes], bytes, tuple[Any, ...] | None, bool, int]:
         """The new head, chunks, data and finish, whether the call has ended, and credit to return.
 

@@ -22,6 +22,7 @@ _MAX_DETAILS = 4096
 _CUT_MARK = "... [truncated]"
 _OK = grpc.StatusCode.OK
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_SERVER_FAULTS = frozenset({"UNKNOWN", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"})
 _PLAINTEXT = {"transport_security_type": [b"insecure"], "security_level": [b"TSI_SECURITY_NONE"]}
 
 _pack = msgpack.Packer().pack  # not thread-safe, so only the user's loop calls it
@@ -127,6 +128,9 @@ class GrpcCall(Call):
             if not self.client_left and not self.finished:
                 await self._finish(grpc.StatusCode.INTERNAL, "The handler was cancelled.")
             raise
+
+    def has_failed(self) -> bool:
+        return self.status in _SERVER_FAULTS if self.status else super().has_failed()
 
     def hang_up(self, interrupt: bool) -> None:
         if self._input_cancelled is not None:

@@ -29,6 +29,7 @@ class StreamInfo:
     queue_seconds: float = 0.0
     replica_seconds: float | None = None
     log_fields: dict[str, Any] | None = None
+    used_all_time: bool = False  # it timed out, and not by a shorter timeout of its client's
 
 
 @dataclass(slots=True, eq=False)

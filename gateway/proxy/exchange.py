@@ -362,6 +362,7 @@ class Exchange:
 
     def _time_out(self) -> None:
         request = self.request
+        request.info.used_all_time = self.route is not None and self.route.gives_all_time(request)
         subject = "Request" if request.protocol == GRPC else f"Request {request.id}"
         self.fail(Failure(Reason.TIMEOUT, f"{subject} timed out after {request.timeout}s."))
 

@@ -64,6 +64,11 @@ class RouteConfig:
             return self._grpc_timeout if request.protocol == GRPC else self._http_timeout
         return min(request.timeout, self._longest_timeout)
 
+    def gives_all_time(self, request: Request) -> bool:
+        """Whether its timeout is at least the operator's. A client could choose any short one."""
+        own = self._grpc_timeout if request.protocol == GRPC else self._http_timeout
+        return own is not None and (request.timeout or 0) >= own
+
     def label(self, request: Request) -> None:
         """Name the request's application, deployment and route."""
         app, info = self.app, request.info

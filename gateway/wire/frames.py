@@ -99,7 +99,7 @@ class Reply(NamedTuple):
     data: bytes
     # The response is whole: the handler's seconds, log fields, and any seconds on standby.
     finish: tuple[Any, ...] | None
-    end: tuple[int, bool] | None  # the slot is free: the load, and whether the handler raised
+    end: tuple[int, bool] | None  # the slot is free: the load, and whether the handler failed
 
 
 class Refused(NamedTuple):

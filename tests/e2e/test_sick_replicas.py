@@ -1,12 +1,17 @@
 """One replica of several fails or stops, or a request ends the only one."""
 
+import asyncio
 import contextlib
 import os
 import signal
 
+import grpc
 import pytest
 
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
 from tests.apps.probe import Probe, deployment, probe
+from tests.support.grpc_client import connect
 from tests.support.load import Load
 from tests.support.process import eventually
 
@@ -14,12 +19,23 @@ BALANCERS = ["least-load", "round-robin"]
 
 
 class Sickly(Probe):
-    sick = False
+    sick = ""
 
     async def describe(self, request):
-        if self.sick:
-            raise ValueError("this replica is sick")
+        await self.suffer()
         return await super().describe(request)
+
+    async def Unary(self, note, grpc_context):
+        if self.sick == "sets a code":
+            grpc_context.set_code(grpc.StatusCode.INTERNAL)
+        await self.suffer()
+        return note
+
+    async def suffer(self):
+        if self.sick == "raises":
+            raise ValueError("this replica is sick")
+        if self.sick == "hangs":
+            await asyncio.Event().wait()
 
 
 def set_sick(actor, sick):
@@ -69,13 +85,38 @@ def test_a_stopped_replica_leaves_the_rotation_until_it_speaks(trio, gateways, h
 
 def test_a_failing_replica_is_ejected_and_named(cluster, trio, gateways, http):
     sick = trio[1]
-    cluster.in_replica(sick, set_sick, True)
+    cluster.in_replica(sick, set_sick, "raises")
     for gateway in gateways:
         with Load(f"{gateway.url}/trio", clients=2):
             eventually(lambda g=gateway: ejected(g, http) == {sick["replica_id"]: "failing"})
         eventually(lambda g=gateway: sick["replica_id"] not in replicas_that_answer(g, http))
         series = 'gateway_ejections_total{application="trio",deployment="Sickly",reason="failing"}'
         assert series in http.get(f"{gateway.admin_url}/metrics").text
+
+
+@pytest.mark.parametrize("sickness", ["raises", "sets a code", "hangs"])
+def test_a_replica_that_fails_grpc_calls_is_ejected(cluster, trio, start_gateway, http, sickness):
+    sick = trio[1]
+    cluster.in_replica(sick, set_sick, sickness)
+    gateway = start_gateway(config={"apps": {"trio": {"balance": "round-robin", "timeout": 0.5}}})
+    with connect(gateway.grpc) as channel:
+
+        def is_ejected():
+            call = EchoStub(channel).Unary.future
+            for pending in [call(Note(), metadata=[("application", "trio")]) for _ in range(12)]:
+                pending.exception()
+            return ejected(gateway, http) == {sick["replica_id"]: "failing"}
+
+        eventually(is_ejected)
+
+
+def test_a_clients_short_timeout_ejects_nobody(cluster, trio, start_gateway, http):
+    cluster.in_replica(trio[1], set_sick, "hangs")
+    gateway = start_gateway(config={"apps": {"trio": {"balance": "round-robin", "timeout": 60}}})
+    hurried = {"x-request-timeout-seconds": "0.1"}
+    statuses = [http.get(f"{gateway.url}/trio", headers=hurried).status_code for _ in range(90)]
+    assert statuses.count(408) >= 25
+    assert ejected(gateway, http) == {}
 
 
 def test_a_get_that_ends_the_only_replica_does_not_end_its_successor(cluster, trio, gateway, http):

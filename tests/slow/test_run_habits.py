@@ -78,6 +78,7 @@ def test_the_options_of_serve_run_and_reloads_that_work_and_fail(home):
         eventually(lambda: get(url).text == "two! here shop")
         save("WORD = (", "The old version keeps serving")
         assert "SyntaxError" in gateway.log
+        save("raise SystemExit('no model')", "The old version keeps serving")
         assert get(url).text == "two! here shop"
 
         model = home / "src/model.py"

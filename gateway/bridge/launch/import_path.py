@@ -55,7 +55,7 @@ class ImportPath:
             raise UserError(f"Cannot load {target}; {_REMEDY}.")
         try:
             module = importlib.import_module(module_name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             if f"{module_name}.".startswith(f"{missing}."):
                 raise UserError(f"Cannot load {target} ({error}); {_REMEDY}.") from None
@@ -66,7 +66,7 @@ class ImportPath:
         found = getattr(module, name)
         try:
             return Application(found, self._settings.arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if inspect.isfunction(found):
                 traceback.print_exc()
                 raise UserError(f"The builder {target} failed; correct the error above.") from None
@@ -90,6 +90,11 @@ class ImportPath:
         # Not every file, or a log in the folder would cause reloads for ever.
         sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".toml"))
         logger.info("Watching %s for changes.", " and ".join(sorted(map(str, folders))))
+        if settings.runtime_env.get("working_dir"):
+            logger.warning(
+                "Replicas keep the working directory as it was at the start, so a change to a "
+                "module that they import does not reach them. On one machine, use --app-dir."
+            )
         for _ in watchfiles.watch(*folders, watch_filter=sources):
             logger.info("Reloading %s.", settings.target)
             self._forget_modules(folders)
@@ -103,6 +108,11 @@ class ImportPath:
                 logger.info("Reloaded %s.", settings.target)
             elif self._run(self._application):  # Serve has stopped old replicas for the new ones.
                 logger.error("The reload failed. The old version keeps serving.")
+            else:
+                logger.error(
+                    "The reload failed, and so did the old version, whose replicas import the "
+                    "changed files too. The application is down until the next change."
+                )
 
     def _forget_modules(self, folders: set[Path]) -> None:
         """So that the next import reads all of the user's own files again."""

@@ -75,6 +75,7 @@ class UpstreamRequest:
         "_channel",
         "_counted",
         "_downstream",
+        "_finished",
         "_hung_up",
         "_kind",
         "_paused",
@@ -116,7 +117,7 @@ class UpstreamRequest:
         self._stream_id = self._status = 0
         self._counted = False  # the account of memory has bytes of this request
         self._unacked_bytes = 0  # of the response, for which the agent has no credit back
-        self._paused = self._hung_up = self._replayed = False
+        self._paused = self._hung_up = self._replayed = self._finished = False
 
     # From the downstream
 
@@ -157,6 +158,9 @@ class UpstreamRequest:
             self._state = DONE
             self._pool.withdraw(self)
         elif self._channel is not None:
+            if self.request.info.used_all_time and self._body.end_sent and not self._status:
+                assert self._replica is not None
+                self._pool.outliers.record(self._replica, True)
             if self._state is SENT:
                 waited = self.request.info.queue_seconds
                 self._pool.adaptive_timeout.abandoned(self.submitted_at, waited)
@@ -222,14 +226,17 @@ class UpstreamRequest:
     def on_reply(self, reply: Reply) -> None:
         _, head, data, finish, end = reply
         downstream, replica = self._downstream, self._replica
-        if downstream is None or replica is None:
+        if replica is None:
             return
         if head is not None:
             self._status = head[0]
-        if finish is not None or end is not None:
-            handler_raised = end is not None and end[1]
-            self._pool.outliers.record(replica, handler_raised or self._status >= 500)
+        # Only the end says whether the handler failed, and it may come after the response.
+        if end is not None and (downstream is not None or self._finished):
+            self._pool.outliers.record(replica, end[1] or self._status >= 500)
+        if downstream is None:
+            return
         if finish is not None:
+            self._finished = True
             info = self.request.info
             info.replica_seconds, info.log_fields = finish[:2]
             if len(finish) > 2:
