@@ -2,7 +2,7 @@
 
 SCHEMA = {"type": "object"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": '{"a":1}'}}
+CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": '{"city":"Oslo"}'}}
 RICH_CHAT = {
     "model": "m",
     "temperature": 0.5,
@@ -52,7 +52,7 @@ _RESULT = [{"type": "text", "text": "This."}, _IMAGE_BLOCK]
 _TURN = [
     {"type": "thinking", "thinking": "Hm.", "signature": ""},
     {"type": "text", "text": "So."},
-    {"type": "tool_use", "id": "c", "name": "look", "input": {"a": 1}},
+    {"type": "tool_use", "id": "c", "name": "look", "input": {"city": "Oslo"}},
 ]
 RICH_MESSAGES = {
     "model": "m",
