@@ -57,6 +57,16 @@ def silent_call(port, method="Unary"):
     return client
 
 
+async def half_send_once_asked(gateway, size, method):
+    """What comes before the gateway asks is grpcio's read-ahead, which has a bound of its own."""
+    known = set(gateway.clients.connections)
+    client = silent_call(gateway.port, method)
+    connections = gateway.clients.connections
+    await until(lambda: any(connections[peer].reading for peer in connections.keys() - known))
+    await to_thread(client.send, 1, framed(bytes(size), declared=2 * size))
+    return client
+
+
 @on_linux
 @on_a_loop
 async def test_clients_that_stall_lose_their_calls(listener):
@@ -113,9 +123,9 @@ async def test_half_sent_messages_count_and_the_largest_is_shed(listener):
     async with echo_gateway(listener, **limits) as gateway:
         senders = []
         for size, method in ((15, "Bidi"), (10, "Unary"), (10, "ClientStream")):
-            senders.append(await to_thread(bad.half_send, gateway.port, (), size * MIB, method))
+            senders.append(await half_send_once_asked(gateway, size * MIB, method))
         await until(lambda: gateway.buffers.request_bytes >= 35 * MIB)
-        senders.append(await to_thread(bad.half_send, gateway.port, (), 10 * MIB))
+        senders.append(await half_send_once_asked(gateway, 10 * MIB, "Unary"))
         await until(lambda: senders[0].has_ended(1))
         await until(lambda: gateway.buffers.request_bytes // MIB == 30)
         assert not any(sender.has_ended(1) for sender in senders[1:])
