@@ -21,6 +21,7 @@ from loadtest import mix, report
 from loadtest.clients import percentile
 from loadtest.promises import Kill, charge
 from loadtest.soak import MemoryLog
+from tests.apps.composed import tally
 from tests.apps.probe import Probe, deployment
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
@@ -55,7 +56,8 @@ class System:
         home = cluster.home
         options = {"num_replicas": _REPLICAS, "max_ongoing_requests": _SLOTS}
         cluster.deploy(journal=lambda: deployment(Journal, **options).bind(home), **mix.BUILDERS)
-        self._bridges = [stack.enter_context(Bridge(cluster)) for _ in range(2)]
+        linked = ("--link-handles", "composed")
+        self._bridges = [stack.enter_context(Bridge(cluster, *linked)) for _ in range(2)]
         arguments = ("--workers", _WORKERS, "--engine", engine)
         gateway = Gateway(home, *arguments, bridges=self._bridges, config=mix.CONFIG)
         self.gateway = stack.enter_context(gateway).wait_until_ready()
@@ -89,6 +91,12 @@ class System:
                 for replica in self._cluster.replicas(app)
             )
         return {name: count for name, count in held.items() if count}
+
+    def carried_calls(self) -> int:
+        return sum(
+            self._cluster.in_replica(replica, lambda _: tally()["carried"])
+            for replica in self._cluster.replicas("composed")
+        )
 
     def logs(self) -> str:
         return "\n".join(process.log for process in (self.gateway, *self._bridges))
@@ -159,19 +167,21 @@ def main(seconds: int, seed: int | None, engine: str, soak: bool) -> None:
             broken = _wait_for_recovery(system, load)
         held = _wait_for_release(system)
         broken += held + (memory.problems() if soak else [])
-        twice, logs = system.started_twice(), system.logs()
+        twice, carried, logs = system.started_twice(), system.carried_calls(), system.logs()
 
     failures = load.failures + others.failures
     unexcused = charge(failures, kills)
     broken += [f"No {name} request was served." for name in others.clients.keys() - others.answers]
     broken += [f"No promise allows this: {failure}" for failure in unexcused[:20]]
     broken += [f"{twice} POST requests were started twice."] if twice else []
+    broken += [] if carried else ["No handle call took the link."]
     broken += ["The gateway or a bridge logged a traceback."] if "Traceback" in logs else []
     costs = {kind: [len(k.cost) for k in kills if k.victim == kind] for kind in _MAY_COST}
     latencies = [1000 * success.seconds for success in load.successes]
     totals = {
         "Right answers": len(latencies),
         **{f"Right answers, {name}": count for name, count in sorted(others.answers.items())},
+        "Handle calls on the link": carried,
         "Clients that misbehaved": others.misdeeds.total(),
         "Failures that a promise allows": len(failures) - len(unexcused),
         "Other failures, and wrong answers": len(unexcused),

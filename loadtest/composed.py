@@ -6,7 +6,7 @@ from functools import partial
 
 import click
 
-from loadtest import apps, clients, report
+from loadtest import apps, chart, clients, report
 from loadtest.clients import Http, MeasurementError
 from loadtest.composed_apps import ITEMS
 from loadtest.contenders import LABELS, Arena
@@ -87,6 +87,8 @@ def main(rows: list[str], names: list[str], rounds: int, seconds: int) -> None:
     ]
     titles = {name: row.title for name, row in chosen.items()}
     report.publish("composed", samples, judge_all(targets, samples), titles, LABELS, method)
+    if chart.draw(samples, chosen, picture := report.RESULTS / "composed.png"):
+        click.echo(f"Wrote {picture}", err=True)
     report.require_right_answers(samples, problems)
 
 
