@@ -44,7 +44,8 @@ async def _http(name, receive, send):
             return
         body += message["body"]
         more = message["more_body"]
-    await send({"type": "http.response.start", "status": 200})
+    # ASGI lets an answer omit its headers, but Serve's proxy then fails.
+    await send({"type": "http.response.start", "status": 200, "headers": []})
     while name in _PIECES:
         piece, pause = _PIECES[name]
         await send({"type": "http.response.body", "body": piece, "more_body": True})
