@@ -7,21 +7,20 @@ on a clean tree shows how much noise is left.
 """
 
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import click
-import psutil
 
 from loadtest import apps, clients, report, usage
 from loadtest.clients import Load, MeasurementError
 from loadtest.contenders import Arena, Contender
+from loadtest.interleaving import interleave
 from loadtest.ratios import median_interval
 from loadtest.rows import ROWS
 from tests.support import releases
@@ -34,8 +33,6 @@ _CASES = {
     "grpc": (ROWS["grpc"].title, ROWS["grpc"].load, "gateway"),
 }
 _PROCESSES = {"worker": "front", "replica": "handler"}
-_CLIENTS = ("wrk", "h2load")
-_TURN_SECONDS = 0.05
 
 # By case and process: for each start, each round's microseconds here and in the other revision.
 Costs = dict[tuple[str, str], list[list[tuple[float, float]]]]
@@ -85,35 +82,13 @@ def _run_rounds(
 ) -> dict[str, list[tuple[float, float]]]:
     for side in sides:
         side.warm_up(load)
+    here, there = (partial(measure, side, load, seconds) for side in sides)
     pairs = defaultdict(list)
     for number in range(rounds):
-        with ThreadPoolExecutor(2) as threads:
-            order = (1, 0) if number % 2 else (0, 1)
-            runs = {side: threads.submit(measure, sides[side], load, seconds) for side in order}
-            _alternate_clients(list(runs.values()))
+        ours, theirs = interleave(here, there, swapped=number % 2 == 1)
         for name in _PROCESSES:
-            pairs[name].append((runs[0].result()[name], runs[1].result()[name]))
+            pairs[name].append((ours[name], theirs[name]))
     return pairs
-
-
-def _alternate_clients(runs: Sequence[Future[Any]]) -> None:
-    """Lets one client run at a time, until one ends. By themselves, they count in whole seconds."""
-    found: list[psutil.Process] = []
-    while len(found) < 2:
-        if any(run.done() for run in runs):
-            return
-        time.sleep(0.005)
-        with suppress(psutil.NoSuchProcess):
-            found = [child for child in psutil.Process().children() if child.name() in _CLIENTS]
-    active, resting = found
-    with suppress(psutil.NoSuchProcess):
-        while not any(run.done() for run in runs):
-            resting.suspend()
-            try:
-                time.sleep(_TURN_SECONDS)
-            finally:
-                resting.resume()
-            active, resting = resting, active
 
 
 def _with_quartiles(values: Sequence[float]) -> str:

@@ -1,29 +1,33 @@
 """What a cached token and a limit by address cost in throughput.
 
-Two gateways, one with both guards and one with none, serve the same replica in alternating rounds.
+Two gateways, one with both guards and one with none, serve the same replica in turns of 50 ms.
 Both get the same requests, token included, so the ratio shows the guards' work and not the longer
-head. A third measurement, without the token, shows both costs together.
+head. A second comparison, without the token, shows both costs together.
 """
 
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import click
 
 from loadtest import apps, clients, report
-from loadtest.clients import MeasurementError, Sample
+from loadtest.clients import MeasurementError
 from loadtest.contenders import Arena, Contender
+from loadtest.interleaving import interleave
 from loadtest.ratios import median_interval
 from loadtest.rows import ROWS
 from tests.support.gateways import status_of
 from tests.support.provider import AUDIENCE, Signer, key_set
 
-_TARGET = 0.9
 _GUARDED = "Token and limit by address"
 _SAME_REQUEST, _NO_TOKEN = "No guards, the same request", "No guards, no token sent"
+
+# By what is compared: each round's answers with guards, and without.
+Pairs = dict[str, list[tuple[int, int]]]
 
 
 def _contenders(stack: ExitStack) -> dict[str, Contender]:
@@ -47,52 +51,43 @@ def _contenders(stack: ExitStack) -> dict[str, Contender]:
     }
 
 
-def measure(rounds: int, seconds: int) -> dict[str, list[Sample]]:
+def measure(rounds: int, seconds: int) -> Pairs:
     load = ROWS["noop"].load
     with ExitStack() as stack:
         contenders = _contenders(stack)
-        samples: dict[str, list[Sample]] = {name: [] for name in contenders}
         for contender in contenders.values():
             contender.warm_up(load)
+        runs = {name: partial(load.run, each.address, seconds) for name, each in contenders.items()}
+        pairs: Pairs = {_SAME_REQUEST: [], _NO_TOKEN: []}
         for number in range(rounds):
-            for name in list(contenders)[:: -1 if number % 2 else 1]:
-                sample = contenders[name].measure(load, seconds)
-                if sample.failed:
-                    raise MeasurementError(f"{name}: {sample.failed} requests failed.")
-                samples[name].append(sample)
-    return samples
+            for name, own in pairs.items():
+                pair = interleave(runs[_GUARDED], runs[name], swapped=number % 2 == 1)
+                if failed := sum(sample.failed for sample in pair):
+                    raise MeasurementError(f"{failed} requests failed.")
+                own.append((pair[0].answers, pair[1].answers))
+    return pairs
 
 
-def tabulate(samples: dict[str, list[Sample]]) -> str:
+def tabulate(pairs: Pairs) -> str:
     lines = []
-    for name, own in samples.items():
-        rate = median(sample.rate for sample in own)
-        worker = median(sample.cpu_us["front"] for sample in own)
-        comparison = ["", "", ""]
-        if name != _GUARDED:
-            ratios = [a.rate / b.rate for a, b in zip(samples[_GUARDED], own, strict=True)]
-            interval = median_interval(ratios)
-            comparison = [
-                f"{median(ratios):.3f}",
-                "{:.3f} to {:.3f}".format(*interval) if interval else "too few rounds",
-                "met" if median(ratios) >= _TARGET else "missed",
-            ]
-        lines.append([name, report.number(rate), report.number(worker), *comparison])
-    head = ["Gateway", "req/s", "Worker, µs", "Guarded over this", "95% interval", f"{_TARGET}"]
-    return report.table(head, lines)
+    for name, own in pairs.items():
+        ratios = [guarded / plain for guarded, plain in own]
+        interval = median_interval(ratios)
+        spread = "{:.3f} to {:.3f}".format(*interval) if interval else "too few rounds"
+        lines.append([name, f"{median(ratios):.3f}", spread])
+    return report.table(["Compared with", "Throughput with guards", "95% interval"], lines)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--rounds", type=click.IntRange(1), default=16)
+@click.option("--rounds", type=click.IntRange(1), default=20)
 @click.option("--seconds", type=click.IntRange(1), default=3, help="Of each measurement.")
 def main(rounds: int, seconds: int) -> None:
     clients.require("wrk")
-    samples = measure(rounds, seconds)
+    pairs = measure(rounds, seconds)
     method = f"{ROWS['noop'].title}: medians of {rounds} rounds of {seconds} s."
-    text = f"{report.machine()}. {method}\n\n{tabulate(samples)}"
+    text = f"{report.machine()}. {method}\n\n{tabulate(pairs)}"
     click.echo(f"\n{text}")
-    rates = {name: [sample.rate for sample in own] for name, own in samples.items()}
-    report.save("guards", {"method": method, "rates": rates}).with_suffix(".md").write_text(text)
+    report.save("guards", {"method": method, "answers": pairs}).with_suffix(".md").write_text(text)
 
 
 if __name__ == "__main__":
