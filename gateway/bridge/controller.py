@@ -30,6 +30,7 @@ from gateway.ray_compat.serve_states import DeploymentStatus, ServeStatus, read_
 logger = logging.getLogger(__name__)
 
 _DESCRIBE_SECONDS = 2.0
+_SILENCE_SECONDS = 5.0
 _LIST_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 # A controller that is recovering can say "no replicas" for a moment.
@@ -81,6 +82,15 @@ class ControllerWatch:
         self._listed_at = 0.0
         self._status_problem = ""
         self._loaded_servicers: tuple[str, ...] | None = None
+
+    @property
+    def is_interrupted(self) -> bool:
+        """The controller has answered before, and is now frozen, restarting or recovering."""
+        view = self.view
+        if self.contact_at is None or view.description is None or view.is_shut_down:
+            return False
+        is_silent = time.monotonic() - self.contact_at > _SILENCE_SECONDS
+        return self.controller is None or is_silent or view.description.is_recovering
 
     def watch(self, keys: set[DeploymentKey]) -> None:
         """Follow the replicas and configuration of exactly these deployments."""
@@ -223,6 +233,8 @@ class ControllerWatch:
         if description.grpc_servicers != self._loaded_servicers:
             self.view.services = await _load_services(controller, description.grpc_servicers)
             self._loaded_servicers = description.grpc_servicers
+        if not description.knows_proxies and self.view.description is not None:
+            description = description._replace(proxies=self.view.description.proxies)
         if description != self.view.description:
             self.view.description = description
             self._on_layout()

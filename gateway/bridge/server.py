@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 0.5
 # The first table waits for every agent, or a gateway that changes bridges would lose replicas. It
-# is sent anyway after this long without progress.
+# is sent anyway after this long without progress, not counting a controller's absence.
 _SETTLE_SECONDS = 10.0
 _LONGEST_SETTLE = 120.0
 _OBSERVATIONS_AT_ONCE = 100  # each may hold tracebacks
@@ -146,7 +146,7 @@ class Bridge:
             return False
         pending = self._table.count_pending()
         # The count first rises, as replica lists arrive, so any fall is progress.
-        if pending < self._pending:
+        if pending < self._pending or self._watch.is_interrupted:
             self._settle_limit = min(self._settle_limit, time.monotonic() + _LONGEST_SETTLE)
             self._settle_by = min(self._settle_limit, time.monotonic() + _SETTLE_SECONDS)
         self._pending = pending

@@ -94,6 +94,8 @@ class TableBuilder:
     def count_pending(self) -> int:
         """How many answers, from the controller and from agents, the table still waits for."""
         unheard = sum(map(self._is_unheard, self._published))
+        description = self.watch.view.description
+        unheard += description is not None and not description.knows_proxies
         return unheard + self._installer.count_pending() + self._llm.is_reading
 
     def _is_unheard(self, key: DeploymentKey) -> bool:

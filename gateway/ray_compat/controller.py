@@ -64,6 +64,8 @@ class Controller:
             proxies._replace(moved=moved),
             found["zones"],
             found["grpc_servicers"],
+            found["is_recovering"],
+            found["knows_proxies"],
         )
 
     async def list_deployments(self) -> dict[DeploymentKey, DeploymentSpec]:

@@ -79,6 +79,8 @@ class ClusterDescription(NamedTuple):
     proxies: Proxies
     zones: dict[str, str]  # by node id
     grpc_servicers: tuple[str, ...]  # import paths
+    is_recovering: bool = False  # the controller has restarted, and answers no long poll yet
+    knows_proxies: bool = True
 
 
 class ServicerMethod(NamedTuple):

@@ -76,11 +76,13 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
     http_options, grpc_options = controller.get_http_config(), controller.get_grpc_config()
     certificate = getattr(http_options, "ssl_certfile", None)
     keep_alive = setting("RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S")
-    proxies = {}
+    proxies, starting = {}, False
     for node, actor in list(controller.get_proxies().items()):
         details = controller.get_proxy_details(node)
         if details and details.status == "HEALTHY":
             proxies[details.node_ip] = actor
+        starting |= details is not None and details.status == "STARTING"
+    is_recovering = not controller.done_recovering_event.is_set()
     node_cache = controller.cluster_node_info_cache
     zones = {
         id: node_cache._cached_node_labels.get(id, {}).get("ray.io/availability-zone")
@@ -116,6 +118,9 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
         else {},
         "zones": {id: zone for id, zone in zones.items() if zone},
         "grpc_servicers": tuple(grpc_options.grpc_servicer_functions),
+        "is_recovering": is_recovering,
+        # A restarted controller lists no proxy at first, and then calls the running ones starting.
+        "knows_proxies": bool(proxies) or not (is_recovering or starting),
     }
 
 

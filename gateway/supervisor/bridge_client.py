@@ -228,7 +228,10 @@ class BridgeClient:
         if current.alive and not candidate.healthy:
             return False
         if candidate.cluster == current.cluster:
-            return True
+            # A bridge that has just started may know less, and there is no hurry.
+            return not current.healthy or (
+                current.table.servable_apps() <= candidate.table.servable_apps()
+            )
         if not may_change_cluster:
             return False
         if not current.alive and time.monotonic() - current.heard_at > _ORPHAN_SECONDS:

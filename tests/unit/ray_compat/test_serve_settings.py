@@ -60,6 +60,7 @@ def options(http=None, grpc=None):
         get_http_config=lambda: HTTPOptions(**http or {}),
         get_grpc_config=lambda: gRPCOptions(**grpc or {}),
         get_proxies=dict,
+        done_recovering_event=SimpleNamespace(is_set=lambda: True),
         cluster_node_info_cache=SimpleNamespace(get_alive_node_ids=list),
     )
     return in_actors.describe_cluster(controller)["options"]

@@ -144,6 +144,19 @@ async def test_a_standby_takes_over_and_gives_way_again(world):
 
 
 @in_a_world
+async def test_a_standby_does_not_give_way_to_a_bridge_that_knows_less(world):
+    await follow_two_bridges(world)
+    world.kill(2)
+    await world.settles_on(2, 3)
+    world.bridge(2, "old", [])
+    await world.settles_on(2, 3)
+    world.kill(2)
+    await world.settles_on(2, 3)
+    world.bridge(2, "old", [10])
+    await world.settles_on(2, 3, 2)
+
+
+@in_a_world
 async def test_only_the_first_name_starts_an_upgrade(world):
     world.names = {"head": [2], "standby": [3, 4]}
     world.bridge(2, "old", [10])
