@@ -129,8 +129,10 @@ class Exchange:
                 return
             if is_held:
                 self._state = HELD
-            else:
-                self._connect()
+                return
+            if not chain.reached:
+                self._chain = None  # Its guards only checked the head, so no later phase has work.
+            self._connect()
         except Exception:
             self._crash()
 

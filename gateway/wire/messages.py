@@ -51,29 +51,36 @@ def decode_status(payload: bytes) -> Status:
 class MessageDecoder:
     def __init__(self) -> None:
         self.size = 0  # of the message that is not yet whole
-        self._parts: list[bytes] = []
-        self._missing = 0
+        self._start = b""  # its first bytes, until they hold its kind and length
+        self._kind = self._missing = 0
+        self._parts: list[bytes] = []  # of its payload alone, so that one join makes the only copy
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
-        if self._parts:
+        if len(data) < self._missing:
             self._parts.append(data)
             self._missing -= len(data)
-            if self._missing > 0:
-                self.size += len(data)
-                return []
-            data = b"".join(self._parts)
-            self._parts.clear()
-            self.size = 0
-
+            self.size += len(data)
+            return []
         messages = []
-        position, end = 0, len(data)
+        if position := self._missing:
+            messages.append((self._kind, b"".join((*self._parts, data[:position]))))
+            self._parts.clear()
+            self._missing = 0
+        elif self._start:
+            data, self._start = self._start + data, b""
+
+        end = len(data)
         while position < end:
-            kind, size = _START.unpack_from(data, position) if end - position >= 5 else (0, 0)
+            if end - position < 5:
+                self._start = bytes(data[position:])
+                break
+            kind, size = _START.unpack_from(data, position)
             stop = position + 5 + size
             if stop > end:
-                self._parts.append(data[position:])
-                self.size, self._missing = end - position, stop - end
+                self._kind, self._missing = kind, stop - end
+                self._parts.append(data[position + 5 :])
                 break
             messages.append((kind, data[position + 5 : stop]))
             position = stop
+        self.size = end - position
         return messages
