@@ -1,7 +1,7 @@
 """Who is calling, by key or by token, and whether they may use the application."""
 
 import time
-from hashlib import sha256
+from hashlib import blake2b, sha256
 from typing import TYPE_CHECKING
 
 from gateway.base.errors import Failure, Reason
@@ -65,7 +65,8 @@ class Authenticator:
         found: Identity | Failure | None = None
         if len(sent) == 1 and sent[0][0] != b"cookie":
             name, value = sent[0]
-            memo = (client_host(request), name, sha256(value).digest())
+            # Tokens are long, and SHA-256 is slow on a CPU that has no instructions for it.
+            memo = (client_host(request), name, blake2b(value).digest())
             found = self._recent.get(memo)
         if isinstance(found, Identity) and time.time() < found.expires_at:
             headers.remove(sent[0])
