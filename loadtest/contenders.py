@@ -175,7 +175,9 @@ class Arena:
 
     def _haproxy(self) -> Contender:
         mode = HaproxyMode(self._stack)
-        return replace(self._serve_proxy(self._start_cluster(mode.env, "HeadOnly")), haproxy=mode)
+        # Its handle calls use gRPC, and by default fail with a value over 4 MiB.
+        env = mode.env | {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(64 * 2**20)}
+        return replace(self._serve_proxy(self._start_cluster(env, "HeadOnly")), haproxy=mode)
 
     def _serve_proxy(self, cluster: Cluster) -> Contender:
         address = self._address(cluster.proxy_url, cluster.proxy_grpc)
