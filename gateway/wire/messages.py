@@ -31,6 +31,11 @@ def encode(kind: int, payload: bytes | bytearray | memoryview) -> bytes:
     return _START.pack(kind, len(payload)) + payload
 
 
+def encode_start(kind: int, size: int) -> bytes:
+    """For a payload that follows by itself, because it is too large to copy."""
+    return _START.pack(kind, size)
+
+
 def encode_close(code: int, reason: str = "") -> bytes:
     return encode(CLOSE, code.to_bytes(2, "big") + reason.encode())
 

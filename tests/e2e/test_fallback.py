@@ -112,6 +112,7 @@ def test_websockets(via_proxy, gateway):
     ("method", "request_"),
     [
         ("Unary", Note(text="status NOT_FOUND")),
+        ("Unary", Note(data=bytes(2_000_000))),
         ("ServerStream", Note(count=3)),
         ("ClientStream", [Note(text="a"), Note(text="b")]),
         ("Bidi", [Note(text="a"), Note(text="b")]),

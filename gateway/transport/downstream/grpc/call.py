@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _TRAILER_NAME = re.compile(r"[0-9a-z_.-]+")
 _MESSAGE_START = len(messages.encode(messages.BINARY, b""))
+_MAX_COPIED = 2**20
 _NO_MESSAGE = Failure(Reason.BAD_REQUEST, "The call carried no readable request message.")
 
 
@@ -170,7 +171,11 @@ def _pass_on(message: Any, stream: ClientStream, end_stream: bool) -> bool:
     """False at the end. A function, so that no waiting coroutine keeps the message alive."""
     if message is grpc.aio.EOF:
         return False
-    stream.on_request_body(messages.encode(messages.BINARY, message), end_stream)
+    if len(message) > _MAX_COPIED:
+        stream.on_request_body(messages.encode_start(messages.BINARY, len(message)), False)
+        stream.on_request_body(message, end_stream)
+    else:
+        stream.on_request_body(messages.encode(messages.BINARY, message), end_stream)
     return True
 
 
