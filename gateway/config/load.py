@@ -76,7 +76,8 @@ def _text(path: Path) -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8.") from None
     if "\0" in text:
         raise UserError(f"{path}: this is not UTF-8 text; save it as UTF-8.")
-    for number, line_text in enumerate(text.splitlines(), start=1):
+    # Not `splitlines`, which would take a form feed and other control characters for line ends.
+    for number, line_text in enumerate(re.split(r"\r\n?|\n", text), start=1):
         found = Reader.NON_PRINTABLE.search(line_text)
         if found := found or _LOOK_ALIKES.search(_COMMENT.sub("", line_text)):
             name = unicodedata.name(found[0], "control character").lower()
