@@ -29,6 +29,8 @@ _NOTHING = ("", "~", "null", "Null", "NULL")
 # What word processors and web pages put in place of spaces and quotes. YAML would take them as
 # part of a name, and the rule would silently apply to nothing.
 _LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufeff]")
+# YAML's own. `str.splitlines` would also hide a form feed and other control characters.
+_LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
@@ -76,8 +78,7 @@ def _text(path: Path) -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8.") from None
     if "\0" in text:
         raise UserError(f"{path}: this is not UTF-8 text; save it as UTF-8.")
-    # Not `splitlines`, which would take a form feed and other control characters for line ends.
-    for number, line_text in enumerate(re.split(r"\r\n?|\n", text), start=1):
+    for number, line_text in enumerate(_LINE_END.split(text), start=1):
         found = Reader.NON_PRINTABLE.search(line_text)
         if found := found or _LOOK_ALIKES.search(_COMMENT.sub("", line_text)):
             name = unicodedata.name(found[0], "control character").lower()

@@ -174,6 +174,8 @@ def app(line):
         ("\n# é".encode("cp1252"), ":2: this is not UTF-8 text"),
         (KEY.encode("utf-16-le"), "this is not UTF-8 text"),
         (KEY + "\x1a", ":4: column 1 has a control character"),
+        (KEY + "\x0c", ":4: column 1 has a control character"),
+        ("# note\u2028apps: {\u201ca\u201d: {}}", ":2: column 8 has a left double quotation mark"),
         ("\r\n", "the file is empty"),
         ("# keys:\n#   - name: a\n", "the file is empty or all comments"),
         ("---\n# nothing yet\n", "the file is empty or all comments"),
