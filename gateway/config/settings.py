@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+SERVE_HOST_VARIABLE = "RAY_SERVE_DEFAULT_HTTP_HOST"
 TOKEN_VARIABLES = ("GATEWAY_TOKEN", "GATEWAY_TOKEN_ALT")
 _MAX_DEFAULT_WORKERS = 8
 
@@ -21,10 +22,11 @@ class DeploySettings:
     name: str = "default"
     route_prefix: str = "/"
     reload: bool = False
+    metrics_export_port: int | None = None
 
     @property
     def is_file(self) -> bool:
-        return self.target.endswith((".yaml", ".yml"))
+        return self.target.endswith((".yaml", ".yml")) or os.path.isfile(self.target)
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ ToWorker = (
 
 
 class ServeAddresses(Struct, frozen=True):
-    """Where a Serve file wants clients served, if the gateway does that in the proxy's place."""
+    """Where the gateway serves in the place of Serve's proxy. An empty host means the default."""
 
     http: tuple[str, int] | None = None
     grpc: tuple[str, int] | None = None

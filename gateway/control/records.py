@@ -23,6 +23,8 @@ class ServeProxy(Record, frozen=True, omit_defaults=False):
     http_port: int = 0
     grpc_port: int = 0
     moved: dict[str, tuple[int, int]] = {}  # by node: the HTTP and gRPC ports, if not those above
+    # Everywhere that Serve takes requests: each a host, and a port or a range of ports.
+    open_ports: tuple[tuple[str, str], ...] = ()
 
 
 class GrpcMethod(Record, frozen=True):

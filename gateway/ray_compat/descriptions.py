@@ -58,6 +58,7 @@ class Proxies(NamedTuple):
     http_port: int
     grpc_port: int
     moved: dict[str, tuple[int, int]] = {}  # noqa: RUF012  # by node, its own two ports
+    open_ports: tuple[tuple[str, str], ...] = ()  # each a host, and a port or a range of ports
 
 
 class ServeOptions(NamedTuple):

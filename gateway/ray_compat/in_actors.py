@@ -88,6 +88,25 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
         id: node_cache._cached_node_labels.get(id, {}).get("ray.io/availability-zone")
         for id in node_cache.get_alive_node_ids()
     }
+    # A host of None turns the proxies off.
+    host = "127.0.0.1" if http_options.host is None else http_options.host
+    has_grpc = grpc_options.port > 0 and bool(grpc_options.grpc_servicer_functions)
+    # Only a Serve that the gateway started has a host for gRPC.
+    hosts = {"HTTP": host} | ({"GRPC": getattr(grpc_options, "host", "::")} if has_grpc else {})
+    open_ports = []
+    for protocol, address in hosts.items():
+        port = (http_options if protocol == "HTTP" else grpc_options).port
+        if proxies and getattr(constants, "RAY_SERVE_ENABLE_HA_PROXY", False):
+            open_ports.append((host, str(port)))
+            port = getattr(constants, f"RAY_SERVE_FALLBACK_PROXY_{protocol}_PORT", None)
+        if proxies and port:
+            open_ports.append((address, str(port)))
+        # With direct ingress, replicas listen too. Turning the proxies off stops only their HTTP.
+        if getattr(constants, "RAY_SERVE_ENABLE_DIRECT_INGRESS", False) and (
+            proxies or protocol == "GRPC"
+        ):
+            ends = (f"RAY_SERVE_DIRECT_INGRESS_{end}_{protocol}_PORT" for end in ("MIN", "MAX"))
+            open_ports.append((address, "-".join(str(getattr(constants, n, "?")) for n in ends)))
     options = {
         "root_path": http_options.root_path,
         "http_timeout": timeout(http_options),
@@ -108,10 +127,10 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
         "options": options,
         "proxies": {
             "nodes": tuple(sorted(proxies)),
-            # A host of None turns the proxies off.
-            "host": "127.0.0.1" if http_options.host is None else http_options.host,
+            "host": host,
             "http_port": http_options.port,
             "grpc_port": grpc_options.port,
+            "open_ports": tuple(open_ports),
         },
         "movable_proxies": proxies
         if hasattr(constants, "RAY_SERVE_WORKER_PROXY_HTTP_PORT")

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Mapping
 
-from gateway.base import addresses
 from gateway.config.schema import Config
 from gateway.control.snapshot import Snapshot
 from gateway.llm.problems import problems
@@ -23,13 +22,6 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
         hint = f"; did you mean {nearest[0]}?" if nearest else "."
         found.append(
             f"The configuration names {name}, but the cluster has no such application{hint}"
-        )
-    proxy = options.proxy
-    if config.has_guards and proxy.nodes:
-        address = addresses.join(proxy.host, proxy.http_port)
-        found.append(
-            f"Serve's own proxy still listens on {address} "
-            "and checks no key; firewall it, or set proxy_location: Disabled."
         )
     if error := options.grpc.error:
         subject = "Part of gRPC" if options.grpc.methods else "gRPC"

@@ -6,12 +6,17 @@ from urllib.parse import urlsplit
 
 from gateway.base import addresses
 from gateway.config.schema import Config
-from gateway.control.records import ClusterOptions
+from gateway.control.records import ClusterOptions, ServeProxy
 
 _NOTICE_SECONDS = 14 * 86400
 
 
 def warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
+    if config.has_guards and (places := _ways_round(options.proxy)):
+        yield (
+            f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
+            "firewall it, or set proxy_location: Disabled."
+        )
     for key in config.keys:
         if (left := key.expires_at - time.time()) < _NOTICE_SECONDS:
             yield f"The key {key.name} {'expires' if left > 0 else 'expired'} on {key.expires}."
@@ -29,3 +34,11 @@ def warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
             "The cluster's FORWARDED_ALLOW_IPS lets any client choose its address, which defeats "
             "allow and per_address; set trusted_proxies."
         )
+
+
+def _ways_round(proxy: ServeProxy) -> list[str]:
+    places = [f"[{h}]:{ports}" if ":" in h else f"{h}:{ports}" for h, ports in proxy.open_ports]
+    usual = (proxy.http_port, proxy.grpc_port)
+    for node, ports in sorted(proxy.moved.items()):
+        places += [f"port {port} of {node}" for port in ports if port not in usual]
+    return places

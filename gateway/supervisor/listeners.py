@@ -1,12 +1,13 @@
 """The addresses at which workers take clients."""
 
 import logging
+import os
 import socket
 
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.request import Address
-from gateway.config.settings import Settings
+from gateway.config.settings import SERVE_HOST_VARIABLE, Settings
 from gateway.control.child_messages import ServeAddresses
 
 logger = logging.getLogger(__name__)
@@ -20,15 +21,26 @@ class Listeners:
     def __init__(self, settings: Settings) -> None:
         self.http = [addresses.listen(settings.host, settings.port, "--port")]
         self.grpc = [_probe(settings.host, settings.grpc_port, "--grpc-port")]
+        # Serve's variable counts unless --host has overruled it.
+        is_serves = settings.host == os.environ.get(SERVE_HOST_VARIABLE)
+        self._default_host = settings.host if is_serves else "127.0.0.1"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can reach the HTTP ports."""
+        return all(addresses.is_loopback(sock.getsockname()[0]) for sock in self.http)
 
     def add(self, wanted: ServeAddresses) -> None:
-        """Also listen where a Serve file says. Call this before any worker starts."""
+        """Also listen where a Serve file or `serve.start` says. Call this before workers start."""
         for protocol, address, add in (
             ("HTTP", wanted.http, self._add_http),
             ("gRPC", wanted.grpc, self._add_grpc),
         ):
+            if address is None:
+                continue
+            address = (address[0] or self._default_host, address[1])
             try:
-                if address is not None and add(address):
+                if add(address):
                     place = addresses.join(*address)
                     logger.info("Also serving %s at %s, as Serve would.", protocol, place)
             except UserError as error:

@@ -105,7 +105,7 @@ async def run_gateway(settings: Settings) -> None:
     await control_plane.admin.start(admin)
     controlling = asyncio.create_task(control_plane.run())
     try:
-        if settings.cluster.deploy is not None and settings.cluster.deploy.is_file:
+        if settings.cluster.deploy is not None:
             asking = asyncio.create_task(control_plane.serve_addresses())
             await _first_of(signals.first, controlling, asking)
             if not asking.done():
@@ -139,7 +139,7 @@ async def _run_workers(
         workers = [WorkerChild(n, control_plane, bootstrap) for n in range(settings.workers)]
         control_plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
         working = [asyncio.create_task(worker.keep_running()) for worker in workers]
-        announcing = asyncio.create_task(_announce(settings, control_plane, workers))
+        announcing = asyncio.create_task(_announce(settings, control_plane, workers, listeners))
         try:
             await _first_of(signals.first, controlling, *working)
             draining = asyncio.create_task(
@@ -173,7 +173,10 @@ async def _drain(
 
 
 async def _announce(
-    settings: Settings, control_plane: ControlPlane, workers: list[WorkerChild]
+    settings: Settings,
+    control_plane: ControlPlane,
+    workers: list[WorkerChild],
+    listeners: Listeners,
 ) -> None:
     for worker in workers:
         await worker.started.wait()
@@ -183,8 +186,9 @@ async def _announce(
     url = f"{scheme}://{addresses.join(host, settings.port)}"
     table = control_plane.bridge.table
     route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
+    reach = "  (this machine only; --host 0.0.0.0 lets others in)" if listeners.is_local else ""
     click.echo(
-        f"HTTP    {url}\n"
+        f"HTTP    {url}{reach}\n"
         f"gRPC    {addresses.join(host, settings.grpc_port)}\n"
         f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
         f"Try     curl {url}{route}",

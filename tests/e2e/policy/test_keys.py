@@ -162,6 +162,7 @@ def test_secrets_appear_in_no_log_metric_or_page(door, bridge, configure, http, 
 
 
 def test_serves_own_proxy_earns_a_warning(cluster, door, http):
-    warning = f"Serve's own proxy still listens on 127.0.0.1:{cluster.proxy_port} and checks no key"
+    ports = f"127.0.0.1:{cluster.proxy_port} and [::]:{cluster.proxy_grpc_port}"
+    warning = f"Serve's own proxy still listens on {ports} and checks no key"
     assert warning in door.log
     assert warning in http.get(f"{door.admin_url}/status").text
