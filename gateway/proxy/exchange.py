@@ -149,7 +149,7 @@ class Exchange:
         request, route = self.request, self.route
         assert route is not None
         if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
-            return self.router.fallback.connect(request, downstream, reason)
+            return self.router.fallback.connect(request, downstream, reason, self.upstreams.buffers)
         return UpstreamRequest(self.upstreams, route.app.pool, request, downstream)
 
     # The request's body, and its dispatch

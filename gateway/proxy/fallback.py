@@ -8,6 +8,7 @@ from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
 from gateway.base.stream import Downstream, Upstream
 from gateway.proxy.table import OWN_PATHS, Table
+from gateway.transport.buffers import BufferAccount
 
 if TYPE_CHECKING:
     from gateway.transport.upstream.serve_proxy import ProxyClient
@@ -19,7 +20,9 @@ class Fallback:
         self._table = table
         self._client: ProxyClient | None = None
 
-    def connect(self, request: Request, downstream: Downstream, reason: str) -> Upstream | Failure:
+    def connect(
+        self, request: Request, downstream: Downstream, reason: str, buffers: BufferAccount
+    ) -> Upstream | Failure:
         table, hosts = self._table, self._hosts()
         if not hosts:
             message = (
@@ -38,7 +41,7 @@ class Fallback:
             from gateway.transport.upstream.serve_proxy import ProxyClient
 
             self._client = ProxyClient()
-        return self._client.relay(request, downstream, hosts, table.options)
+        return self._client.relay(request, downstream, hosts, table.options, buffers)
 
     async def close(self) -> None:
         if self._client is not None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from gateway.base.request import GRPC, HTTP, Request
 from gateway.base.stream import Downstream, Upstream
-from gateway.config.limits import Limits
 from gateway.control.records import ClusterOptions
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.fallback.connections import Connections, Origin
@@ -25,9 +24,8 @@ class ProxyClient:
         downstream: Downstream,
         hosts: Sequence[str],
         options: ClusterOptions,
-        buffers: BufferAccount | None = None,
+        buffers: BufferAccount,
     ) -> Upstream:
-        buffers = buffers or BufferAccount(Limits())
         host, proxy = random.choice(hosts), options.proxy
         http_port, grpc_port = proxy.moved.get(host, (proxy.http_port, proxy.grpc_port))
         if request.protocol == GRPC:
