@@ -42,6 +42,7 @@ class Failure:
     retry_after: float | None = None
     status: int | None = None  # in place of the reason's own
     param: str | None = None  # the field of the request's body that is at fault
+    bearer_error: str | None = None  # RFC 6750's code for what is wrong with the credential
 
     @property
     def http_status(self) -> int:
@@ -60,8 +61,9 @@ class ErrorFormat:
         headers = [(b"content-type", self.content_type)]
         if failure.retry_after is not None:
             headers.append((b"retry-after", b"%d" % math.ceil(failure.retry_after)))
-        if failure.reason is Reason.NO_KEY:
-            headers.append((b"www-authenticate", b"Bearer"))
+        if failure.reason is Reason.NO_KEY or failure.bearer_error:
+            error = f', error="{failure.bearer_error}"' if failure.bearer_error else ""
+            headers.append((b"www-authenticate", f'Bearer realm="gateway"{error}'.encode()))
         return headers, self.body(failure)
 
 

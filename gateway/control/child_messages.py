@@ -59,6 +59,14 @@ class ProviderKeys(Message, tag="provider keys"):
     key_sets: dict[str, str]  # each identity provider's JSON Web Key Set, by its source
 
 
+class KeysFetched(Message, tag="keys fetched"):
+    """A fetch has ended. If it changed the keys, `ProviderKeys` came first."""
+
+    source: str
+    began_at: float  # by the monotonic clock, which the processes of one machine share
+    succeeded: bool
+
+
 class StartServing(Message, tag="serve"):
     pass
 
@@ -81,6 +89,7 @@ ToWorker = (
     | CertificateUpdate
     | Shares
     | ProviderKeys
+    | KeysFetched
     | StartServing
     | Drain
     | Stop
@@ -126,6 +135,12 @@ class Report(Message, tag="report"):
     measured: Measurements
 
 
+class WantKeys(Message, tag="want keys"):
+    """A token has a key id that the keys from this source lack."""
+
+    source: str
+
+
 class LinkState(Struct):
     state: str
     ongoing: int
@@ -143,4 +158,4 @@ class WorkerState(Message, tag="state"):
     links: dict[str, LinkState]  # by replica id
 
 
-FromChild = Started | GaveUp | Report | WorkerState
+FromChild = Started | GaveUp | Report | WantKeys | WorkerState

@@ -39,9 +39,9 @@ class Exchange:
     """A `ClientStream` to its client, and a `Downstream` to its upstream."""
 
     __slots__ = (
-        *("_body_complete", "_body_size", "_chain", "_client", "_head", "_held_body"),
+        *("_body_size", "_chain", "_client", "_head", "_held_body"),
         *("_may_start", "_state", "_timer", "ended", "failure", "max_body", "request", "route"),
-        *("router", "started_at", "upstream", "upstreams"),
+        *("body_complete", "router", "started_at", "upstream", "upstreams"),
     )
 
     def __init__(
@@ -60,7 +60,7 @@ class Exchange:
         self._chain: FilterChain | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._body_size = 0
-        self._body_complete = self._may_start = self.ended = False
+        self.body_complete = self._may_start = self.ended = False
         self._held_body: tuple[bytes, bool] | None = None  # with whether it is the end
         self._head: tuple[int, Headers] | None = None  # while a filter keeps the body back
         upstreams.recorder.ongoing[request.protocol] += 1
@@ -156,7 +156,7 @@ class Exchange:
 
     def on_request_body(self, data: bytes, end_stream: bool) -> None:
         self._body_size += len(data)
-        self._body_complete = end_stream
+        self.body_complete = end_stream
         if self._body_size > self.max_body:
             self._refuse_body()
         elif self._chain is not None and (self._chain.sees_bodies or self._state is HELD):
@@ -314,7 +314,7 @@ class Exchange:
             self.report_status("CANCELLED")
         elif not is_open_websocket:
             request.info.outcome = "499"
-        if not (self._body_complete and (request.outlives_client or is_open_websocket)):
+        if not (self.body_complete and (request.outlives_client or is_open_websocket)):
             if upstream is not None:
                 upstream.cancel()
             self._end()

@@ -114,6 +114,7 @@ def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[s
         "request_id": request.id,
         "client": addresses.join(*request.client) if request.client else "",
         "key": request.caller.name if request.caller else "",
+        "issuer": request.caller.issuer if request.caller else "",
         "model_id": request.model_id,
         "trace_id": trace[1].decode() if trace else "",
         "reason": failure.reason.name.lower() if failure else "",

@@ -179,6 +179,8 @@ class WebSocket:
             self._http.on_failure(failure)
         elif failure.reason is Reason.OVERLOADED:
             self._send_close(CloseCode.TRY_AGAIN_LATER, failure.message)
+        elif failure.reason in (Reason.NO_KEY, Reason.FORBIDDEN):
+            self._send_close(CloseCode.POLICY_VIOLATION, failure.message)
         else:
             self._send_close(CloseCode.INTERNAL_ERROR, failure.message)
 
