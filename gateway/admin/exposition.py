@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from gateway.admin.deployments import LINK_STATES
-from gateway.admin.overview import Overview
+from gateway.admin.overview import PENDING_REASONS, Overview
 from gateway.admin.totals import Totals
 from gateway.base.request import GRPC, HTTP, WEBSOCKET
 from gateway.telemetry.metric import Labels
@@ -109,6 +109,12 @@ def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
     }
     for name, (text, value) in plain.items():
         yield _gauge(name, text, (), [] if value is None else [((), value)])
+    yield _gauge(
+        "gateway_config_pending",
+        "1 for each reason why the configuration is not all in force.",
+        ("reason",),
+        [((reason,), reason in overview.pending) for reason in PENDING_REASONS],
+    )
     yield _gauge("gateway_info", "Always 1.", ("version",), [((status["version"],), 1)])
     yield _counter(
         "gateway_worker_restarts_total", "Workers replaced.", (), [((), overview.worker_restarts)]

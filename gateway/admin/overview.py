@@ -1,11 +1,14 @@
 """What the admin port may know about its gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gateway.config.schema import Config
 from gateway.control.child_messages import WorkerState
 from gateway.control.snapshot import Snapshot
+
+# Why the gateway is not running exactly as its files say.
+PENDING_REASONS = ("refused", "restart", "unfinished", "certificate", "misnamed")
 
 
 @dataclass(frozen=True)
@@ -21,3 +24,5 @@ class Overview:
     worker_restarts: int
     workers: list[WorkerState]
     config: Config = field(default_factory=Config)
+    pending: Sequence[str] = ()  # which of `PENDING_REASONS` hold; each has a warning too
+    loosened: Sequence[str] = ()  # the guards that the last reload removed or widened

@@ -35,6 +35,7 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
         "bridge": overview.bridge,
         "table_age_seconds": None if age is None else round(age, 3),
         "warnings": overview.warnings,
+        "config": {"pending": list(overview.pending), "loosened": list(overview.loosened)},
         "diagnoses": diagnoses.find(applications, workers, recent),
         "worker_restarts": overview.worker_restarts,
         "workers": workers,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gateway.base.logs import without_controls
+from gateway.config.changes import listed
 
 Plain = Mapping[str, Any]
 
@@ -31,6 +32,7 @@ _MODELS = ("APPLICATION", "MODEL", *_RATES, "FIRST TOKEN P50 MS", "P99 MS")
 def render(status: Plain) -> str:
     apps = status["applications"]
     callers = [[c["name"] or "(no key)", *_rates(c)] for c in status.get("top_callers", ())]
+    loosened = status.get("config", {}).get("loosened")
     sections = [
         _heading(status),
         _table(_APPLICATIONS, [_application(app) for app in apps], texts=4)
@@ -43,6 +45,7 @@ def render(status: Plain) -> str:
         _table(("TOP CALLER", *_RATES), callers, texts=1),
         [line for app in apps for line in _messages(app)],
         [f"Warning: {warning}" for warning in status["warnings"]],
+        [f"The last reload loosened {listed(loosened)}."] if loosened else [],
         [f"Slow: {found['message']}" for found in status["diagnoses"]],
     ]
     return "\n\n".join("\n".join(map(without_controls, lines)) for lines in sections if lines)

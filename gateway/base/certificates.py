@@ -14,14 +14,6 @@ class Certificate(NamedTuple):
     key: bytes
     client_ca: bytes | None = None
 
-    @classmethod
-    def read(cls, cert: str, key: str, client_ca: str | None = None) -> "Certificate":
-        """Raises OSError unless the files can be read and used."""
-        authority = Path(client_ca).read_bytes() if client_ca else None
-        certificate = cls(Path(cert).read_bytes(), Path(key).read_bytes(), authority)
-        certificate.server_context()
-        return certificate
-
     def server_context(self) -> ssl.SSLContext:
         # OpenSSL loads a key only from a file. The folder is private to this user.
         with tempfile.TemporaryDirectory() as folder:

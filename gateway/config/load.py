@@ -1,4 +1,4 @@
-"""Reads and checks the file. A file with any problem is refused whole."""
+"""Reads and checks the file. Each problem is reported with its line."""
 
 import difflib
 import json
@@ -34,18 +34,23 @@ _LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
-def load(path: str | Path) -> Config:
-    """The file's settings, with secrets replaced by digests and file names made absolute."""
+def load(path: str | Path, data: bytes | None = None, in_force: Config | None = None) -> Config:
+    """The file's settings, with secrets replaced by digests and file names made absolute.
+
+    `data` is the file's content, if that has been read. A reload gives `in_force`; see `resolve`.
+    """
     path = Path(path)
+    data = read_bytes(path) if data is None else data
     lines: dict[Location, int] = {}
     try:
         # Scalars stay text until the schema says what they are, so `no` can be a name.
-        config = resolve(_validate(_plain(_compose(path), (), lines)), path.parent)
+        document = _plain(_compose(path, data), (), lines)
+        config = resolve(_validate(document), path.parent, in_force)
         if len(msgpack.packb(to_plain(config))) > _MAX_BYTES:
             raise Invalid(((), f"holds over {_MAX_BYTES} bytes of settings"))
         return config
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UserError(f"Cannot check {path}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}:{line}: this is not valid YAML: {_cause(error)}.") from None
@@ -56,8 +61,23 @@ def load(path: str | Path) -> Config:
         raise UserError("\n".join(messages)) from None
 
 
-def _compose(path: Path) -> yaml.Node:
-    loader = yaml.BaseLoader(_text(path))
+def read_bytes(path: str | Path) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_document(path: str, data: bytes) -> Any:
+    """The file as plain data that no schema has checked, or None if it cannot be parsed."""
+    try:
+        return _plain(_compose(Path(path), data), (), {})
+    except (UserError, Invalid, yaml.YAMLError, RecursionError):
+        return None
+
+
+def _compose(path: Path, data: bytes) -> yaml.Node:
+    loader = yaml.BaseLoader(_text(path, data))
     try:
         root = loader.get_single_node()
     except (ValueError, OverflowError):
@@ -68,8 +88,7 @@ def _compose(path: Path) -> yaml.Node:
     return root
 
 
-def _text(path: Path) -> str:
-    data = path.read_bytes()
+def _text(path: Path, data: bytes) -> str:
     encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
     try:
         text = data.decode(encoding)

@@ -1,12 +1,62 @@
 """What an operator should know about this configuration on this cluster."""
 
 import difflib
+import re
 from collections.abc import Mapping
 
-from gateway.config.schema import Config
+from gateway.config.schema import App, Config
 from gateway.control.snapshot import Snapshot
 from gateway.llm.problems import problems
 from gateway.supervisor import guard_warnings
+
+_GUARDS = ("allow", "per_address", "forward_auth", "filters")
+# Shorter words that differ by a letter, such as llm and vlm, are rarely slips.
+_SHORTEST_MISSPELT_WORD = 5
+
+
+def misnamed(config: Config, table: Snapshot) -> dict[str, str]:
+    """For each application that has no entry, the unused entry that seems to be meant for it."""
+    unused = config.apps.keys() - table.apps.keys() - table.states.keys() - {"*"}
+    return {
+        name: entry
+        for entry in sorted(unused)
+        if _extra_guards(config, entry)
+        for name, app in table.apps.items()
+        if name not in config.apps
+        and (_is_misspelling(entry, name) or _words(entry) in map(_words, (app.route, app.ingress)))
+    }
+
+
+def with_guards_of(config: Config, entries: Mapping[str, str]) -> Config:
+    """Gives applications the guards of their `misnamed` entries, and nothing that opens more."""
+    apps = {name: App().model_copy(update=_extra_guards(config, e)) for name, e in entries.items()}
+    return config.model_copy(update={"apps": config.apps | apps}) if apps else config
+
+
+def _extra_guards(config: Config, entry: str) -> dict[str, object]:
+    own, defaults = config.apps[entry], config.app("*")
+    guards = {n: getattr(own, n) for n in _GUARDS if getattr(own, n) and not getattr(defaults, n)}
+    if own.auth == "required" and defaults.auth == "none":
+        guards["auth"] = own.auth
+    return guards
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", name.lower())
+
+
+def _is_misspelling(entry: str, name: str) -> bool:
+    """They differ only in case and punctuation, or by one slip in a long word."""
+    ours, theirs = _words(entry), _words(name)
+    if len(ours) != len(theirs) or ours == theirs:
+        return "".join(ours) == "".join(theirs)
+    (a, b), *others = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+    if others or not (a + b).isalpha() or max(len(a), len(b)) < _SHORTEST_MISSPELT_WORD:
+        return False
+    while a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    # A letter was added, replaced, left out, or swapped with the next.
+    return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]
 
 
 def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> list[str]:
@@ -23,6 +73,11 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
         found.append(
             f"The configuration names {name}, but the cluster has no such application{hint}"
         )
+    found += [
+        f"{name} gets the guards of {entry}, which seems to be meant for it. Correct that name, "
+        f"or else add `{name}: {{}}` under apps."
+        for name, entry in misnamed(config, table).items()
+    ]
     if error := options.grpc.error:
         subject = "Part of gRPC" if options.grpc.methods else "gRPC"
         found.append(f"{subject} is unavailable, because {error}.")

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from gateway.admin.overview import Overview
 from gateway.admin.server import Admin
 from gateway.base import addresses
+from gateway.base.errors import UserError
 from gateway.config.load import to_plain
 from gateway.config.settings import Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
@@ -69,6 +70,7 @@ class ControlPlane:
         self._providers = Providers(self._on_provider_keys)
         self._warnings: list[str] = []
         self._certificates = CertificateStore()
+        self._misnamed: dict[str, str] = {}
 
         config = self.config.config
         tokens, bridges = tokens_from_environment(), settings.bridges
@@ -88,6 +90,9 @@ class ControlPlane:
             bridges, tokens, self.id, encrypt, self._on_changes, self._on_shares
         )
         self._on_config()
+        # A gRPC port that starts without a certificate cannot be given one later.
+        if config.tls and self._certificates.problem:
+            raise UserError("The files of tls changed while the gateway started; start it again.")
 
     async def run(self) -> None:
         """Runs until cancelled, or until something goes wrong that the operator must fix."""
@@ -96,7 +101,7 @@ class ControlPlane:
             self._follow_bridge(),
             self._report_load(),
             self._keep_reviewing(),
-            self.config.run(self._on_config),
+            self.config.run(self._on_config, self._reload_certificate),
             self._providers.run(),
         ]
         if self._own_bridge is not None:
@@ -184,7 +189,9 @@ class ControlPlane:
         with contextlib.suppress(asyncio.TimeoutError):
             answers = asyncio.gather(*(worker.answered.wait() for worker in workers))
             await asyncio.wait_for(answers, _STATE_SECONDS)
-        connection = self.bridge.connection
+        connection, pending = self.bridge.connection, self.config.pending()
+        if self._certificates.problem:
+            pending["certificate"] = self._certificates.problem
         return Overview(
             gateway_id=self.id,
             ready=self.is_ready(),
@@ -193,10 +200,12 @@ class ControlPlane:
             contact_age=time.monotonic() - connection.contact_at if connection else None,
             table=self.bridge.table,
             fallbacks=self._fallbacks(),
-            warnings=[*filter(None, [self.config.problem]), *self._warnings],
+            warnings=[*pending.values(), *self._warnings],
             worker_restarts=self.worker_restarts(),
             workers=[worker.state for worker in workers if worker.state is not None],
             config=self.config.config,
+            pending=[*pending, *(["misnamed"] if self._misnamed else [])],
+            loosened=self.config.loosened,
         )
 
     def _responsive(self) -> list[_Worker]:
@@ -231,6 +240,7 @@ class ControlPlane:
         }
         self._reload_certificate()
         self._providers.configure(config.jwt)
+        self._misnamed = config_warnings.misnamed(config, self.bridge.table)
         self.broadcast(self._config_message())
         self.bridge.subscribe(
             [
@@ -247,6 +257,12 @@ class ControlPlane:
             self.servable.set()
         if any(change.kind == OPTIONS for change in changes):
             self._reload_certificate()
+        if any(change.kind != REPLICA for change in changes):
+            misnamed = config_warnings.misnamed(self.config.config, self.bridge.table)
+            if misnamed != self._misnamed:
+                # Before the table, so that a new application is never served without its guards.
+                self._misnamed = misnamed
+                self.broadcast(self._config_message())
         self.broadcast(self._table_message(changes))
         if any(change.kind != REPLICA for change in changes):
             self._review()
@@ -265,7 +281,8 @@ class ControlPlane:
             self.broadcast(control.Shares(shares))
 
     def _config_message(self) -> control.ConfigUpdate:
-        return control.ConfigUpdate(to_plain(self.config.config), self._buckets)
+        config = config_warnings.with_guards_of(self.config.config, self._misnamed)
+        return control.ConfigUpdate(to_plain(config), self._buckets)
 
     def _table_message(self, changes: Sequence[Change]) -> control.TableUpdate:
         connection = self.bridge.connection
@@ -291,6 +308,7 @@ class ControlPlane:
     def _review(self) -> None:
         options = self.bridge.table.options or ClusterOptions()
         self.config.cluster_certificates = options.tls_files or ()
+        self.config.serves_grpc = bool(options.grpc.methods)
         warnings = config_warnings.warnings(
             self.config.config, self.bridge.table, self._fallbacks()
         )
@@ -304,6 +322,8 @@ class ControlPlane:
         """Keys expire while nothing else changes."""
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
+            if self._certificates.problem:
+                self._reload_certificate()
             self._review()
 
     async def _report_load(self) -> None:

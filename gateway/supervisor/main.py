@@ -100,6 +100,8 @@ async def run_gateway(settings: Settings) -> None:
         grpc_port=listeners.grpc[0][1],
         admin_port=_port(admin),
     )
+    # The control plane may wait for the file's writer, who may send SIGHUP when it is done.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     control_plane = ControlPlane(settings)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, control_plane.config.reload)
     await control_plane.admin.start(admin)

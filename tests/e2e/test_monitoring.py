@@ -128,9 +128,11 @@ def test_alerts_notice_the_trouble_and_nothing_else(prometheus, trouble):
         assert prometheus.query(re.sub(r"(==|>) [\d.]+", ">= 0", RULES[name])), name
 
 
-def test_alerts_notice_a_dead_worker_and_a_dead_gateway(prometheus, troubled):
+def test_alerts_notice_a_dead_worker_a_refused_file_and_a_dead_gateway(prometheus, troubled):
     eventually(lambda: prometheus.query("gateway_worker_restarts_total == 0"))
     troubled.workers()[0].kill()
     eventually(lambda: "GatewayWorkerRestarted" in active_alerts(prometheus))
+    troubled.write_config({"mistake": 1})
+    eventually(lambda: "(refused)" in active_alerts(prometheus).get("GatewayConfigPending", ""))
     troubled.stop()
     eventually(lambda: "GatewayDown" in active_alerts(prometheus))

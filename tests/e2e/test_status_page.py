@@ -37,6 +37,11 @@ def test_the_page_is_live_escaped_and_self_contained(api, deploy, start_gateway,
         assert browser.evaluate(f"{line}.width") > 1
         assert browser.evaluate(f"{line}.height") > 0
 
+        gateway.write_config({"apps": {"api": {"allow": ["10.0.0.0/8"]}}})
+        eventually(lambda: "Reloaded" in gateway.log)
+        gateway.write_config({"limits": {"max_grpc_message": "1MB"}})
+        eventually(lambda: shows("waits for a restart", "allow of the application api"))
+
         # A breach of the page's own content security policy would be logged.
         assert browser.heard("Log.entryAdded") == []
         assert browser.heard("Runtime.exceptionThrown") == []

@@ -168,9 +168,11 @@ function show(status) {
   else if (status.ready) showState("ready", "green");
   else showState("not ready", "red");
   document.getElementById("facts").textContent = facts(status);
+  const loosened = status.config.loosened.join(", ");
   document.getElementById("notes").replaceChildren(
     ...status.diagnoses.map((d) => make("p", "note diagnosis", make("b", "red", "Slow"), d.message)),
-    ...status.warnings.map((text) => make("p", "note", make("b", "amber", "Warning"), text)));
+    ...status.warnings.map((text) => make("p", "note", make("b", "amber", "Warning"), text)),
+    ...(loosened ? [make("p", "note", make("b", "amber", "Loosened by the last reload"), loosened)] : []));
   const focused = document.activeElement.dataset.name;
   const idle = status.applications.filter(isIdle);
   const busy = status.applications.filter((app) => !isIdle(app));

@@ -1,13 +1,16 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 
 import yaml
 
+from gateway.admin.status_text import render
 from tests.e2e.policy.keys import bearer, key
 from tests.support.callers import PROTOCOLS, Caller, call
+from tests.support.gateways import wait_until_gone
 from tests.support.load import Load
 from tests.support.process import eventually
 
@@ -75,11 +78,6 @@ def test_a_bad_file_is_refused_whole(door, configure, http):
             good_start + "    priorty: low\n",
             ":4: keys[0].priorty: is not a known name; did you mean priority?",
         ),
-        (
-            good_start + "limits: {max_grpc_message: 1MB}\n",
-            "limits.max_grpc_message needs a restart",
-        ),
-        ("{}", "removing the last key needs a restart"),
         ("", "the file is empty"),
         (good_start + 'tls: {cert: "a\\0b", key: b}\n', "tls.cert: has an escaped NUL"),
         (good_start + 'apps: {"\\ud83d": {}}\n', "has half of an escaped character"),
@@ -92,6 +90,84 @@ def test_a_bad_file_is_refused_whole(door, configure, http):
         assert not admits(door, "new")
     configure([key("new")])
     assert "was refused" not in status()
+
+
+def pending(gateway, http):
+    metrics = http.get(f"{gateway.admin_url}/metrics").text
+    return set(re.findall(r'gateway_config_pending{reason="(\w+)"} 1', metrics))
+
+
+def warnings(gateway, http):
+    return "\n".join(http.get(f"{gateway.admin_url}/status").json()["warnings"])
+
+
+def test_a_stalled_writer_turns_no_guard_off(door, configure, http):
+    configure([key("limited", apps=["inner"])])
+    text = yaml.safe_dump({"keys": [key("new"), key("limited", apps=["inner"])]}, sort_keys=False)
+    head, name, rest = text.partition("  apps:")
+    with door.config.open("w") as file:
+        print(head, end="", file=file, flush=True)
+        door.send_signal(signal.SIGHUP)
+        eventually(lambda: pending(door, http) == {"unfinished"})
+        assert "still has it open for writing" in warnings(door, http)
+        for protocol in PROTOCOLS:
+            assert call(door, protocol, "outer", bearer("limited")).status == 403
+        file.write(name + rest)
+    door.send_signal(signal.SIGHUP)
+    eventually(lambda: admits(door, "new"))
+    assert pending(door, http) == set()
+    assert not admits(door, "limited")
+
+
+def test_a_reload_that_loosens_a_guard_says_so(door, configure, http):
+    configure([key("a", apps=["inner"])], {"outer": {"allow": ["10.0.0.0/8"]}})
+    configure([key("a")])
+    loosened = ["allow of the application outer", "apps of the key a"]
+    status = http.get(f"{door.admin_url}/status").json()
+    assert status["config"] == {"pending": [], "loosened": loosened}
+    assert f"The last reload loosened {', '.join(loosened)}." in render(status)
+    assert f"The reload loosened {', '.join(loosened)}." in door.log
+
+
+def test_a_key_ends_while_a_setting_waits_for_a_restart(door, configure, http):
+    limits = {"max_grpc_message": 10}
+    configure([key("stays"), key("goes")], limits=limits)
+    configure([key("stays")], limits=limits)
+    assert not admits(door, "goes")
+    assert pending(door, http) == {"restart"}
+    for text in (door.log, warnings(door, http)):
+        assert "waits for a restart: limits.max_grpc_message." in text
+
+    # A new worker gets what is in force, and not what is on disk.
+    door.write_config({"keys": [key("stays"), key("goes")], "mistake": 1})
+    eventually(lambda: pending(door, http) == {"restart", "refused"})
+    [worker] = door.workers()
+    worker.kill()
+    wait_until_gone([worker])
+    eventually(lambda: admits(door, "stays"))
+    assert call(door, "grpc", "outer", bearer("stays")).status == 200
+    assert not admits(door, "goes")
+    configure()
+    assert pending(door, http) == set()
+
+
+def test_the_last_key_ends_and_nothing_opens(door, configure, http):
+    configure([key("last")])
+    door.write_config({})
+    door.send_signal(signal.SIGHUP)
+    eventually(lambda: not admits(door, "last"))
+    assert [call(door, protocol, "outer").status for protocol in PROTOCOLS] == [401] * 3
+    assert pending(door, http) == {"restart"}
+
+
+def test_a_misspelt_name_does_not_leave_the_application_open(door, configure, http):
+    configure(apps={"outre": {"allow": ["10.0.0.0/8"]}})
+    assert [call(door, protocol, "outer").status for protocol in PROTOCOLS] == [403] * 3
+    assert call(door, "http", "inner").status == 200
+    assert pending(door, http) == {"misnamed"}
+    assert "outer gets the guards of outre" in warnings(door, http)
+    configure(apps={"outre": {"allow": ["10.0.0.0/8"]}, "outer": {}})
+    assert call(door, "http", "outer").status == 200
 
 
 def test_an_escaped_emoji_in_a_name_reaches_the_status(door, configure, http):

@@ -30,6 +30,13 @@ groups:
         annotations:
           summary: "The gateway at {{ $labels.instance }} does not hear Serve's controller, and serves from its last table."
 
+      - alert: GatewayConfigPending
+        expr: gateway_config_pending == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The configuration of the gateway at {{ $labels.instance }} is not all in force ({{ $labels.reason }}); `gateway status` says why."
+
       - alert: GatewayApplicationBroken
         expr: max by (application) (gateway_application_state{state=~"failed|unhealthy|waiting_for_resources"} or 0 * gateway_application_state) == 1
         for: 10m
