@@ -98,7 +98,10 @@ class Arena:
         self._code = code or {}
         self._stack = stack
         self._builders = builders
-        self._env = {"PYTHONPATH": os.pathsep.join(map(str, [*app_dirs, ROOT]))}
+        self._env = {
+            "PYTHONPATH": os.pathsep.join(map(str, [*app_dirs, ROOT])),
+            "RAY_worker_niceness": "15",  # This is Ray's default, which test clusters change.
+        }
         self._stock_proxy = stock_proxy
 
     def start(self, name: str) -> Contender:

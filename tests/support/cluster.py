@@ -52,6 +52,8 @@ def scratch_environment(home, **variables):
         # Workers that nobody asked for cost seconds on a small machine.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # Ray lowers its workers' priority, so tests that run side by side would starve them.
+        "RAY_worker_niceness": "0",
     }
     return environment(**quiet | variables)
 

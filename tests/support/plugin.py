@@ -3,9 +3,13 @@
 import ctypes.util
 import platform
 import shutil
+import sys
 
 import pytest
 from hypothesis import settings
+
+# Some containers forbid cached bytecode, and pytest would then rewrite every test on each run.
+sys.dont_write_bytecode = False
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -38,6 +38,8 @@ def settled(read, quiet=0.5):
 def environment(**variables):
     """This process's variables, without any that point at a real cluster or gateway."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GATEWAY_"))}
+    # Without cached bytecode, every gateway process would compile the whole package again.
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)
     return kept | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables
 
 

@@ -11,4 +11,6 @@ from ray.scripts import scripts
 if __name__ == "__main__":
     constants = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
     scripts.ray_constants = SimpleNamespace(**constants)
+    # No test uses Ray Client, whose server costs a second of CPU and takes a fixed port.
+    scripts.get_ray_client_dependency_error = lambda: "not wanted"
     scripts.main()
