@@ -4,9 +4,11 @@ import hashlib
 import re
 from datetime import date, datetime, time, timedelta, timezone
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
+from gateway.base.addresses import is_loopback
 from gateway.config.section import Count, Name, Rate, Section, Text, checked_url, matching
 
 # How the shared limits of callers with tokens are named.
@@ -85,6 +87,12 @@ def is_url(source: str) -> bool:
     return "://" in source
 
 
+def is_remote_http(source: str) -> bool:
+    """Whoever is on the path to such a URL can replace the keys, and so forge any token."""
+    url = urlsplit(source if is_url(source) else "")
+    return url.scheme == "http" and not is_loopback(url.hostname or "")
+
+
 def _url_or_file(source: str) -> str:
     return checked_url(source) if is_url(source) else source
 
@@ -106,6 +114,8 @@ class Jwt(Rights):
     name_claim: Text = "sub"
     require: dict[Text, _OneOrMore] = {}
     cookie: Name | None = None
+    allow_id_tokens: bool = False
+    allow_http: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> "Jwt":
@@ -116,6 +126,11 @@ class Jwt(Rights):
                 checked_url(self.issuer)
             except ValueError as error:
                 raise ValueError(f"without jwks, the issuer {error}") from None
+        if is_remote_http(self.key_source) and not self.allow_http:
+            raise ValueError(
+                "its keys would come over plain HTTP, where anyone on the path can replace them; "
+                "give jwks an https:// URL or a file, or set allow_http if a mesh encrypts that hop"
+            )
         return self
 
     @property

@@ -78,6 +78,8 @@ def _loosened_guards(old: App, new: App) -> Iterator[str]:
         yield "filters"
     if old.cors and (not new.cors or _adds_names(old.cors.origins, new.cors.origins)):
         yield "cors"
+    if new.keep_token and not old.keep_token:
+        yield "keep_token"
 
 
 def _widened_rights(old: Rights, new: Rights) -> Iterator[str]:
@@ -90,6 +92,8 @@ def _covers(old: Jwt, new: Jwt) -> bool:
         {*new.audience} <= {*old.audience}
         and all({*values} <= {*new.require.get(claim, ())} for claim, values in old.require.items())
         and not any(_widened_rights(old, new))
+        and new.allow_id_tokens <= old.allow_id_tokens
+        and new.allow_http <= old.allow_http
     )
 
 

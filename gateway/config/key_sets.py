@@ -2,12 +2,14 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jwt
 
+from gateway.config.files import read_whole
+
 MAX_BYTES = 256 * 1024
+EMPTY = '{"keys": []}'
 
 # Asymmetric only: a shared secret would let everyone who can check a token make one.
 _RSA = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
@@ -18,8 +20,13 @@ _BY_CURVE = {
     "Ed25519": "EdDSA",
     "Ed448": "EdDSA",
 }
+ALGORITHMS = (*_RSA, *_BY_CURVE.values())
 _PUBLIC_PARTS = ("kty", "n", "e", "crv", "x", "y")
 _LEAST_RSA_BITS = 2048
+
+
+class NoUsableKey(ValueError):
+    """A well-formed set has keys, but none that can check a signature."""
 
 
 class PublicKey(NamedTuple):
@@ -31,18 +38,19 @@ class PublicKey(NamedTuple):
 def read(file: str) -> str:
     if not os.path.isfile(file) or os.path.getsize(file) > MAX_BYTES:
         raise ValueError(f"it is not a file of at most {MAX_BYTES} bytes")
-    return Path(file).read_text("utf-8-sig")
+    return read_whole(file).decode("utf-8-sig")
 
 
 def parse(text: str) -> list[PublicKey]:
-    """The keys that can check a signature. Raises `ValueError` if there is none."""
+    """The keys that can check a signature. An empty set is valid: it withdraws them all."""
     try:
-        entries = list(json.loads(text)["keys"])
+        # A provider that is written in Go may spell an empty list as null.
+        entries = list(json.loads(text)["keys"] or ())
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError('it is not a JSON Web Key Set, as in {"keys": [...]}') from None
     keys = [key for key in map(_usable, entries) if key is not None]
-    if not keys:
-        raise ValueError("it has no signing key of RSA with 2048 bits or more, EC or EdDSA")
+    if entries and not keys:
+        raise NoUsableKey("it has no signing key of RSA with 2048 bits or more, EC or EdDSA")
     return keys
 
 

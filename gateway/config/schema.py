@@ -54,6 +54,7 @@ class Cors(Section):
 
 class App(Section):
     auth: Literal["none", "required"] | None = None
+    keep_token: bool | None = None
     via: Literal["link", "proxy"] = "link"
     timeout: Duration | None = None
     max_body: Size = 2 * GIB

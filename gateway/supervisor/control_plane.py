@@ -67,7 +67,7 @@ class ControlPlane:
         self._buckets: dict[str, int] = {}
         self._shares: dict[str, float] = {}
         self._demand = Demand()
-        self._providers = Providers(self._on_provider_keys)
+        self._providers = Providers(self._on_provider_keys, self.broadcast)
         self._warnings: list[str] = []
         self._certificates = CertificateStore()
         self._misnamed: dict[str, str] = {}
@@ -176,6 +176,8 @@ class ControlPlane:
             self.admin.add_report(message.measured)
             if message.urgent:
                 self._send_load()
+        elif isinstance(message, control.WantKeys):
+            self._providers.fetch_early(message.source)
         elif isinstance(message, control.WorkerState):
             worker.state = message
             worker.answered.set()

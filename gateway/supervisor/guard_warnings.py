@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
-from gateway.base import addresses
+from gateway.config.callers import is_remote_http
 from gateway.config.schema import Config
 from gateway.control.records import ClusterOptions, ServeProxy
 
@@ -21,8 +20,7 @@ def warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
         if (left := key.expires_at - time.time()) < _NOTICE_SECONDS:
             yield f"The key {key.name} {'expires' if left > 0 else 'expired'} on {key.expires}."
     for entry in config.jwt:
-        url = urlsplit(entry.key_source if "://" in entry.key_source else "")
-        if url.scheme == "http" and not addresses.is_loopback(url.hostname or ""):
+        if is_remote_http(entry.key_source):
             yield (
                 f"The keys of {entry.issuer} come over plain HTTP, so whoever is on the path can "
                 "forge its tokens."

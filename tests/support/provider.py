@@ -56,6 +56,8 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.signer = Signer(self.url, algorithm)
         self.is_away = False
+        self.published = None  # in place of the signer's key set
+        self.jwks_uri = f"{self.url}/keys"
         self.hits = Counter()  # by path
         self.questions = []  # the headers of each request to /check
         self.sessions = {}  # a user's name, by cookie or by authorization code
@@ -100,16 +102,17 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _openid_configuration(self, provider, _):
-        paths = {
-            "jwks_uri": "keys",
-            "authorization_endpoint": "authorize",
-            "token_endpoint": "token",
-        }
+        paths = {"authorization_endpoint": "authorize", "token_endpoint": "token"}
         document = {name: f"{provider.url}/{path}" for name, path in paths.items()}
-        self._send(200, json.dumps({"issuer": provider.url, **document}))
+        self._send(
+            200, json.dumps({"issuer": provider.url, "jwks_uri": provider.jwks_uri, **document})
+        )
 
     def _keys(self, provider, _):
-        self._send(200, key_set(provider.signer))
+        self._send(200, provider.published or key_set(provider.signer))
+
+    def _moved(self, provider, _):
+        self._send(302, "", {"location": f"{provider.url}/keys"})
 
     def _authorize(self, provider, fields):
         if "user" not in fields:

@@ -59,9 +59,9 @@ class Client:
 class Plane(DataPlane):
     """Each application is at /NAME, and has one deployment, `Model`, with no replica."""
 
-    def __init__(self, config=None, apps=("app",), **settings):
+    def __init__(self, config=None, apps=("app",), send=None, **settings):
         self.reports = []
-        super().__init__(Settings(**settings), Buckets(), self.reports.append)
+        super().__init__(Settings(**settings), Buckets(), send or self.reports.append)
         config = config or {}
         places = {key["name"]: n for n, key in enumerate(config.get("keys", ()))}
         table = Snapshot(

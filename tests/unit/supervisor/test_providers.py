@@ -1,9 +1,12 @@
 import asyncio
 import contextlib
+import json
 
 import pytest
 
+from gateway.base.errors import UserError
 from gateway.config.callers import Jwt, Key
+from gateway.config.load import load
 from gateway.supervisor import demand, providers
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import until
@@ -20,7 +23,7 @@ def provider(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def following(entry):
-    followed = providers.Providers(lambda: None)
+    followed = providers.Providers(lambda: None, lambda _: None)
     followed.configure([Jwt(**entry)])
     task = asyncio.create_task(followed.run())
     await until(lambda: followed.has_tried_all)
@@ -61,6 +64,50 @@ async def test_an_issuer_that_differs_by_a_slash_is_explained(provider):
     async with following(provider.entry(issuer=provider.url + "/")) as followed:
         assert followed.key_sets == {}
         assert f"it calls itself '{provider.url}'" in str(*followed.problems.values())
+
+
+@on_a_loop
+async def test_an_emptied_file_withdraws_its_keys_and_the_status_says_so(provider, tmp_path):
+    (file := tmp_path / "keys.json").write_text(key_set(provider.signer))
+    async with following(provider.entry(jwks=str(file))) as followed:
+        file.write_text(key_set())
+        await until(lambda: "publishes no usable signing key" in str(followed.problems))
+        assert list(followed.key_sets.values()) == [key_set()]
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_refused"),
+    [
+        ({"issuer": "http://sso.example.com"}, True),
+        ({"issuer": "https://sso.example.com", "jwks": "HTTP://10.0.0.1/keys"}, True),
+        ({"issuer": "http://localhost.example.com"}, True),
+        ({"issuer": "http://sso.example.com", "allow_http": True}, False),
+        ({"issuer": "http://sso.example.com", "jwks": "https://sso.example.com/keys"}, False),
+        ({"issuer": "http://localhost:5556"}, False),
+        ({"issuer": "http://[::1]:5556"}, False),
+    ],
+)
+def test_a_file_may_not_fetch_keys_over_plain_http(tmp_path, entry, is_refused):
+    (file := tmp_path / "gateway.yaml").write_text(json.dumps({"jwt": [entry | {"audience": "a"}]}))
+    if is_refused:
+        with pytest.raises(UserError, match=r"plain HTTP.*allow_http"):
+            load(str(file))
+    else:
+        assert load(str(file)).jwt[0].issuer == entry["issuer"]
+
+
+@on_a_loop
+async def test_neither_discovery_nor_a_redirect_leads_to_plain_http(provider, monkeypatch):
+    async with following(provider.entry(jwks=f"{provider.url}/moved")) as followed:
+        assert "it answers 302" in str(followed.problems)
+    # The provider's other name plays a remote host, so that nothing can leave this machine.
+    monkeypatch.setattr("gateway.config.callers.is_loopback", lambda host: host == "127.0.0.1")
+    provider.jwks_uri = provider.jwks_uri.replace("127.0.0.1", "localhost")
+    async with following(provider.entry()) as followed:
+        assert "its jwks_uri is not HTTPS" in str(followed.problems)
+    assert provider.hits["/keys"] == 0
+    async with following(provider.entry(allow_http=True)) as followed:
+        assert has_only(followed, provider.signer)
 
 
 def test_keys_always_share_their_limits_and_tokens_only_while_among_the_busiest(monkeypatch):
