@@ -1,11 +1,27 @@
-"""Cancels the handle calls that a request has made so far, and none that it makes afterwards."""
+"""Cancels the calls and tasks that a request has started so far, and none that it starts later."""
 
 import asyncio
+import contextlib
+import functools
+import weakref
+from collections import deque
+from typing import Any
 
+import ray
+from ray.actor import ActorHandle
+from ray.remote_function import RemoteFunction
 from ray.serve import context as serve_context
 from ray.serve._private.router import SingletonThreadRouter
 
-from .older.child_calls import running_calls
+from .older.child_calls import is_the_agents, running_calls
+
+# Of one request. Older ones have most likely ended.
+_REMEMBERED_TASKS = 10_000
+_TASKS = "_gateway_tasks_" + __name__.partition(".")[0]
+
+# Ids and not references, which would keep each result in the object store until the request ends.
+# The request's context owns the list, so it goes with the request.
+_tasks: "weakref.WeakValueDictionary[str, deque[bytes]]" = weakref.WeakValueDictionary()
 
 
 class ChildCalls:
@@ -18,9 +34,14 @@ class ChildCalls:
     def __init__(self) -> None:
         self._unassigned = serve_context._get_requests_pending_assignment
         self._running = running_calls()
+        _track_ray_tasks()
 
     def cancel(self, internal_id: str) -> None:
         """Call it on the user's loop, just before the request's task is cancelled."""
+        for task_id in tuple(_tasks.pop(internal_id, ())):
+            # Ray raises for a task that it has forgotten, since nobody has its reference.
+            with contextlib.suppress(TypeError, ValueError):
+                ray.cancel(ray.ObjectRef(task_id))
         router_loop = SingletonThreadRouter._asyncio_loop
         if router_loop is not None:
             # Two turns, as for a call: one makes its task, and the next starts it.
@@ -36,3 +57,33 @@ class ChildCalls:
         if running_too:
             for call in list(self._running(internal_id).values()):
                 call.cancel()
+
+
+@functools.cache
+def _track_ray_tasks() -> None:
+    """Ray cancels the tasks and actor calls of a cancelled task, but our requests are no tasks."""
+    for owner, name in ((RemoteFunction, "_remote"), (ActorHandle, "_actor_method_call")):
+        setattr(owner, name, _tracking(getattr(owner, name)))
+
+
+def _tracking(submit: Any) -> Any:
+    @functools.wraps(submit)
+    def submit_and_track(target: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        result = submit(target, *arguments, **keywords)
+        context = serve_context._serve_request_context.get(None)
+        if is_the_agents(context) and not _is_serves_actor(target):
+            ref = result[0] if isinstance(result, list) and result else result
+            ref = ref.completed() if isinstance(ref, ray.ObjectRefGenerator) else ref
+            if isinstance(ref, ray.ObjectRef):
+                tasks = vars(context).setdefault(_TASKS, deque(maxlen=_REMEMBERED_TASKS))
+                _tasks[context._internal_request_id] = tasks
+                tasks.append(ref.binary())
+        return result
+
+    return submit_and_track
+
+
+def _is_serves_actor(target: Any) -> bool:
+    """A handle that is made during a request polls the controller in that request's context."""
+    creator = vars(target).get("_ray_actor_creation_function_descriptor")
+    return str(getattr(creator, "module_name", "")).startswith("ray.serve")

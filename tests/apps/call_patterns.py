@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import threading
 
+import msgpack
 import numpy
 import ray
 from ray import serve
@@ -38,6 +39,8 @@ def describe_error(error):
     in_traceback = [name for name in ("in fail", "in count") if name in str(error)]
     if isinstance(error, TimeoutError):
         in_traceback = []  # Serve loses this one's traceback. docs/handles.md lists it.
+    if in_traceback == ["in count"] and "raised StopAsyncIteration" in str(error):
+        in_traceback = []  # Serve loses this one's too, in a stream.
     return "raised", classes, in_traceback, getattr(error, "code", None)
 
 
@@ -125,8 +128,12 @@ async def streamed(front, tag, method, items, error, how):
 
 
 async def misused(front, tag, how):
-    if how == "stream of a plain method":
-        return await _drain(front.leaf.options(stream=True).echo.remote(tag, 1))
+    if how.startswith("stream of "):
+        method = getattr(front.leaf.options(stream=True), how.removeprefix("stream of "))
+        try:
+            return await anext(method.remote(tag, 1))
+        except Exception as error:
+            return describe_error(error), str(error.cause)
     if how == "generator with no stream":
         return await outcome(front.leaf.count.remote(tag, [1]))
     if how == "wrong arguments":
@@ -225,13 +232,18 @@ WAYS = [
     cancelled_late,
 ]
 READERS = ["async", "thread", "references"]
-MISUSES = ["stream of a plain method", "generator with no stream", "wrong arguments", "no method"]
+MISUSES = [
+    *("stream of echo", "stream of echo_sync"),
+    *("generator with no stream", "wrong arguments", "no method"),
+]
+EXTENSIONS = [msgpack.ExtType(5, b"x"), [msgpack.ExtType(5, b"x"), numpy.eye(2)]]
 INTERRUPTIONS = ["cancel", "wait_for", "timeout_s"]
 # Patterns of which every call takes the link.
 CARRIED = {
     "values": [(way, echo("value", {"a": (1, [b"x"])})) for way in WAYS],
     "arrays": [(awaited, echo("array", rows)) for rows in (1, 6000, 60_000)],
     "plain arrays": [(awaited, echo("value", {"x": numpy.eye(3), "y": [numpy.arange(4), 1]}))],
+    "extension types": [(awaited, echo("value", value)) for value in EXTENSIONS],
     "errors": [(way, on_leaf("fail", kind)) for way in WAYS[1:4] for kind in SAME_ERRORS],
     "results": [(way, on_leaf("make", kind)) for way in WAYS[1:4] for kind in KINDS_OF_RESULT],
     "chained": [(awaited, echo("response", echo("response", echo("value", 1))))],
@@ -239,6 +251,7 @@ CARRIED = {
     "interrupted": [(interrupted, n, how) for n in (1, 2) for how in INTERRUPTIONS],
     "streams": [
         *((streamed, "count", [1, "two"], "own", how) for how in READERS),
+        *((streamed, method, [1], "stop", "async") for method in ("count", "count_sync")),
         *((stream_interrupted, how) for how in ("cancel", "drop")),
     ],
 }

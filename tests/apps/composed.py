@@ -39,6 +39,7 @@ ERRORS = {
     "stubborn": lambda: Stubborn(1, 2),
     "unpicklable": lambda: RuntimeError(threading.Lock()),
     "cancelled": asyncio.CancelledError,
+    "stop": StopAsyncIteration,
 }
 
 

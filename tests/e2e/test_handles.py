@@ -8,7 +8,9 @@ import os
 import pickle
 import sys
 import threading
+import time
 from collections import Counter
+from unittest import mock
 
 import grpc
 import httpx
@@ -18,6 +20,7 @@ import ray
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ray import serve
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from gateway.wire import blocks, frames
 from gateway.wire.handshake import HandshakeError, bridge_key, dial, link_key
@@ -261,6 +264,17 @@ def test_a_stream_waits_for_its_reader(linked, tag):
     assert size == 400 * 100_000
 
 
+async def read_side_by_side(front, tag):
+    """Three streams of 10 MB, and two slots."""
+    other = (await other_app(front)).options(stream=True)
+    streams = [other.flood.remote(tag, 100, 100_000) for _ in range(3)]
+    return sum([len(await anext(stream)) for _ in range(100) for stream in streams])
+
+
+def test_a_requests_unread_streams_do_not_keep_its_next_call_waiting(linked, tag):
+    assert run(linked, read_side_by_side, tag) == 300 * 100_000
+
+
 async def pending_reference(front, tag):
     ref = await front.leaf.hold.remote(tag)._to_object_ref()
     ready, _ = await asyncio.to_thread(ray.wait, [ref], timeout=0)
@@ -315,19 +329,122 @@ async def wait_for_event(front, tag, event):
     await patterns.has_seen(front.leaf, tag, event)
 
 
-@pytest.mark.parametrize("through", ["gateway", "proxy"])
-def test_a_client_that_leaves_cancels_the_whole_chain(cluster, linked, through, tag):
-    url = linked if through == "gateway" else f"{cluster.proxy_url}/linked"
+@pytest.fixture(params=["gateway", "proxy"])
+def leave(request, cluster, linked):
+    """Sends a program each way in turn, and hangs up once `wait` has returned."""
+    url = linked if request.param == "gateway" else f"{cluster.proxy_url}/linked"
 
-    async def leave():
+    async def send(program, *arguments, wait):
         async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
-            body = ray.cloudpickle.dumps((hold_below, (tag,)))
-            request = asyncio.create_task(client.put(url, content=body))
-            await asyncio.to_thread(run, linked, wait_for_event, tag, "held")
-            request.cancel()
+            body = ray.cloudpickle.dumps((program, arguments))
+            sending = asyncio.create_task(client.put(url, content=body))
+            await asyncio.to_thread(wait)
+            sending.cancel()
 
-    asyncio.run(leave())
+    return lambda *arguments, wait: asyncio.run(send(*arguments, wait=wait))
+
+
+def test_a_client_that_leaves_cancels_the_whole_chain(linked, leave, tag):
+    leave(hold_below, tag, wait=lambda: run(linked, wait_for_event, tag, "held"))
     run(linked, wait_for_event, tag, "cancelled")
+
+
+async def call_after_computing(front, tag, folder):
+    """The middleware runs the handler in a task of its own, which is cancelled a little later."""
+
+    async def handler(scope, receive, send):
+        (folder / "computing").touch()
+        while not (folder / "left").exists():
+            time.sleep(0.01)
+        time.sleep(0.5)  # for the cancellation to reach this replica
+        await asyncio.sleep(0)
+        awaited, _unawaited = (front.leaf.hold.remote(f"{tag}-{n}") for n in (1, 2))
+        time.sleep(0.3)  # for both calls to leave the queue
+        try:
+            await awaited
+        finally:
+            front.leaf.hold.remote(f"{tag}-clean-up")
+
+    middleware = BaseHTTPMiddleware(handler, lambda request, call_next: call_next(request))
+    await middleware({"type": "http"}, asyncio.Event().wait, None)
+
+
+async def open_and_wait(front, tag):
+    await patterns.has_seen(front.leaf, tag, "held")
+    await front.leaf.open.remote(tag)
+    await patterns.has_seen(front.leaf, tag, "released")
+
+
+def test_a_call_that_a_task_makes_before_its_cancellation_arrives_is_cancelled(
+    linked, leave, tag, tmp_path
+):
+    leave(
+        call_after_computing,
+        tag,
+        tmp_path,
+        wait=lambda: eventually((tmp_path / "computing").exists),
+    )
+    (tmp_path / "left").touch()
+    for number in (1, 2):
+        run(linked, wait_for_event, f"{tag}-{number}", "cancelled")
+    run(linked, open_and_wait, f"{tag}-clean-up")
+
+
+async def wait_for_ray(front, folder):
+    def sleep(name):
+        (folder / f"{name} started").touch()
+        try:
+            for _ in range(6000):
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            (folder / f"{name} cancelled").touch()
+
+    class Sleeper:
+        async def sleep(self, name):
+            (folder / f"{name} started").touch()
+            try:
+                await asyncio.sleep(60)
+            except asyncio.CancelledError:
+                (folder / f"{name} cancelled").touch()
+
+    remote = ray.remote(num_cpus=0)
+    await remote(lambda: None).remote()  # Ray has forgotten this one when the client leaves.
+    front.sleeper = remote(Sleeper).remote()
+    refs = remote(sleep).remote("task"), front.sleeper.sleep.remote("actor")
+    await asyncio.gather(*refs)
+
+
+def test_a_client_that_leaves_cancels_plain_tasks_and_actor_calls(leave, tmp_path):
+    def both_have(event):
+        return eventually(lambda: len(list(tmp_path.glob(f"* {event}"))) == 2)
+
+    leave(wait_for_ray, tmp_path, wait=lambda: both_have("started"))
+    both_have("cancelled")
+
+
+async def call_with_a_fault(front, tag, module, owner, name):
+    handle = front.leaf
+    (shipped,) = (m for key, m in list(sys.modules.items()) if key.endswith(module))
+    before = tally()
+    with mock.patch.object(getattr(shipped, owner), name, side_effect=TypeError("a fault")):
+        answer = await asyncio.wait_for(handle.echo.remote(tag, 7), 30)
+    return answer, await handle.seen.remote(tag), (tally() - before)["unsupported"] > 0
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        (".handles.arguments", "Arguments", "_encode"),
+        (".handles.arguments", "Arguments", "join"),
+        (".handles.client", "Client", "callee"),
+        (".handles.client", "Client", "send"),
+        (".handles.router", "Router", "replica_list"),
+        (".handles.router", "Request", "trace"),
+    ],
+    ids=lambda part: part[2],
+)
+def test_a_fault_of_ours_before_a_call_is_sent_gives_it_to_serve(linked, tag, part):
+    assert run(linked, call_with_a_fault, tag, *part) == (7, ["echo"], True)
 
 
 async def cancel_one_sibling(front, tag):

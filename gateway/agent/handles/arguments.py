@@ -25,10 +25,7 @@ class Arguments:
             self.awaited = []
             positional = [_resolve(value) for value in positional]
             keywords = {name: _resolve(value) for name, value in keywords.items()}
-        try:
-            return pack((positional, keywords))
-        except ValueError:  # a keyword that is not valid Unicode
-            raise NotCarried("unpicklable") from None
+        return pack((positional, keywords))
 
     def _encode(self, value: Any) -> bytes | Inbox:
         if isinstance(value, RESPONSES):

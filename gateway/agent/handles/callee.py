@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from ...ray_compat.handles.router import CalleeReplica, Router
+from ...ray_compat.handles.router import CalleeReplica, Router, log_fault
 from ...routing.context import Locality, RoutingContext
 from ...routing.pool import Pool, PoolConfig
 from ...routing.replica import Endpoint, Replica
@@ -58,10 +58,14 @@ class Callee:
 
     def obstacle(self) -> str:
         """Why the link cannot take a call now, if it cannot."""
-        listed = self._router.replica_list()
-        if listed is not self._listed or len(listed) != len(self._members):
-            self._listed = listed
-            self._follow_list()
+        try:
+            listed = self._router.replica_list()
+            if listed is not self._listed or len(listed) != len(self._members):
+                self._follow_list()
+                self._listed = listed
+        except Exception:
+            log_fault()
+            return "unsupported"
         if not self._leaves_one_out:
             for replica in self.pool.replicas.values():
                 if replica.usable:

@@ -8,7 +8,7 @@ from ...ray_compat.handles.entry import HandleEntry
 from ...ray_compat.handles.hook import callee_of, cancellers
 from ...ray_compat.handles.replica import parts_of
 from ...ray_compat.handles.result import StreamResult, UnaryResult
-from ...ray_compat.handles.router import Request, router_of
+from ...ray_compat.handles.router import Request, log_fault, router_of
 from ...ray_compat.handles.values import NotCarried
 from ..handle_tally import count_not_carried
 from .arguments import Arguments
@@ -38,12 +38,16 @@ class Carrier:
             )
             request = Request(handle, arguments, keywords)
             call = OutgoingCall(client, router, request, Arguments(arguments, keywords))
+            cls = StreamResult if request.is_streaming else UnaryResult
+            result = cls(call.inbox, call, self._caller, call.request_id)
+            self._parents.adopt(request.parent, call)
         except NotCarried as error:
             count_not_carried(callee_of(handle), error.reason)
             return None
-        cls = StreamResult if request.is_streaming else UnaryResult
-        result = cls(call.inbox, call, self._caller, call.request_id)
-        self._parents.adopt(request.parent, call)
+        except Exception:
+            log_fault()
+            count_not_carried(callee_of(handle), "unsupported")
+            return None
         client.post(call.start)
         return result, request.metadata
 

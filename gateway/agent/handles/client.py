@@ -65,9 +65,18 @@ class Client:
                     for call in list(callee.pool.queue):
                         assert isinstance(call, OutgoingCall)
                         call.divert(reason)
+                self._avoid_deadlock(callee)
         finally:
             if self._callees:
                 self._loop.call_later(_TICK, self._tick)
+
+    def _avoid_deadlock(self, callee: Callee) -> None:
+        """A request may wait for a queued call while its own unread streams hold every slot."""
+        queued = (call for call in callee.pool.queue if isinstance(call, OutgoingCall))
+        for parent_id in {call.parent_id for call in queued}:
+            for sibling, _ in self.parents.family(parent_id):
+                assert isinstance(sibling, OutgoingCall)
+                sibling.read_ahead(callee)
 
     def _run_all(self, jobs: list[Callable[[], None]]) -> None:
         channels = self._unflushed = set()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles.inbox import Inbox, Raised
 from ...ray_compat.handles.result import cancelled
-from ...ray_compat.handles.router import CalleeReplica, Request, Router, is_claimed
+from ...ray_compat.handles.router import CalleeReplica, Request, Router, is_claimed, log_fault
 from ...ray_compat.handles.values import MAX_INLINE, NotCarried
 from ...routing.pool import RejectReason
 from ...routing.queue import NORMAL
@@ -61,6 +61,8 @@ class OutgoingCall:
     _unacked_bytes = 0
     _offer = ""  # the token of a value that is still to be claimed
     _discarding = False
+    _reads_ahead = False  # without limit, however little of the stream is read
+    _is_counted = False  # in its callee's open calls
 
     def __init__(
         self, client: "Client", router: Router, request: Request, arguments: Arguments
@@ -90,10 +92,25 @@ class OutgoingCall:
         return self
 
     def start(self) -> None:
-        self._client.counters.add_call(self._request)
-        self._callee = self._client.callee(self._router)
+        try:
+            self._client.counters.add_call(self._request)
+            self._callee = self._client.callee(self._router)
+        except Exception:
+            self._give_up()
+            return
         self._callee.open_calls += 1
+        self._is_counted = True
         self._submit()
+
+    @property
+    def parent_id(self) -> str:
+        return self._request.parent_id
+
+    def read_ahead(self, callee: Callee) -> None:
+        """Let a paused stream of that callee run to its end, and so free its slot."""
+        if self.inbox.on_room is not None and self._callee is callee:
+            self._reads_ahead, self.inbox.on_room = True, None
+            self._read_on()
 
     def divert(self, reason: str) -> None:
         """Give a call that has not started to Serve's router."""
@@ -101,8 +118,12 @@ class OutgoingCall:
             self._callee.pool.withdraw(self)
             self._set_queued(False)
         count_not_carried(self._router.callee, reason)
-        self.inbox.routed = self._request.send_by_serve()
-        self._end()
+        try:
+            self.inbox.routed = self._request.send_by_serve()
+        except Exception as error:
+            self._end(error)
+        else:
+            self._end()
 
     # From the result, on any thread
 
@@ -139,7 +160,12 @@ class OutgoingCall:
         head = (*self._names, self._request.headers, *_NOT_HTTP, self._extra)
         data = body.take_first()
         frame = encode_open(stream_id, granted, KIND, head, data, not body.end_sent)
-        self._client.send(channel, frame)
+        try:
+            self._client.send(channel, frame)
+        except Exception:  # A frame that cannot be packed is not written.
+            self._release()
+            self._give_up()
+            return False
         if not body.end_sent:
             self._send_body(channel)
         self.inbox.assigned = True
@@ -203,18 +229,25 @@ class OutgoingCall:
             if not self._router.is_available:
                 raise NotCarried("no_replica")
             self._body.add(self._arguments.join(), True)
-            self._router.check_queue(self._request)
+            queue_is_full = self._router.check_queue(self._request)
+            if queue_is_full is None:
+                self._request.trace()
         except NotCarried as error:
             self.divert(error.reason)
-        except AttributeError:  # One of the router's names has moved.
-            self.divert("unsupported")
-        except Exception as error:
-            self._end(error)
+        except Exception:
+            self._give_up()
         else:
-            self._request.trace()
+            if queue_is_full is not None:
+                self._end(queue_is_full)
+                return
             self._state = QUEUED
             self._callee.pool.submit(self)
             self._set_queued(self._state is QUEUED)
+
+    def _give_up(self) -> None:
+        """Our own code has raised before the call was sent."""
+        log_fault()
+        self.divert("unsupported")
 
     def _send_body(self, channel: Channel) -> None:
         body = self._body
@@ -226,7 +259,8 @@ class OutgoingCall:
         inbox, channel = self.inbox, self._channel
         if inbox.ended or channel is None:
             return
-        if self._discarding or inbox.has_room(partial(self._client.post, self._read_on)):
+        has_no_limit = self._discarding or self._reads_ahead
+        if has_no_limit or inbox.has_room(partial(self._client.post, self._read_on)):
             if self._unacked_bytes >= WINDOW // 4:
                 channel.send(encode(Credit(self._stream_id, self._unacked_bytes)))
                 self._unacked_bytes = 0
@@ -292,7 +326,8 @@ class OutgoingCall:
         inbox.notify()
         if self._state is not SENT:
             self._state = DONE
-        self._callee.open_calls -= 1
+        if self._is_counted:
+            self._callee.open_calls -= 1
         self._client.parents.release(self._request.parent, self)
         self._request.forget_arguments()
         self._body.clear()

@@ -68,8 +68,8 @@ def _load_carrier(actor: Any) -> "Carrier | None":
         from .carrier import Carrier
 
         return Carrier(actor)
-    except (ImportError, AttributeError) as error:
-        logger.warning("Handle calls stay with Serve's router on this version of Ray: %s", error)
+    except Exception as error:
+        logger.warning("Handle calls stay with Serve's router in this replica: %r", error)
         return None
 
 

@@ -52,7 +52,11 @@ class HandleEntry:
 
         def start() -> Any:
             if not inspect.isgenerator(generator := method(*arguments, **keywords)):
-                raise TypeError(f"Method '{info.name}' must return a generator for `stream=True`.")
+                # Callers may match on the text, so it is the one that Serve raises.
+                raise TypeError(
+                    f"Called method '{info.name}' with `handle.options(stream=True)` "
+                    "but it did not return a generator."
+                )
             return generator
 
         return start

@@ -5,6 +5,7 @@ They arrive exactly as they do through Ray's serializer, at a fraction of its co
 
 import pickle
 import sys
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -12,6 +13,10 @@ from ray import cloudpickle
 
 # msgpack's extension code for an array's place in the list. Ray has it for its pickled objects.
 _PLACE = 101
+
+# Each value needs a packer of its own, since none is thread-safe. From 1.1, msgpack can be told not
+# to allocate a large buffer for it.
+new_packer = partial(msgpack.Packer, buf_size=1024) if msgpack.version >= (1, 1) else msgpack.Packer
 
 
 def split(value: Any) -> tuple[bytes, list[Any]]:
@@ -24,22 +29,21 @@ def split(value: Any) -> tuple[bytes, list[Any]]:
             raise TypeError("not plain")
         if (place := places.setdefault(id(item), len(arrays))) == len(arrays):
             arrays.append((item.dtype.str, item.shape, pickle.PickleBuffer(item).raw()))
-        return msgpack.ExtType(_PLACE, b"%d" % place)
+        return msgpack.ExtType(_PLACE, new_packer().pack(place))
 
-    packer = msgpack.Packer(default=set_aside, strict_types=True, buf_size=1024)
-    return packer.pack(value), arrays
+    return new_packer(default=set_aside, strict_types=True).pack(value), arrays
 
 
 def join(structure: bytes, arrays: list[Any]) -> Any:
-    if not arrays:
-        return msgpack.unpackb(structure, strict_map_key=False)
-    import numpy  # Serve does not need it, so it may be missing.
+    if arrays:
+        import numpy  # Serve does not need it, so it may be missing.
 
-    made = [numpy.ndarray(shape, dtype, memory) for dtype, shape, memory in arrays]
+        arrays = [numpy.ndarray(shape, dtype, memory) for dtype, shape, memory in arrays]
     return msgpack.unpackb(
         structure,
         strict_map_key=False,
-        ext_hook=lambda code, place: made[int(place)] if code == _PLACE else None,
+        # Ray also turns an application's own `ExtType` into None.
+        ext_hook=lambda code, place: arrays[msgpack.unpackb(place)] if code == _PLACE else None,
     )
 
 

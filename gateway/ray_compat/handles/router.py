@@ -5,12 +5,15 @@ Everything here but `router_of` and `Request` belongs to the router's loop.
 
 import asyncio
 import contextvars
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayActorError, RayError
 from ray.serve import context as serve_context
 from ray.serve._private import constants, default_impl, tracing_utils
+from ray.serve.exceptions import BackPressureError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 from ray.util.tracing import tracing_helper
 
@@ -80,12 +83,32 @@ async def is_claimed(ref: Any) -> bool:
     return True
 
 
+@functools.cache
+def log_fault() -> None:
+    """Logs the exception that is being handled, but only the first time: it may hit every call."""
+    logging.getLogger("ray.serve").exception("The link failed, so Serve's router takes the call.")
+
+
+def _guarded(count: Callable[..., None]) -> Callable[..., None]:
+    """A metric that cannot be updated fails no call, and gives later calls to Serve's router."""
+
+    def guarded(router: "Router", *arguments: Any) -> None:
+        try:
+            count(router, *arguments)
+        except Exception:
+            router.has_failed = True
+            log_fault()
+
+    return guarded
+
+
 class Router:
     """One handle's router. Carried calls count in its metrics, which also feed the autoscaler."""
 
-    __slots__ = ("_metrics", "_router", "callee", "key", "loop", "node", "zone")
+    __slots__ = ("_metrics", "_router", "callee", "has_failed", "key", "loop", "node", "zone")
 
     def __init__(self, router: Any) -> None:
+        self.has_failed = False
         self._router = router
         self._metrics = metrics = router._metrics_manager
         self.loop: asyncio.AbstractEventLoop = router._event_loop
@@ -121,17 +144,23 @@ class Router:
     def is_available(self) -> bool:
         return self._router._deployment_available  # type: ignore[no-any-return]
 
-    def check_queue(self, request: "Request") -> None:
-        """Raises Serve's `BackPressureError`. Calls that wait in Serve's router count too."""
+    def check_queue(self, request: "Request") -> BaseException | None:
+        """Serve's error, if the queue is full. Calls that wait in Serve's router count too."""
         metrics = self._metrics
         if -1 != metrics._deployment_config.max_queued_requests <= metrics.num_queued_requests:
-            with metrics.wrap_request_assignment(request.metadata):
-                pass
+            try:
+                with metrics.wrap_request_assignment(request.metadata):
+                    pass
+            except BackPressureError as error:
+                return error  # type: ignore[no-any-return]
+        return None
 
+    @_guarded
     def count_queued(self, change: int) -> None:
         metrics = self._metrics
         (metrics.inc_num_queued_requests if change > 0 else metrics.dec_num_queued_requests)()
 
+    @_guarded
     def count_running(self, replica: CalleeReplica, change: int) -> None:
         if not _REPORTS_RUNNING:
             return
@@ -140,9 +169,11 @@ class Router:
         else:
             self._metrics.dec_num_running_requests_for_replica(replica.serve_id)
 
+    @_guarded
     def count_routed(self, route: str) -> None:
         self._metrics.inc_num_total_requests(route)
 
+    @_guarded
     def observe_wait(self, queue_seconds: float) -> None:
         histogram = getattr(self._router._request_router, "queue_wait_time_ms_histogram", None)
         if histogram is not None:
@@ -171,6 +202,8 @@ def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> Router:
             view = vars(router)[_VIEW] = Router(router)
     except AttributeError:
         raise NotCarried("unsupported") from None
+    if view.has_failed:
+        raise NotCarried("unsupported")
     return view
 
 
@@ -198,6 +231,10 @@ class Request:
     @property
     def is_streaming(self) -> bool:
         return self.metadata.is_streaming  # type: ignore[no-any-return]
+
+    @property
+    def parent_id(self) -> str:
+        return self.parent._internal_request_id  # type: ignore[no-any-return]
 
     @property
     def counter(self) -> tuple[Any, str, str]:

@@ -59,14 +59,21 @@ def decode(data: bytes) -> Any:
 
 
 def pack(plain: Any) -> bytes:
-    # `packb` would allocate a far larger buffer each time, and a shared packer is not thread-safe.
-    return msgpack.Packer(buf_size=1024).pack(plain)  # type: ignore[no-any-return]
+    """Raises `NotCarried`, as for a keyword that is not valid Unicode."""
+    try:
+        return plain_values.new_packer().pack(plain)  # type: ignore[no-any-return]
+    except Exception:
+        raise NotCarried("unpicklable") from None
 
 
 def encode_error(error: BaseException, actor: Any) -> bytes:
     """What Ray makes of an exception that leaves one of the actor's methods."""
     if isinstance(error, TaskCancelledError):
         return b""
+    if isinstance(error, StopAsyncIteration):
+        # Serve runs each call inside an async generator, which Python does not let this leave.
+        stop, error = error, RuntimeError("async generator raised StopAsyncIteration")
+        error.__cause__ = stop
     name = f"{type(actor).__name__}.handle_request"
     text = "".join(traceback.format_exception(error))
     cause = error.cause if isinstance(error, RayTaskError) else error

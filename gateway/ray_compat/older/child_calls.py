@@ -16,7 +16,7 @@ def running_calls() -> Callable[[str], Mapping[Any, Any]]:
     return getattr(serve_context, "_get_in_flight_requests", None) or _track_calls()
 
 
-def _is_the_agents(context: Any) -> bool:
+def is_the_agents(context: Any) -> bool:
     return bool(getattr(context, "cancel_on_parent_request_cancel", False))
 
 
@@ -37,7 +37,7 @@ def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
     def construct_and_track(call: Any, *arguments: Any, **keywords: Any) -> None:
         construct(call, *arguments, **keywords)
         context = serve_context._serve_request_context.get(None)
-        if _is_the_agents(context):
+        if is_the_agents(context):
             parent = context._internal_request_id
             with lock:
                 calls.setdefault(parent, {})[id(call)] = call
@@ -60,7 +60,7 @@ def _keep_batches_apart() -> None:
 
     async def process_for_everyone(*arguments: Any, **keywords: Any) -> None:
         context = serve_context._serve_request_context.get(None)
-        if _is_the_agents(context):
+        if is_the_agents(context):
             shared = serve_context._RequestContext(route=context.route, app_name=context.app_name)
             serve_context._serve_request_context.set(shared)
         await process(*arguments, **keywords)
