@@ -1,7 +1,7 @@
 """One request. The same for HTTP, WebSockets and gRPC."""
 
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
 from msgspec import Struct, field
@@ -34,6 +34,14 @@ class StreamInfo:
     used_all_time: bool = False  # it timed out, and not by a shorter timeout of its client's
 
 
+class Unverified(NamedTuple):
+    """Forwarded headers have changed a request's `client` or `scheme`, and may be forged."""
+
+    peer_host: str  # of the connection itself; empty if that is unknown
+    peer_scheme: str
+    claimed_hosts: tuple[str, ...]
+
+
 class Request(Struct, eq=False):
     # As the client sent it.
     protocol: str
@@ -48,6 +56,7 @@ class Request(Struct, eq=False):
     length: int | None = None  # of the body, if it was declared
     extra: dict[str, Any] | None = None  # plain data for the agent's side of this kind of call
     authority: str = ""  # a gRPC call's; HTTP has its Host header
+    via_asgi: bool = False  # that server may have applied forwarded headers already
 
     # Read from its target and headers.
     path: str = ""  # decoded
@@ -57,6 +66,7 @@ class Request(Struct, eq=False):
     session_id: str = ""
     timeout: float | None = None
     outlives_client: bool = False
+    unverified: Unverified | None = None  # guards then go by the peer, and not by `client`
 
     # Set by its route and its filters.
     prefix: str = ""  # the application's route prefix; empty for "/"

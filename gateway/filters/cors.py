@@ -12,7 +12,7 @@ _NOT_ALLOWED = Failure(Reason.FORBIDDEN, "This cross-origin request is not allow
 
 class Cors:
     def __init__(self, config: schema.Cors) -> None:
-        self._config = config
+        self.config = config
         self._origins = {origin.lower().encode() for origin in config.origins}
         self._methods = {method.upper().encode() for method in config.methods}
         self._headers = {name.lower().encode() for name in config.headers}
@@ -24,9 +24,9 @@ class Cors:
         headers = [(b"vary", b"origin")]
         if origin is not None and self.allows(origin):
             headers.append((b"access-control-allow-origin", origin))
-            if self._config.credentials:
+            if self.config.credentials:
                 headers.append((b"access-control-allow-credentials", b"true"))
-            if exposed := ", ".join(self._config.expose_headers):
+            if exposed := ", ".join(self.config.expose_headers):
                 headers.append((b"access-control-expose-headers", exposed.encode()))
         return headers
 
@@ -43,7 +43,7 @@ class Cors:
             return None
         headers = [
             (b"access-control-allow-methods", method),
-            (b"access-control-max-age", b"%d" % self._config.max_age),
+            (b"access-control-max-age", b"%d" % self.config.max_age),
             (b"vary", b"access-control-request-method, access-control-request-headers"),
         ]
         return [*headers, (b"access-control-allow-headers", asked)] if names else headers
@@ -52,11 +52,11 @@ class Cors:
 class CorsFilter(Filter):
     def __init__(self, cors: Cors, exchange: Exchange) -> None:
         super().__init__(exchange)
-        self._cors = cors
+        self.cors = cors
         self._headers: list[Header] = []
 
     def on_request_head(self) -> None:
-        request, cors = self.request, self._cors
+        request, cors = self.request, self.cors
         origin = request.header(b"origin")
         self._headers = cors.response_headers(origin)
         if origin is None or request.protocol == GRPC:

@@ -1,13 +1,14 @@
 """Asks another service about each request, as nginx's `auth_request` and Traefik do."""
 
-import re
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Header, Request
 from gateway.base.stream import Headers
-from gateway.filters.waiting import Tasks, WaitingFilter
+from gateway.filters import cookies
+from gateway.filters.cors import CorsFilter
+from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
 from gateway.proxy import hosts
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.networks import client_host
@@ -22,9 +23,9 @@ _NOT_SENT = _HOP_BY_HOP | {b"content-length", b"expect", b"host", b"forwarded", 
 # What the service takes for the gateway's word, and what belongs to another protocol.
 _NOT_SENT_STARTS = (b"x-forwarded-", b"x-original-", b"x-auth-request-", b"sec-websocket-")
 _PLAIN_IN_PATHS = "/!$&'()*+,:=@"
-# The service would resolve these, and judge another path than the application serves.
-_DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
-_UNCLEAR_PATH = Failure(Reason.BAD_REQUEST, "The path must not have . or .. as a segment.")
+# Serve takes any spelling of this header, and a rule in the service would name just one.
+_MODEL_HEADERS = (b"serve-multiplexed-model-id", b"serve_multiplexed_model_id")
+_TWO_CREDENTIALS = Failure(Reason.BAD_REQUEST, "Send only one Authorization header.")
 _NO_ANSWER = Failure(Reason.UNAVAILABLE, "The authentication service gave no answer.", 1)
 
 
@@ -53,7 +54,8 @@ class ForwardAuth:
         if request.query:
             uri += "?" + quote(request.query, _PLAIN_IN_PATHS + "%;?[]")
         method = "POST" if request.protocol == GRPC else request.method
-        is_secure = request.scheme in ("https", "wss") or "auth" in (request.extra or ())
+        scheme = request.unverified.peer_scheme if request.unverified else request.scheme
+        is_secure = scheme in ("https", "wss") or "auth" in (request.extra or ())
         scheme, host = "https" if is_secure else "http", quote(host, ":[]")
         ours = {
             b"x-forwarded-method": method,
@@ -66,7 +68,16 @@ class ForwardAuth:
             b"x-original-uri": uri,
             b"x-original-url": f"{scheme}://{host}{uri}",
         }
-        theirs = [header for header in request.headers if self._is_sent(_dashed(header[0]))]
+        if request.protocol == GRPC:
+            # The client's metadata may name none, or the source of a split.
+            ours[b"application"] = request.info.app
+        elif request.model_id and _MODEL_HEADERS[0] not in self.copied:
+            ours |= dict.fromkeys(_MODEL_HEADERS, request.model_id)
+        theirs = [
+            header
+            for header in request.headers
+            if (name := _dashed(header[0])) not in ours and self._is_sent(name)
+        ]
         return theirs + [(name, value.encode()) for name, value in ours.items()]
 
     def _is_sent(self, name: bytes) -> bool:
@@ -84,14 +95,28 @@ class ForwardAuthFilter(WaitingFilter):
 
     def on_request_head(self) -> bool | None:
         auth, request = self._auth, self.request
-        if _DOT_SEGMENT.search(request.path):
-            self.exchange.fail(_UNCLEAR_PATH)
+        if is_ambiguous(request.path):
+            self.exchange.fail(AMBIGUOUS_PATH)
             return None
-        asking = auth.client.ask(auth.settings.url, auth.question(request), request.info.app)
+        # The service might check one of them, and the application believe the other.
+        if sum(name == b"authorization" for name, _ in request.headers) > 1:
+            self.exchange.fail(_TWO_CREDENTIALS)
+            return None
+        question = auth.question(request)
+        if request.header(b"cookie") is not None and not self._may_use_cookies():
+            question = [header for header in question if header[0] != b"cookie"]
+        asking = auth.client.ask(auth.settings.url, question, request.info.app)
         return self.hold(asking, auth.settings.timeout, auth.waiting, self._on_verdict)
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
         return [*headers, *self._cookies] if self._cookies else headers
+
+    def _may_use_cookies(self) -> bool:
+        """A browser adds the user's session also to requests that another site makes."""
+        # After a split, the rules in force are the source's.
+        in_force, route = self.exchange.find(CorsFilter), self.exchange.route
+        rules = (route.settings.cors if route else None, in_force.cors.config if in_force else None)
+        return any(cookies.is_users_own(self.request, cors) for cors in rules)
 
     def _on_verdict(self, verdict: "Verdict | None") -> None:
         if verdict is None:

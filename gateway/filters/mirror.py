@@ -61,10 +61,7 @@ class MirrorFilter(Filter):
         request = self.request
         for name, percent in self._percentages.items():
             target = self._mirrors.router.route(name) if 100 * random.random() < percent else None
-            if target is None or not target.allows_address(request):
-                continue
-            # A mirror accepts any valid credential, but not a request without one.
-            if request.caller is not None or not target.guarded:
+            if target is not None and target.is_open_to(request):
                 self._planned.append((target, _copy_of(request)))
 
     def on_request_body(self, data: bytes, end_stream: bool) -> bytes:

@@ -13,10 +13,11 @@ from gateway.base.stream import Headers
 from gateway.config import plugins
 from gateway.config.guards import RESERVED_HEADERS, PluginUse
 from gateway.filters.interrupter import interrupter
-from gateway.filters.waiting import Tasks, WaitingFilter
+from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
 from gateway.plugin._headers import from_wire, to_wire
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
+from gateway.proxy.networks import client_host
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +108,9 @@ class PluginFilter(WaitingFilter):
     def _decide(self, result: object) -> bool:
         """Returns whether the request goes on."""
         request = self.request
+        if result is None and isinstance(self._view, _AmbiguousRequest) and self._view.path_is_read:
+            self.exchange.fail(AMBIGUOUS_PATH)
+            return False
         if result is None:
             headers = to_wire(self._view.headers)
             if headers != request.headers:
@@ -127,15 +131,26 @@ class PluginFilter(WaitingFilter):
             self.exchange.resume()
 
 
+class _AmbiguousRequest(plugin.Request):
+    """A request with an ambiguous path. Only a plug-in that never reads the path may admit it."""
+
+    path_is_read = False
+
+    def __getattribute__(self, name: str) -> object:
+        if name in ("path", "__dict__"):
+            self.path_is_read = True
+        return super().__getattribute__(name)
+
+
 def _view_of(request: Request) -> plugin.Request:
     is_grpc = request.protocol == GRPC
-    view = plugin.Request(
+    view = (_AmbiguousRequest if is_ambiguous(request.path) else plugin.Request)(
         "POST" if is_grpc else request.method,
         request.method if is_grpc else request.path[len(request.prefix) :] or "/",
         query=request.query.decode("latin-1"),
         protocol=request.protocol,
         app=request.info.app,
-        client=request.client[0] if request.client else None,
+        client=client_host(request) or None,
         caller=request.caller.name if request.caller else None,
     )
     view.headers = from_wire(request.headers)

@@ -1,8 +1,9 @@
-"""What guards share that must wait for their verdict."""
+"""What forward authentication and plug-ins share. Both may have to wait for their verdict."""
 
 import asyncio
 import inspect
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,12 @@ T = TypeVar("T")
 MAX_WAITING = 1024  # for one guard, in one worker
 _TOO_MANY = Failure(Reason.OVERLOADED, "Too many requests are waiting to be admitted.", 1)
 NO_VERDICT = Failure(Reason.UNAVAILABLE, "The request could not be checked in time.", 1)
+# Applications disagree on what such a path means. Starlette's StaticFiles resolves // and ..,
+# and other servers take \ for /, drop what follows a semicolon, or ignore a final newline.
+is_ambiguous = re.compile(r"[/\\](\.\.?([/\\;]|$)|[/\\])|[\x00-\x1f]").search
+AMBIGUOUS_PATH = Failure(
+    Reason.BAD_REQUEST, "The path must not have //, a control character, or . or .. as a segment."
+)
 _BY_STATUS = {
     400: Reason.BAD_REQUEST,
     401: Reason.NO_KEY,

@@ -5,8 +5,10 @@ that routing needs are built, because a value in memory can be thirty times its 
 """
 
 import json
+import re
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,6 +28,9 @@ _WINDOW = 1024 * 1024
 _SETTINGS = ("model", "stream", "max_tokens", "max_completion_tokens", "n")
 _PROMPTS = ("messages", "tools", "prompt")
 _LONGEST_SETTING, _PROMPT_START = 8 * 1024, 128 * 1024
+# The JSON string "model", in either case, and with any of its letters as an escape.
+_MODEL_NAME = re.compile(rb'"(?:[model]|\\u00[46][45cdf]){5}"', re.IGNORECASE)
+_LONGEST_MODEL_NAME = 32
 _skim = msgspec.json.Decoder(
     msgspec.defstruct("Skimmed", [(name, msgspec.Raw, None) for name in _SETTINGS + _PROMPTS])
 ).decode
@@ -75,6 +80,22 @@ def read_whole(body: Body) -> Steps[dict[str, Any]]:
         return body.fields
     yield from _count_values(body.data)
     return _parse(msgspec.json.decode, body.data)
+
+
+def refuse_two_models(data: bytes) -> Steps[None]:
+    """A server behind an ingress may take the first of two members, or ignore their names' case."""
+    count = 0
+    for start in range(0, len(data), _WINDOW):
+        count += len(_MODEL_NAME.findall(data, start, start + _WINDOW + _LONGEST_MODEL_NAME))
+        yield
+    if count > 1:
+        yield from _count_values(data)
+        if _parse(partial(json.loads, object_pairs_hook=_count_models), data)["models"] > 1:
+            raise bad_request("The request's body names its model twice.", "model")
+
+
+def _count_models(members: list[tuple[str, Any]]) -> dict[str, int]:
+    return {"models": sum(name.lower() == "model" for name, _ in members)}
 
 
 def encode(value: Any) -> bytes:

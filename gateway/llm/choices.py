@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gateway.base.caller import Caller
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Request
 from gateway.llm.catalog import Catalog, ServedModel, unknown_model
@@ -17,6 +18,11 @@ Aliases = Mapping[str, list[str] | dict[str, float]]
 class Choice(NamedTuple):
     name: str  # with any adapter
     model: ServedModel
+
+
+def forbidden_model(caller: Caller, name: str) -> Failure:
+    message = f"{caller.title} may not use the model {printable(name[:1024])}."
+    return Failure(Reason.FORBIDDEN, message, param="model")
 
 
 class Chooser:
@@ -48,7 +54,8 @@ class Chooser:
         if name is None:
             ids = [id for id in self._catalog.models if self._choice(id)]
             if len(ids) != 1:
-                message = printable(f"The request must name a model: {', '.join(ids)}.")
+                # Only the listing knows which names this caller may see.
+                message = "The request must name a model. GET /v1/models lists them."
                 return Failure(Reason.BAD_REQUEST, message, param="model")
             choices = [Choice(ids[0], self._catalog.models[ids[0]])]
         elif not isinstance(name, str):
@@ -59,7 +66,7 @@ class Chooser:
         duplicates = self._catalog.duplicates
         if clear := [choice for choice in choices if choice.model.id not in duplicates]:
             return clear
-        return Failure(Reason.HANDLER_FAILED, f"Two models have the id {choices[0].model.id}.")
+        return Failure(Reason.HANDLER_FAILED, "Two models have the id that this request needs.")
 
     def usable_aliases(self) -> list[str]:
         return [alias for alias in self._aliases if self._members(alias)]
@@ -95,8 +102,7 @@ class Chooser:
         caller = self._request.caller
         if caller is None or (self.may_use(name) and any(map(self.may_use, self._behind(name)))):
             return unknown_model(name)
-        message = f"{caller.title} may not use the model {printable(name[:1024])}."
-        return Failure(Reason.FORBIDDEN, message, param="model")
+        return forbidden_model(caller, name)
 
     def _behind(self, name: str) -> list[str]:
         return list(self._aliases.get(name, [name]))

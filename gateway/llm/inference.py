@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from gateway.base.errors import Failure, Reason
 from gateway.base.stream import Headers
 from gateway.llm import prompts
-from gateway.llm.body import SMALL, Body, Steps, encode, read, read_whole
+from gateway.llm.body import SMALL, Body, Steps, encode, read, read_whole, refuse_two_models
 from gateway.llm.budget import Reservation
 from gateway.llm.call import ModelCall, Plan, count_usage
 from gateway.llm.choices import Choice, Chooser
@@ -85,6 +85,8 @@ class InferenceFilter(BodyReader):
             if is_restricted or not self._defers or self._endpoint.translation is not None:
                 raise
             return Plan(self._endpoint, Body(data, {}), [])
+        if is_restricted and self._defers:
+            yield from refuse_two_models(data)
         name, catalog = body.fields.get("model"), self._servers.catalog
         chooser = Chooser(catalog, self._servers.aliases, self.request)
         # The root has chosen already, unless a filter has changed the model since.

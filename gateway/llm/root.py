@@ -178,7 +178,7 @@ class RootFilter(BodyReader):
         if route is None and self._later:
             self._enter_next()
         elif route is None:
-            exchange.fail(unknown_model(self._names[0]))
+            exchange.fail(unknown_model(self.asked or "for this request"))
         elif not self._view.allows_origin(route):
             exchange.fail(_CROSS_ORIGIN)
         else:
@@ -186,6 +186,7 @@ class RootFilter(BodyReader):
             headers, request.query, request.length, request.timeout = self._as_sent
             request.headers[:] = headers
             request.prefix, request.path, request.raw_path = "", self._path, self._path.encode()
-            request.extra, request.affinity, request.model_id = None, (), ""
+            request.extra, request.affinity = None, ()
+            exchange.router.read_steering(request)
             self.hold(len(self.body.data) if self._later else 0)
             exchange.enter(route, self, self.body.data)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from urllib.parse import parse_qs, quote
 from weakref import WeakKeyDictionary
 
 from gateway.base.errors import Failure, Reason
-from gateway.base.request import Request
+from gateway.base.request import HTTP, Request
 from gateway.config import schema
 from gateway.filters.cors import Cors, CorsFilter, is_preflight
 from gateway.filters.split import SplitFilter
 from gateway.llm import endpoints
 from gateway.llm.catalog import ModelCatalog
+from gateway.llm.choices import Chooser, forbidden_model
 from gateway.llm.endpoints import ENDPOINTS, Endpoint
 from gateway.llm.inference import InferenceFilter
 from gateway.llm.listing import ListingFilter
@@ -58,6 +60,30 @@ class ModelRoutes:
         is_ours = request.method == ("POST" if path in ENDPOINTS else "GET")
         return CorsFilter(self._cors, exchange) if is_ours or is_preflight(request) else None
 
+    def normalize_path(self, exchange: Exchange) -> None:
+        """Guards then judge the route that the gateway serves, however the client spelled it."""
+        request = exchange.request
+        if (path := endpoints.api_path(request)) and endpoints.template_of(path):
+            request.path = request.prefix + path
+            request.raw_path = quote(request.path).encode()
+
+    def check_rights(self, exchange: Exchange) -> None:
+        """Holds a caller to its `models`. The model in a body is checked when that is read."""
+        request, catalog = exchange.request, self._servers.catalog
+        if (caller := request.caller) is None or caller.models is None:
+            return
+        self._claim(request)
+        may_use = Chooser(catalog, self._servers.aliases, request).may_use
+        query = parse_qs(request.query.decode("latin-1"))
+        for name in filter(None, (request.model_id, *query.get("model", ()))):
+            if not may_use(name):
+                exchange.fail(forbidden_model(caller, name))
+                return
+        has_every_model = catalog.models and all(map(caller.may_use_model, catalog.models))
+        if not has_every_model and self._needs_every_model(request):
+            message = f"{caller.title} may not use every model here, which this route needs."
+            exchange.fail(Failure(Reason.FORBIDDEN, message))
+
     def splitting(self, split: Callable[[Exchange], SplitFilter]) -> FilterFactory:
         def make(exchange: Exchange) -> Filter | None:
             request, plain = exchange.request, split(exchange)
@@ -82,9 +108,7 @@ class ModelRoutes:
             return InferenceFilter(self._servers, self._endpoints[path], exchange)
         if path is not None and endpoints.is_listing(path) and request.method == "GET":
             return ListingFilter(self._servers, path, exchange)
-        if failure := self._check_rights(request, path):
-            exchange.fail(failure)
-        elif path is not None and not self._ingress_route(request.method, path):
+        if path is not None and not self._ingress_route(request.method, path):
             return UnservedFilter(exchange)
         return None
 
@@ -97,15 +121,15 @@ class ModelRoutes:
                 request.info.route = request.root_path + request.prefix + template
         return path
 
-    def _check_rights(self, request: Request, path: str | None) -> Failure | None:
-        """An ingress's other routes, such as /v1/score, may reach any of its models."""
-        caller, catalog = request.caller, self._servers.catalog
-        if caller is None or caller.models is None or (path is None and not catalog.discovered):
-            return None
-        if catalog.models and all(map(caller.may_use_model, catalog.models)):
-            return None
-        message = f"{caller.title} may not use every model here, which this route needs."
-        return Failure(Reason.FORBIDDEN, message)
+    def _needs_every_model(self, request: Request) -> bool:
+        """Whether it may reach any model, because the gateway cannot tell which one it is for."""
+        path, catalog = endpoints.api_path(request), self._servers.catalog
+        if path is not None:
+            is_listing = endpoints.is_listing(path) and request.method == "GET"
+            return not (is_listing or (path in ENDPOINTS and request.method == "POST"))
+        # An application with configured models may also have pages of its own.
+        is_page = request.protocol == HTTP and request.method in ("GET", "HEAD")
+        return not is_page or catalog.discovered or catalog.defers
 
     def _ingress_route(self, method: str, path: str) -> str | None:
         return self._app.templates.match(method, path) if self._app.templates else None

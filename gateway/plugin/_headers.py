@@ -3,6 +3,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VALUE = re.compile(r"[\t -~\x80-\xff]*")
+# Serve reads these with `_` for any `-`, so a plug-in must find them in every spelling.
+_STEERING = ("serve-multiplexed-model-id", "x-session-id")
 
 
 class Headers(MutableMapping[str, str]):
@@ -41,6 +43,8 @@ class Headers(MutableMapping[str, str]):
 
     def get_all(self, name: str) -> list[str]:
         name = name.lower()
+        if (dashed := name.replace("_", "-")) in _STEERING:
+            return [value for key, value in self._pairs if key.replace("_", "-") == dashed]
         return [value for key, value in self._pairs if key == name]
 
     def add(self, name: str, value: str) -> None:

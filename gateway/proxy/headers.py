@@ -11,6 +11,8 @@ from gateway.proxy import forwarded
 
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
 
+_STEERING = (_MODEL, _SESSION, _APPLICATION)
+
 _UUID = "........-....-4...-a...-............ "
 _HEX_DIGITS = b"0123456789abcdef" * 16
 _IDS_AT_ONCE = 128
@@ -39,7 +41,7 @@ class HeaderReader:
     def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
         self._proxies = proxies
         self._ids = _request_ids()
-        self._always_check_peer = proxies.strip_others
+        self._always_check_peer = proxies.is_configured
         both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
         for reserved in (NAME_HEADER, ISSUER_HEADER):
             both |= dict.fromkeys(_spellings(reserved.decode()), _RESERVED)
@@ -100,6 +102,14 @@ class HeaderReader:
         found = {roles[name]: value for name, value in request.headers if name in roles}
         request.model_id = found.get(_MODEL, b"").decode(errors="replace")
         request.session_id = found.get(_SESSION, b"").decode(errors="replace")
+
+    def drop_overridden(self, request: Request) -> None:
+        """Of repeated steering headers the last one counts, and a guard might read the first."""
+        roles = self._grpc if request.protocol == GRPC else self._http
+        found = [(roles[h[0]], h) for h in request.headers if roles.get(h[0]) in _STEERING]
+        if len(last := dict(found)) < len(found):
+            others = [h for h in request.headers if roles.get(h[0]) not in _STEERING]
+            request.headers[:] = [*others, *last.values()]
 
 
 def _timeout(text: str) -> float | None:

@@ -10,7 +10,9 @@ _LONGEST_ADDRESS = 64
 
 
 def client_host(request: Request) -> str:
-    """Empty if it is unknown. A proxy's header can make it any text."""
+    """The address that guards go by, or "" if it is unknown. A proxy can make it any text."""
+    if request.unverified is not None:
+        return request.unverified.peer_host
     host = request.client[0] if request.client else ""
     return host if len(host) <= _LONGEST_ADDRESS else ""
 

@@ -48,7 +48,11 @@ class RouteConfig:
         return not self.guarded or (caller is not None and caller.may_use(self.app.name))
 
     def allows_address(self, request: Request) -> bool:
-        return self._allowed is None or client_host(request) in self._allowed
+        """An unverified forwarded address can keep a request out, but never admit it."""
+        if (allowed := self._allowed) is None:
+            return True
+        claimed = request.unverified.claimed_hosts if request.unverified else ()
+        return client_host(request) in allowed and all(host in allowed for host in claimed)
 
     def is_open_to(self, request: Request) -> bool:
         """Whether it passes the guards that can tell at once. Identify its caller first."""

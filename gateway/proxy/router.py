@@ -45,9 +45,9 @@ class Router:
         options = self.table.options
         if config.trusted_proxies is None:
             names = options.forwarded_allow_ips or "127.0.0.1,::1"
-            proxies = TrustedProxies(names.split(","), strip_others=False)
+            proxies = TrustedProxies(names.split(","), is_configured=False)
         else:
-            proxies = TrustedProxies(config.trusted_proxies, strip_others=True)
+            proxies = TrustedProxies(config.trusted_proxies, is_configured=True)
         self._headers = HeaderReader(options.session_header, proxies)
         self._hosts = {host: name for name, app in config.apps.items() for host in app.hosts}
         self._config, self._chains = config, chains
@@ -69,6 +69,9 @@ class Router:
 
     def read_steering(self, request: Request) -> None:
         self._headers.read_steering(request)
+
+    def drop_overridden_headers(self, request: Request) -> None:
+        self._headers.drop_overridden(request)
 
     def match(self, request: Request) -> RouteConfig | None:
         self._headers.read(request)

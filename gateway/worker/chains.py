@@ -50,6 +50,11 @@ class Chains:
         splitter = partial(SplitFilter, split) if split else None
         by_address = tuple(self.guards.by_address(route))
         by_others = tuple(self.guards.by_others(route))
+        if models and by_others:
+            by_others = (models.normalize_path, *by_others)
+        # This follows the plug-ins, which may name another model, and precedes a split, whose
+        # target may have the same models without the gateway knowing of them.
+        model_rights = models.check_rights if models else None
         handler = models.handler if models else None
         filters = _present(
             ServerTimingFilter if self.settings.server_timing else None,
@@ -61,12 +66,13 @@ class Chains:
             partial(self.authenticator.check, route) if config.has_callers else None,
             limit_caller if config.limits_callers else None,
             *by_others,
+            model_rights,
             partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None,
             models.splitting(splitter) if models and splitter else splitter,
             handler,
         )
         # A split and a mirror look at the caller themselves, before they send a request here.
-        return Chain(filters, handlers=_present(*by_address, *by_others, handler))
+        return Chain(filters, handlers=_present(*by_address, *by_others, model_rights, handler))
 
     def identify(self, exchange: Exchange) -> None:
         """A filter that names the caller, before the application is known."""

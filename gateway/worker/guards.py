@@ -11,6 +11,7 @@ from gateway.filters.allow import check_address
 from gateway.filters.forward_auth import ForwardAuth, ForwardAuthFilter
 from gateway.filters.per_address import limit_address
 from gateway.filters.plugins import LoadedPlugin
+from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import FilterFactory
 from gateway.proxy.route import RouteConfig
 
@@ -49,6 +50,8 @@ class Guards:
 
     def by_others(self, route: RouteConfig) -> Iterator[FilterFactory]:
         """Those that ask another service, or a user's code."""
+        if route.settings.forward_auth or route.settings.filters:
+            yield _drop_overridden_headers
         if route.settings.forward_auth:
             assert self._client is not None
             yield partial(ForwardAuthFilter, ForwardAuth(route, self._client))
@@ -58,3 +61,7 @@ class Guards:
     async def close(self) -> None:
         if self._client is not None:
             await self._client.close()
+
+
+def _drop_overridden_headers(exchange: Exchange) -> None:
+    exchange.router.drop_overridden_headers(exchange.request)

@@ -45,6 +45,7 @@ def _make_request(scope: Scope) -> Request:
         scope.get("scheme", "http" if is_http else "ws"),
         (client[0], int(client[1] or 0)) if client else None,
         (server[0], int(server[1] or 0)) if server else None,
+        via_asgi=True,
     )
     length = request.header(b"content-length") or b""
     request.length = int(length) if length.isdigit() and len(length) < 20 else None

@@ -44,7 +44,7 @@ def test_no_way_gets_round_a_guard(door, configure, provider, journal, guard, vi
         "outer": {"split": {"inner": 100}},
         "narrow": {**canary, "hosts": ["open.example"]},
     }
-    jwt = [provider.entry()] if guard == "jwt" else []
+    rest = {"jwt": [provider.entry()] if guard == "jwt" else [], "trusted_proxies": ["127.0.0.1"]}
     by_name = SimpleNamespace(host="localhost", port=door.port, grpc=f"localhost:{door.grpc_port}")
     ways = {
         "its prefix": (door, "inner", {}),
@@ -58,7 +58,7 @@ def test_no_way_gets_round_a_guard(door, configure, provider, journal, guard, vi
     def send(protocol, gateway, app, headers, body=b"outsider", **options):
         return call(gateway, protocol, app, outsider | headers, body=body, **options)
 
-    configure([key("insider")], apps, jwt=jwt)
+    configure([key("insider")], apps, **rest)
     eventually(lambda: call(door, "http", "inner", make_pass()).status == 200)
     call(door, "http", "inner")  # uses up this address's rate
     for protocol, way in itertools.product(PROTOCOLS, ways):
@@ -73,7 +73,7 @@ def test_no_way_gets_round_a_guard(door, configure, provider, journal, guard, vi
     for host in ("LOCALHOST", "localhost.", "localhost:1", "localhost.:1"):
         assert send("http", door, "", {"host": host}, path="/page").seen is None
 
-    configure([key("insider")], apps | {"outer": {"mirror": {"inner": 100}}}, jwt=jwt)
+    configure([key("insider")], apps | {"outer": {"mirror": {"inner": 100}}}, **rest)
     for protocol in PROTOCOLS:
         assert send(protocol, door, "outer", {}).seen["app"] == "outer"
         send(protocol, door, "outer", make_pass(), b"insider")

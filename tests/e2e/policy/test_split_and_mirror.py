@@ -166,10 +166,12 @@ def test_the_copy_of_a_websocket_ends_with_it(door, configure, journal):
         assert call(door, "http", "narrow", {"x-request-timeout-seconds": "30"}).status == 200
 
 
-def test_a_guarded_mirror_needs_some_valid_key(door, configure, protocol, journal):
-    configure([key("a", apps=["outer"])], {"outer": {"auth": "none", "mirror": {"inner": 100}}})
+def test_a_guarded_mirror_needs_a_key_that_lists_it(door, configure, protocol, journal):
+    keys = [key("a"), key("b", apps=["outer"])]
+    configure(keys, {"outer": {"auth": "none", "mirror": {"inner": 100}}})
     with Caller(door, protocol) as stranger, Caller(door, protocol) as known:
         stranger.call("outer", journal.headers)
+        call(door, protocol, "outer", journal.headers | bearer("b"))
         known.call("outer", journal.headers | bearer("a"))
         (copy,) = eventually(lambda: journal.entries("inner"))
     assert dict(copy["headers"])["x-gateway-key-name"] == "a"

@@ -21,6 +21,6 @@ from gateway.proxy.forwarded import TrustedProxies
 def test_the_client_is_the_last_stranger_in_the_chain(peer, values, client):
     headers = [(b"x-forwarded-for", value.encode()) for value in values]
     request = Request(HTTP, "GET", b"/", b"", headers, "1.1", "http", (peer, 5), None)
-    TrustedProxies(["10.0.0.0/16"], strip_others=False).apply(request)
+    TrustedProxies(["10.0.0.0/16"], is_configured=False).apply(request)
     assert request.client == client
     assert len(request.headers) == len(values)
