@@ -25,12 +25,10 @@ def warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
                 f"The keys of {entry.issuer} come over plain HTTP, so whoever is on the path can "
                 "forge its tokens."
             )
-    by_address = any(app.allow or app.per_address for app in config.apps.values())
-    believed = [name.strip() for name in (options.forwarded_allow_ips or "").split(",")]
-    if by_address and config.trusted_proxies is None and "*" in believed:
+    if config.has_guards and options.forwarded_allow_ips and config.trusted_proxies is None:
         yield (
-            "The cluster's FORWARDED_ALLOW_IPS lets any client choose its address, which defeats "
-            "allow and per_address; set trusted_proxies."
+            "Guards do not believe the cluster's FORWARDED_ALLOW_IPS, so all clients behind a "
+            "proxy have the proxy's address; set trusted_proxies."
         )
 
 

@@ -13,10 +13,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
+from gateway.config.schema import Config
 from gateway.control.records import ClusterOptions
 from gateway.control.snapshot import Snapshot
 from gateway.filters.guessing import BURST
 from gateway.plugin import Plugin, Response
+from gateway.supervisor.guard_warnings import warnings
 from tests.unit.filters.asking import ADMITTED, TRICKLE, decided, key
 from tests.unit.llm.rig import serving
 from tests.unit.plane import Client, Plane
@@ -241,6 +243,13 @@ async def test_the_applications_client_stays_as_in_serve(site, via):
     claims = {"x-forwarded-for": "10.1.1.1", "x-forwarded-proto": "https"}
     async with stack(config=config, via=via, app=site) as served:
         assert (await get(served, "/app/client", claims)).json() == ["10.1.1.1", "https"]
+
+
+def test_a_warning_says_that_serves_proxies_are_not_the_guards():
+    apps, options = {"app": {"allow": ["10.0.0.0/8"]}}, ClusterOptions(forwarded_allow_ips="*")
+    (warning,) = warnings(Config(apps=apps), options)
+    assert "set trusted_proxies" in warning
+    assert not list(warnings(Config(apps=apps, trusted_proxies=[]), options))
 
 
 # The caller, and what it asks for
