@@ -26,6 +26,7 @@ from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
 from gateway.control import codec
 from gateway.control.child_messages import TableUpdate, ToWorker
+from gateway.ray_compat import long_poll
 from gateway.ray_compat.driver import Node
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.worker.data_plane import DataPlane
@@ -47,7 +48,7 @@ class Controller:
         self._listeners: dict[Any, list[asyncio.Event]] = defaultdict(list)
         self._ids = [DeploymentID("Model", f"app-{number}") for number in range(apps)]
         config = DeploymentConfig(num_replicas=replicas_each)
-        self._notify(Topic.ROUTE_TABLE, {id: EndpointInfo(f"/{id.app_name}") for id in self._ids})
+        self._notify(Topic.ROUTE_TABLE, [(id, EndpointInfo(f"/{id.app_name}")) for id in self._ids])
         for id in self._ids:
             self._notify((Topic.DEPLOYMENT_CONFIG, id), config)
             self._set_replicas(id, [self._new_replica() for _ in range(replicas_each)])
@@ -80,6 +81,10 @@ class Controller:
         return dict.fromkeys(self._ids, (info, None))
 
     async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if function is long_poll._plain_updates:
+            # A real controller does this work, so it must not count as the bridge's.
+            news = await arguments[0]
+            return {topic: (u.snapshot_id, u.object_snapshot) for topic, u in news.items()}
         return function(self, *arguments)
 
     async def _listen(self, seen: Mapping[Any, int]) -> dict[Any, Plain]:
@@ -111,7 +116,7 @@ class Controller:
             max_ongoing_requests=5,
             multiplexed_model_ids=[],
             is_cross_language=False,
-            get_actor_handle=lambda: _REPLICA_ACTOR,
+            actor_handle=_REPLICA_ACTOR,
         )
 
 

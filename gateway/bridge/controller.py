@@ -21,7 +21,6 @@ from gateway.ray_compat.descriptions import (
     DeploymentConfig,
     DeploymentSpec,
     DeploymentUpdate,
-    ReplicaSet,
     Route,
     RunningReplica,
 )
@@ -33,8 +32,6 @@ _DESCRIBE_SECONDS = 2.0
 _SILENCE_SECONDS = 5.0
 _LIST_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
-# A controller that is recovering can say "no replicas" for a moment.
-_EMPTY_LIST_GRACE = 3.0
 
 T = TypeVar("T")
 
@@ -53,6 +50,7 @@ class ClusterView:
     configs: dict[DeploymentKey, DeploymentConfig] = field(default_factory=dict)
     replicas: dict[DeploymentKey, Sequence[RunningReplica]] = field(default_factory=dict)
     unavailable: set[DeploymentKey] = field(default_factory=set)
+    unreadable: dict[DeploymentKey, str] = field(default_factory=dict)  # why its updates fail
 
     def status_of(self, key: DeploymentKey) -> DeploymentStatus | None:
         app = self.status.apps.get(key[0])
@@ -77,7 +75,6 @@ class ControllerWatch:
         self._on_layout = on_layout
         self._connected = asyncio.Event()
         self._polls: dict[DeploymentKey, asyncio.Task[None]] = {}
-        self._grace_timers: dict[DeploymentKey, asyncio.TimerHandle] = {}
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
         self._status_problem = ""
@@ -96,16 +93,18 @@ class ControllerWatch:
         """Follow the replicas and configuration of exactly these deployments."""
         for key in self._polls.keys() - keys:
             self._polls.pop(key).cancel()
-            self._set_replicas(key, ())
-            del self.view.replicas[key]
+            self.view.replicas.pop(key, None)
+            self.view.unreadable.pop(key, None)
             self.view.configs.pop(key, None)
             self.view.unavailable.discard(key)
+            self._on_replicas(key)
         for key in keys - self._polls.keys():
             self._polls[key] = asyncio.create_task(
                 self._poll(
                     f"deployment {key[1]} of {key[0]}",
                     partial(Controller.watch_deployment, key=key),
                     partial(self._apply_deployment, key),
+                    partial(self._set_unreadable, key),
                 )
             )
 
@@ -149,6 +148,7 @@ class ControllerWatch:
         subject: str,
         subscribe: Callable[[Controller], AsyncIterator[T]],
         apply: Callable[[T], Awaitable[None]],
+        on_lasting_failure: Callable[[str], None] = lambda _: None,
     ) -> None:
         """A new subscription begins with the present state, so a failure loses no update."""
         last_problem = ""
@@ -162,8 +162,11 @@ class ControllerWatch:
                     last_problem = ""
             except Exception as error:
                 # `_stay_connected` reports a controller that is gone.
-                if not isinstance(error, ActorGoneError) and repr(error) != last_problem:
-                    logger.exception("Could not take an update of %s; trying again.", subject)
+                if not isinstance(error, ActorGoneError):
+                    if last_problem:
+                        on_lasting_failure(repr(error))
+                    if repr(error) != last_problem:
+                        logger.exception("Could not take an update of %s; trying again.", subject)
                     last_problem = repr(error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -174,30 +177,23 @@ class ControllerWatch:
         self._on_layout()
 
     async def _apply_deployment(self, key: DeploymentKey, update: DeploymentUpdate) -> None:
+        # Replicas first, so that one that has left gets no requests while we wait for the listing.
+        if update.replica_set is not None:
+            self.view.replicas[key] = update.replica_set.replicas
+            if update.replica_set.available:
+                self.view.unavailable.discard(key)
+            else:
+                self.view.unavailable.add(key)
+            self._on_replicas(key)
         if update.config is not None:
             await self._list_deployments()
             self.view.configs[key] = update.config
             self._on_layout()
-        if update.replica_set is not None:
-            self._apply_replica_set(key, update.replica_set)
+        if self.view.unreadable.pop(key, None):
+            self._on_replicas(key)
 
-    def _apply_replica_set(self, key: DeploymentKey, latest: ReplicaSet) -> None:
-        if latest.available:
-            self.view.unavailable.discard(key)
-        else:
-            self.view.unavailable.add(key)
-        if latest.replicas or not latest.available or not self.view.replicas.get(key):
-            self._set_replicas(key, latest.replicas)
-        elif key not in self._grace_timers:
-            # The delay is safe, because a replica that really stops tells the workers itself.
-            self._grace_timers[key] = asyncio.get_running_loop().call_later(
-                _EMPTY_LIST_GRACE, self._set_replicas, key, ()
-            )
-
-    def _set_replicas(self, key: DeploymentKey, replicas: Sequence[RunningReplica]) -> None:
-        if timer := self._grace_timers.pop(key, None):
-            timer.cancel()
-        self.view.replicas[key] = replicas
+    def _set_unreadable(self, key: DeploymentKey, problem: str) -> None:
+        self.view.unreadable[key] = problem
         self._on_replicas(key)
 
     async def _keep_describing(self, controller: Controller) -> None:

@@ -31,14 +31,24 @@ def deployment_part(
     unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
     config, status = view.configs.get(key), view.status_of(key)
     paused = status is not None and status.has_no_capacity
+    fallback = None
+    # The last list of replicas is still better than a fallback that has no proxy to go to.
+    has_proxy = view.description is not None and bool(view.description.proxies.nodes)
+    if key in view.unreadable and (has_proxy or not view.replicas.get(key)):
+        fallback = f"the gateway cannot read what Serve says about it ({view.unreadable[key]})"
     if config is None:
         # Publish no replica yet: the deployment may have a router that must not be bypassed.
-        return Snapshot(deployments={key: DeploymentRecord(not unavailable, paused=paused)})
+        record = DeploymentRecord(not unavailable, fallback=fallback, paused=paused)
+        return Snapshot(deployments={key: record})
 
-    fallback = None if config.balance else f"it uses the custom request router {config.router}"
+    if config.balance is None:
+        fallback = f"it uses the custom request router {config.router}"
+    # A replica is on Ray's ring before it has an agent, so it is on ours too.
+    listed = view.replicas.get(key, ())
+    ring = config.ring and config.ring._replace(replicas=tuple(sorted(r.id for r in listed)))
     zones = view.description.zones if view.description else {}
     replicas = {}
-    for replica in view.replicas.get(key, ()):
+    for replica in listed:
         agent = agents.get(replica.id)
         if replica.is_java:
             fallback = _JAVA
@@ -62,6 +72,8 @@ def deployment_part(
         balance=config.balance or "least-load",
         fallback=fallback,
         paused=paused,
+        ring=ring,
+        router_difference=config.router_difference,
     )
     return Snapshot(deployments={key: record}, replicas=replicas)
 
@@ -76,7 +88,9 @@ def app_record(
     elif has_router:
         fallback = "it has an ingress request router"
     patterns = tuple(RoutePattern(*pattern) for pattern in route.patterns)
-    return AppRecord(route.prefix, ingress, patterns, fallback, llm)
+    # Ray's prefix router reads the prompt from a handle call, and fails on a proxy's request.
+    difference = None if deployment.balance == "prefix" else deployment.router_difference
+    return AppRecord(route.prefix, ingress, patterns, fallback, llm, difference)
 
 
 def cluster_options(

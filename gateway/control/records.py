@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from gateway.routing.balancers.ring import RingLayout
+
 DeploymentKey = tuple[str, str]  # the application's name and the deployment's
 
 
@@ -76,6 +78,9 @@ class DeploymentRecord(Record, frozen=True, rename={"scales_to_zero": "may_sleep
     balance: str = "least-load"
     fallback: str | None = None  # why the link cannot serve it
     paused: bool = False  # `target_capacity` is 0, so no request wakes it
+    ring: RingLayout | None = None  # if Ray's `ConsistentHashRouter` is its router
+    # Why `balance` is unlike its Ray router, which then decides unless the user chose a balance.
+    router_difference: str | None = None
 
 
 class ReplicaRecord(Record, frozen=True):
@@ -115,3 +120,4 @@ class AppRecord(Record, frozen=True):
     patterns: tuple[RoutePattern, ...] = ()
     fallback: str | None = None  # why the link cannot serve it
     llm: LlmApp | None = None
+    router_difference: str | None = None  # that of its ingress

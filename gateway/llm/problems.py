@@ -40,6 +40,11 @@ def _of_application(
             elif why := deployment.fallback:
                 fate = "goes through the ingress" if model.discovered else "is unavailable"
                 yield f"The model {model.id} of {app} {fate}, because {why}."
+            elif deployment.router_difference and model.discovered and not config.app(app).balance:
+                yield (
+                    f"The model {model.id} of {app} goes through the ingress, because "
+                    f"{deployment.router_difference}; set `balance` to bypass that router."
+                )
 
 
 def _of_split(app: str, root: RootCatalog, config: Config, table: Snapshot) -> Iterator[str]:

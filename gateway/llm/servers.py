@@ -17,6 +17,7 @@ class ModelServers:
         timeout = app.record.llm.timeout if app.record.llm else None
         self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
         self._app = app.name
+        self._has_own_balance = config.app(app.name).balance is not None
         self._pools = table.pools
         self._deployments = table.deployments
 
@@ -29,9 +30,12 @@ class ModelServers:
 
     def needs_ingress(self, model: ServedModel) -> bool:
         """Ray's ingress can reach a server that the link cannot, as one with a custom router."""
-        return not model.direct or (
-            model.discovered and isinstance(self.pool(model.server), Failure)
-        )
+        if not model.direct or not model.discovered:
+            return not model.direct
+        if isinstance(self.pool(model.server), Failure):
+            return True
+        record = self._deployments[self._app, model.server]
+        return record.router_difference is not None and not self._has_own_balance
 
     def is_down(self, model: ServedModel) -> bool:
         """It has no replica, and is not one that a request would wake."""

@@ -22,7 +22,7 @@ def fallback_reason(
         return "the configuration says via: proxy"
     if options.has_middleware and not grpc:
         return "Serve's proxy has middleware, which the link would bypass"
-    return app.fallback
+    return app.fallback or (None if config.app(name).balance else app.router_difference)
 
 
 class RouteConfig:

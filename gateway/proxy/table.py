@@ -105,9 +105,10 @@ class Table:
             self.deployments.pop(key, None)
         else:
             self.deployments[key] = record
-            pool.configure(
-                PoolConfig(record.available, record.max_queued, record.balance, *record.refusal)
+            config = PoolConfig(
+                record.available, record.max_queued, record.balance, *record.refusal
             )
+            pool.configure(config._replace(ring=record.ring))
 
     def _put_replica(self, replica_id: str, record: ReplicaRecord | None) -> None:
         if record is not None:

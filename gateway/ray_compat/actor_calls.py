@@ -84,5 +84,9 @@ class ReplicaActor:
 
     async def _find(self) -> Any:
         """Older releases publish the handle itself."""
+        from ray.serve._private.constants import SERVE_NAMESPACE
+
         handle = getattr(self._replica_info, "actor_handle", None)
-        return handle or await find_actor(self._replica_info.get_actor_handle)
+        return handle or await find_actor(
+            lambda: ray.get_actor(self._replica_info.actor_name, namespace=SERVE_NAMESPACE)
+        )

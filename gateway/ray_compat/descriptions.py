@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..routing.balancers.ring import RingLayout
 from .actor_calls import ReplicaActor
 from .load_report import AutoscalingWindow
 
@@ -37,6 +38,8 @@ class DeploymentConfig(NamedTuple):
     router: str  # the request router's import path
     balance: str | None  # the gateway's name for that router, unless it is a custom one
     autoscaling: AutoscalingWindow | None
+    ring: RingLayout | None = None  # of a `ConsistentHashRouter`, with no replica on it yet
+    router_difference: str | None = None  # why `balance` would not choose as that router does
 
 
 class DeploymentUpdate(NamedTuple):

@@ -1,12 +1,16 @@
 """Serve's long poll, through which the controller pushes routes, replicas and configuration."""
 
+import asyncio
+import logging
+import sys
 from collections.abc import AsyncIterator, Iterable
+from types import SimpleNamespace
 from typing import Any
 
-from ray.serve._private.common import DeploymentID
-from ray.serve._private.long_poll import LongPollNamespace
+import ray
 
-from .actor_calls import ReplicaActor, translated_errors
+from ..routing.balancers.ring import RingLayout, ServeRing
+from .actor_calls import ReplicaActor, run_in_actor
 from .descriptions import (
     DeploymentConfig,
     DeploymentKey,
@@ -17,6 +21,9 @@ from .descriptions import (
 )
 from .load_report import autoscaling_window
 
+# The controller does not have our package, so `_plain_updates` travels with its code.
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
 # Of a release in which a deployment cannot choose one.
 _ONLY_ROUTER = "ray.serve:PowerOfTwoChoicesRequestRouter"
 _BALANCE_BY_ROUTER = {
@@ -25,15 +32,25 @@ _BALANCE_BY_ROUTER = {
     "ConsistentHashRouter": "session",
     "PrefixCacheAffinityRouter": "prefix",
 }
+_RING_OPTIONS = {"num_virtual_nodes", "num_fallback_replicas"}
+# Users fill these fields, perhaps with a lot, and we read none of them.
+_UNREAD = ("user_config", "routing_stats", "replica_metadata", "policy")
+_MAX_DEPTH = 8
+_RECOVERY_SECONDS = 0.5
 
 
 async def watch_routes(controller: Any) -> AsyncIterator[dict[DeploymentKey, Route]]:
+    from ray.serve._private.long_poll import LongPollNamespace
+
     async for updates in _listen(controller, [LongPollNamespace.ROUTE_TABLE]):
         for endpoints in updates.values():
-            yield {(id.app_name, id.name): _route(info) for id, info in endpoints.items()}
+            yield {(id.app_name, id.name): _route(info) for id, info in endpoints}
 
 
 async def watch_deployment(controller: Any, key: DeploymentKey) -> AsyncIterator[DeploymentUpdate]:
+    from ray.serve._private.common import DeploymentID
+    from ray.serve._private.long_poll import LongPollNamespace
+
     deployment_id = DeploymentID(name=key[1], app_name=key[0])
     config = (LongPollNamespace.DEPLOYMENT_CONFIG, deployment_id)
     targets = (LongPollNamespace.DEPLOYMENT_TARGETS, deployment_id)
@@ -45,15 +62,65 @@ async def watch_deployment(controller: Any, key: DeploymentKey) -> AsyncIterator
 
 
 async def _listen(controller: Any, topics: Iterable[Any]) -> AsyncIterator[dict[Any, Any]]:
-    """Yields the topics' present values, and then those that change."""
+    """Yields the topics' present values, as `_plain` leaves them, and then those that change.
+
+    An answer can hold users' objects, which only the controller is sure to be able to load. So
+    we never open it: Ray hands it straight back to the controller, which makes it plain.
+    """
     seen = dict.fromkeys(topics, -1)
     while True:
-        with translated_errors():
-            updates = await controller.listen_for_change.remote(seen)
-        # Anything else means that the poll timed out.
-        if isinstance(updates, dict):
-            seen = seen | {topic: update.snapshot_id for topic, update in updates.items()}
-            yield {topic: update.object_snapshot for topic, update in updates.items()}
+        answer = controller.listen_for_change.remote(seen)
+        updates = await run_in_actor(controller, _plain_updates, answer)
+        if updates:
+            seen = seen | {topic: number for topic, (number, _) in updates.items()}
+            yield {topic: value for topic, (_, value) in updates.items()}
+        else:
+            # The poll timed out, or its answer was held back and would come again at once.
+            await asyncio.sleep(0 if updates is None else _RECOVERY_SECONDS)
+
+
+def _plain_updates(controller: Any, answer: Any) -> dict[Any, tuple[int, Any]] | None:
+    """Runs in the controller. Gives each topic's version and value, or None after a timeout."""
+    if not isinstance(answer, dict):
+        return None
+    return {
+        topic: (update.snapshot_id, _plain(update.object_snapshot))
+        for topic, update in answer.items()
+        if not _is_falsely_empty(controller, topic, update.object_snapshot)
+    }
+
+
+def _is_falsely_empty(controller: Any, topic: Any, value: Any) -> bool:
+    """A restarted controller can list no replica while it is still getting back in touch.
+
+    Any other empty list is true, and urgent: a replica in `reconfigure` is alive but not fit.
+    """
+    if getattr(value, "running_replicas", None) != []:
+        return False
+    state = controller.deployment_state_manager._deployment_states.get(topic[1])
+    return state is not None and any(r.state == "RECOVERING" for r in state.list_replica_details())
+
+
+def _plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Ray's records become namespaces, dicts become pairs, and users' objects become None."""
+    if value is None or isinstance(value, bool | ray.actor.ActorHandle):
+        return value
+    if isinstance(value, str):
+        # This also unwraps a user's enum, and mends text that no message could carry.
+        return str.encode(value, errors="replace").decode()
+    if isinstance(value, bytes):
+        return bytes(value)
+    for kind in (int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if depth and type(value).__module__.startswith("ray."):
+        names = getattr(value, "_fields", None) or getattr(value, "__dict__", ())
+        fields = {n: _plain(getattr(value, n), depth - 1) for n in names if n not in _UNREAD}
+        return SimpleNamespace(**fields)
+    if depth and isinstance(value, dict | list | tuple | set):
+        items = value.items() if isinstance(value, dict) else value
+        return [_plain(item, depth - 1) for item in items]
+    return None
 
 
 def _route(endpoint_info: Any) -> Route:
@@ -67,28 +134,69 @@ def _pattern(pattern: Any) -> tuple[tuple[str, ...] | None, str]:
     return None if pattern.methods is None else tuple(pattern.methods), pattern.path
 
 
-def _router(deployment_config: Any) -> str:
-    """Its import path. The first releases with routers name it in the configuration itself."""
+def _router(deployment_config: Any) -> tuple[str, Any]:
+    """Its import path and options. The first releases with routers have no section for them."""
     if not any("router" in field for field in vars(deployment_config)):
-        return _ONLY_ROUTER
+        return _ONLY_ROUTER, None
     # No default for the class: if its name moved, a custom router would be bypassed in silence.
     owner = getattr(deployment_config, "request_router_config", deployment_config)
-    return str(owner.request_router_class)
+    return str(owner.request_router_class), getattr(owner, "request_router_kwargs", None)
 
 
 def _config(deployment_config: Any) -> DeploymentConfig:
     scaling = deployment_config.autoscaling_config
     backpressure = getattr(deployment_config, "backpressure_config", None)
-    router = _router(deployment_config)
+    router, options = _router(deployment_config)
     router_name = router.replace(":", ".").rpartition(".")[2]
+    balance = _BALANCE_BY_ROUTER.get(router_name) if router.startswith("ray.") else None
+    ring = difference = None
+    if balance == "session":
+        try:
+            ring = _ring(dict(options or ()))
+        except Exception as error:
+            difference = f"the gateway cannot copy its {router_name} ({error!r})"
+    elif balance == "prefix":
+        difference = f"its {router_name} chooses other replicas than `balance: prefix` would"
+    elif balance and options:
+        difference = f"the gateway does not know the options of its {router_name}"
     return DeploymentConfig(
         scales_to_zero=(scaling.min_replicas if scaling else deployment_config.num_replicas) == 0,
         max_queued=deployment_config.max_queued_requests,
         backpressure=backpressure and (backpressure.status_code, backpressure.retry_after_s),
         router=router,
-        balance=_BALANCE_BY_ROUTER.get(router_name) if router.startswith("ray.") else None,
+        balance=balance,
         autoscaling=autoscaling_window(deployment_config),
+        ring=ring,
+        router_difference=difference,
     )
+
+
+def _ring(options: dict[str, Any]) -> RingLayout:
+    """Has Ray's own class read the options. Raises unless its ring then agrees with ours."""
+    from ray.serve._private.common import DeploymentID, ReplicaID
+    from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
+
+    if unknown := options.keys() - _RING_OPTIONS:
+        raise ValueError(f"unknown option {min(unknown)}")
+    # Its constructor would register metrics, and the ring needs nothing from it.
+    theirs: Any = object.__new__(ConsistentHashRouter)
+    theirs._deployment_id = sample = DeploymentID("sample")
+    # It would log this sample ring as if it were a deployment's.
+    log = logging.getLogger("ray.serve")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        theirs.initialize_state(**options)
+        theirs._rebuild_ring(frozenset(ReplicaID(name, sample) for name in "abcde"))
+    finally:
+        log.disabled = was_disabled
+    points, successors = int(theirs._num_virtual_nodes), int(theirs._num_fallback_replicas)
+    layout = RingLayout(tuple("abcde"), points, successors)
+    ours = ServeRing(layout)
+    for session in map(str, range(20)):
+        expected = [id.unique_id for id in theirs._lookup_ranked_replicas(session)]
+        if list(ours.homes(session)) != expected:
+            raise ValueError("this Ray has another ring")
+    return layout._replace(replicas=())
 
 
 def _replica_set(target_info: Any) -> ReplicaSet:

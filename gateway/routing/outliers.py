@@ -37,7 +37,9 @@ class OutlierDetector:
             if replica.failure_rate < _HEALTHY:
                 replica.failure_rate, replica.ejections = 0.0, 0
 
-    def review(self, replicas: Collection[Replica], now: float) -> list[Replica]:
+    def review(
+        self, replicas: Collection[Replica], now: float, eject_failing: bool = True
+    ) -> list[Replica]:
         """Eject and restore. Returns the replicas that changed."""
         changed = [r for r in replicas if r.ejected and _may_return(r, now)]
         for replica in changed:
@@ -47,7 +49,8 @@ class OutlierDetector:
         for replica in [r for r in replicas if r.ejected][: max(0, -spare)]:
             _restore(replica)
             changed.append(replica)
-        for replica in self._outliers(replicas)[: max(0, spare)]:
+        outliers = [r for r in self._outliers(replicas) if eject_failing or r.silent]
+        for replica in outliers[: max(0, spare)]:
             replica.ejected = SILENT if replica.silent else FAILING
             if not replica.silent:
                 seconds = _FIRST_EJECTION * 2 ** min(replica.ejections, 16)

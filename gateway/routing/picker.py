@@ -43,7 +43,8 @@ class Picker:
         if self._sticky and hints.session_id:
             return self._ring.pick(hints.session_id.encode())
         if hints.model_id:
-            return self._multiplexer.pick(self._replicas, hints.model_id)
+            in_turn = self._balance == "round-robin"
+            return self._multiplexer.pick(self._replicas, hints.model_id, in_turn)
         if hints.affinity and self._balance == "prefix":
             return self._prefixes.pick(hints.affinity)
         return self._spread()

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from .balancers.multiplex import Multiplexer
+from .balancers.ring import RingLayout, ServeRing
 from .context import RoutingContext
 from .outliers import OutlierDetector
 from .picker import Hints, Picker
@@ -36,6 +37,7 @@ class PoolConfig(NamedTuple):
     balance: str = "least-load"
     reject_status: int | None = None  # how it wants a full queue answered
     retry_after: float | None = None
+    ring: RingLayout | None = None
 
 
 class Waiter(Protocol):
@@ -67,6 +69,7 @@ class Pool:
         self._chosen_balance: str | None = None
         self._multiplexer = Multiplexer(context.clock)
         self._picker: Picker | None = None
+        self._ring: ServeRing | None = None  # Ray's, unless the user has chosen a balance
         self._arrivals = 0
         self._last_cold = self._mixed_until = float("-inf")
         self._priority: int | None = None  # of the last request
@@ -84,7 +87,7 @@ class Pool:
             self._find_next()
         if not self.config.available:
             waiter.on_rejected(RejectReason.UNAVAILABLE)
-        elif not self.queue.size and (replica := self._pick(waiter)):
+        elif (not self.queue.size or self._ring) and (replica := self._pick(waiter)):
             replica.inflight += 1
             waiter.on_assigned(replica, False)
         elif self.queue.size < self.max_queued:
@@ -133,8 +136,12 @@ class Pool:
 
     @property
     def allows_standby(self) -> bool:
-        """A request that waits in a replica is outside the queue's order and its limit."""
-        return self.config.max_queued < 0 and self._context.clock() > self._mixed_until
+        """A request that waits in a replica is outside the queue's order and its limit.
+
+        On Ray's ring it would also miss a successor that has room.
+        """
+        is_plain = self.config.max_queued < 0 and self._ring is None
+        return is_plain and self._context.clock() > self._mixed_until
 
     # What replicas say
 
@@ -152,11 +159,10 @@ class Pool:
 
     def granted(self, replica: Replica, more_room: bool) -> bool:
         """Use a slot that the replica holds for us. False means that it must be returned."""
-        used = replica.usable and self._find_next()
-        if used:
-            replica.inflight += 1
-            self.adaptive_timeout.started()
-            self.queue.pop().on_assigned(replica, True)
+        waiter = self._take_for(replica) if replica.usable and self._find_next() else None
+        used = waiter is not None
+        if waiter is not None:
+            self._start(waiter, replica, granted=True)
         if more_room or not used or not self.queue.size:
             replica.contended = False
             self._changed(replica)
@@ -183,7 +189,9 @@ class Pool:
         return any(replica.usable for replica in self.replicas.values())
 
     def review_outliers(self) -> None:
-        changed = self.outliers.review(self.replicas.values(), self._context.clock())
+        # A session on Ray's ring stays with its replica, whatever that replica answers.
+        replicas, now = self.replicas.values(), self._context.clock()
+        changed = self.outliers.review(replicas, now, eject_failing=self._ring is None)
         for replica in changed:
             replica.refresh()
             self._context.on_outlier(self.app, self.name, replica)
@@ -193,13 +201,13 @@ class Pool:
 
     def configure(self, config: PoolConfig) -> None:
         self.config = config
-        self._picker = None
         while not self.config.available and self.queue.size:
             self.queue.pop().on_rejected(RejectReason.UNAVAILABLE)
+        self._reset_balancer()
 
     def set_balance(self, balance: str | None) -> None:
         self._chosen_balance = balance
-        self._picker = None
+        self._reset_balancer()
 
     def put_replica(self, replica_id: str, endpoint: Endpoint) -> None:
         replica = self.replicas.get(replica_id)
@@ -216,7 +224,17 @@ class Pool:
         replica.refresh()
         self._picker = None
 
+    def _reset_balancer(self) -> None:
+        self._picker = None
+        layout = None if self._chosen_balance else self.config.ring
+        if layout != (self._ring and self._ring.layout):
+            self._ring = None if layout is None else ServeRing(layout)
+            self._dispatch()
+
     def _pick(self, waiter: Waiter) -> Replica | None:
+        if self._ring and waiter.request.session_id:
+            homes = map(self.replicas.get, self._ring.homes(waiter.request.session_id))
+            return next((r for r in homes if r and r.inflight < r.limit), None)
         if self._picker is None:
             replicas = list(self.replicas.values())
             self._picker = Picker(replicas, self.balance, self._context, self._multiplexer)
@@ -249,9 +267,42 @@ class Pool:
 
     def _dispatch(self) -> None:
         while self._find_next() and (replica := self._pick(self.queue.peek())):
-            replica.inflight += 1
-            self.adaptive_timeout.started()
-            self.queue.pop().on_assigned(replica, False)
+            self._start(self.queue.pop(), replica, granted=False)
+        if self._ring and self.queue.size > 1 and self._has_room():
+            self._pass_stuck_sessions()
+
+    def _pass_stuck_sessions(self) -> None:
+        """The first waiter's own replicas are full, but a later one's may have room."""
+        stuck: set[str] = set()
+        for waiter in list(self.queue):
+            if waiter.request.session_id in stuck:
+                continue
+            if (replica := self._pick(waiter)) is None:
+                stuck.add(waiter.request.session_id)
+            elif self.queue.remove(waiter):
+                self._start(waiter, replica, granted=False)
+                if not self._has_room():
+                    return
+
+    def _take_for(self, replica: Replica) -> Waiter | None:
+        """Remove the next waiter that may use this replica."""
+        if self._ring is None or self._ring.admits(
+            self.queue.peek().request.session_id, replica.id
+        ):
+            return self.queue.pop()
+        for waiter in self.queue:
+            if self._ring.admits(waiter.request.session_id, replica.id):
+                self.queue.remove(waiter)
+                return waiter
+        return None
+
+    def _start(self, waiter: Waiter, replica: Replica, granted: bool) -> None:
+        replica.inflight += 1
+        self.adaptive_timeout.started()
+        waiter.on_assigned(replica, granted)
+
+    def _has_room(self) -> bool:
+        return any(replica.inflight < replica.limit for replica in self.replicas.values())
 
     def _find_next(self) -> bool:
         """Reject those who would leave before their answer. Returns whether any waiter is left."""

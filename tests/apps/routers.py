@@ -1,5 +1,7 @@
 """Deployments that the link cannot carry."""
 
+import sys
+
 from fastapi import FastAPI
 from ray import serve
 from starlette.middleware import Middleware
@@ -27,6 +29,19 @@ class WithMovedInternals(Probe):
 
         name = "perform_graceful_shutdown"
         delattr(next(cls for cls in Replica.__mro__ if name in vars(cls)), name)
+
+
+def only_in_the_cluster():
+    """An object whose module exists only in the processes that have called this."""
+    module = sys.modules.setdefault("only_in_the_cluster", type(sys)("only_in_the_cluster"))
+    if not hasattr(module, "Stats"):
+        module.Stats = type("Stats", (), {"__module__": module.__name__})
+    return module.Stats()
+
+
+class WithStats(Probe):
+    def record_routing_stats(self):
+        return {"load": only_in_the_cluster()}
 
 
 def middlewares():

@@ -69,18 +69,6 @@ def test_a_replica_whose_agent_fails_its_check_is_still_served(gateway, http):
     assert not came_through_the_proxy(http.get(f"{gateway.url}/probe"))
 
 
-def test_one_of_rays_own_routers_gets_its_native_equivalent(deploy, gateway, http, ray_version):
-    if ray_version < (2, 58):
-        pytest.skip("this Ray has no such router")
-    path = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
-    deploy(hashed=probe(num_replicas=2, **router(path)))
-    url = f"{gateway.url}/hashed"
-    eventually(lambda: len({http.get(url).json()["replica"] for _ in range(10)}) == 2)
-    answers = [http.get(url, headers={"x-session-id": "one"}) for _ in range(20)]
-    assert len({answer.json()["replica"] for answer in answers}) == 1
-    assert not came_through_the_proxy(answers[0])
-
-
 def test_http(via_proxy, gateway, http):
     target = "/probe/a%2Fb?x=%20y"
     answer = http.put(via_proxy.url + target, headers={"x-request-id": "mine"})

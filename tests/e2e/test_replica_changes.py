@@ -11,6 +11,7 @@ import pytest
 from tests.apps.fragile import fragile, gaps_between_knocks, let_in, shut_out
 from tests.support.load import Load
 from tests.support.process import eventually
+from tests.support.watch import metric
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_a_handler_that_raises_an_actors_death_stays_in_rotation(gateway, url, r
     assert not any(replica["replica_id"] in gateway.log for replica in replicas)
 
 
-def test_a_briefly_empty_replica_list_fails_no_request(cluster, url, replicas):
+def test_a_briefly_empty_replica_list_fails_no_request(cluster, gateway, url, replicas):
     def publish(controller, empty):
         from ray.serve._private.common import DeploymentID, DeploymentTargetInfo
         from ray.serve._private.long_poll import LongPollNamespace
@@ -64,9 +65,12 @@ def test_a_briefly_empty_replica_list_fails_no_request(cluster, url, replicas):
     with Load(url) as load:
         cluster.in_controller(publish, True)
         try:
-            load.wait_for_more(40, timeout=20)
+            eventually(
+                lambda: metric(gateway, "ray_serve_deployment_queued_queries", application="pair")
+            )
         finally:
             cluster.in_controller(publish, False)
+        load.wait_for_more()
     assert load.failures == []
 
 

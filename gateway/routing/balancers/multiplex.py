@@ -20,19 +20,32 @@ class Multiplexer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._sent: dict[tuple[str, str], float] = {}  # by replica id and model, oldest first
+        self._turns: dict[str, int] = {}  # by model, for round robin
 
-    def pick(self, replicas: Sequence[Replica], model: str) -> Replica | None:
+    def pick(
+        self, replicas: Sequence[Replica], model: str, in_turn: bool = False
+    ) -> Replica | None:
+        """With `in_turn`, a model's holders take turns. Otherwise the least loaded one wins."""
         idlest = least_loaded(replicas)
         if idlest is None:
             return None
         self._forget_old()
         busy = 2 * idlest.load + _BUSY_MARGIN
         free = [r for r in replicas if r.inflight < r.limit and r.load < busy]
-        holder = least_loaded([r for r in free if model in r.models or (r.id, model) in self._sent])
-        chosen = holder or self._emptiest(free, model)
+        holders = [r for r in free if model in r.models or (r.id, model) in self._sent]
+        if in_turn and len(holders) > 1:
+            chosen = holders[self._next_turn(model) % len(holders)]
+        else:
+            chosen = least_loaded(holders) or self._emptiest(free, model)
         if model not in chosen.models:
             self._sent.setdefault((chosen.id, model), self._clock())
         return chosen
+
+    def _next_turn(self, model: str) -> int:
+        turn = self._turns[model] = self._turns.pop(model, 0) + 1
+        if len(self._turns) > _MAX_REMEMBERED:
+            del self._turns[next(iter(self._turns))]
+        return turn
 
     def _emptiest(self, replicas: Sequence[Replica], model: str) -> Replica:
         held = {replica.id: set(replica.models) for replica in replicas}

@@ -9,6 +9,7 @@ from gateway.bridge.installer import Installer
 from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
 from gateway.control.codec import encode
+from gateway.ray_compat.controller import Controller
 from gateway.ray_compat.descriptions import (
     ClusterDescription,
     DeploymentConfig,
@@ -79,20 +80,42 @@ def test_one_more_replica_takes_the_same_steps_among_10_and_10000():
     assert asyncio.run(count_steps(1000)) <= asyncio.run(count_steps(1)) * 1.1
 
 
-def test_an_empty_list_takes_effect_only_if_it_lasts(monkeypatch):
-    monkeypatch.setattr("gateway.bridge.controller._EMPTY_LIST_GRACE", 0.01)
+def test_an_empty_list_takes_effect_at_once():
+    async def scenario():
+        assert [record for _, _, record in await announce(table_of(1), [])] == [None] * 10
+
+    asyncio.run(scenario())
+
+
+def test_a_deployment_whose_updates_cannot_be_read_takes_the_fallback(monkeypatch):
+    monkeypatch.setattr("gateway.bridge.controller._RETRY_SECONDS", 0)
+    mended = []
+
+    async def watch_deployment(_controller, key):
+        if not mended:
+            raise ValueError("senseless")
+        yield DeploymentUpdate(replica_set=ReplicaSet(replicas(key, 1), True))
+        await asyncio.Event().wait()
+
+    async def fallback_soon(table):
+        for _ in range(20):
+            await asyncio.sleep(0)
+        table.refresh()
+        return table.snapshot.apps["app0"].fallback
 
     async def scenario():
         table = table_of(1)
-        assert await announce(table, []) == []
-        assert await announce(table, replicas(FIRST, 10)) == []
-        await asyncio.sleep(0.05)
-        assert table.refresh() == []
+        view = table.watch.view
+        table.watch.controller = object()
+        table.watch._connected.set()
+        # With no proxy to go to, the replicas that are known keep serving.
+        assert await fallback_soon(table) is None
+        view.description = view.description._replace(proxies=Proxies(("node",), "", 1, 2))
+        assert "senseless" in await fallback_soon(table)
+        mended.append(True)
+        assert await fallback_soon(table) is None
 
-        await announce(table, [])
-        await asyncio.sleep(0.05)
-        assert [record for _, _, record in table.refresh()] == [None] * 10
-
+    monkeypatch.setattr(Controller, "watch_deployment", watch_deployment)
     asyncio.run(scenario())
 
 
