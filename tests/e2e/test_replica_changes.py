@@ -13,6 +13,8 @@ from tests.support.load import Load
 from tests.support.process import eventually
 from tests.support.watch import metric
 
+QUEUED = "ray_serve_deployment_queued_queries"
+
 
 @pytest.fixture(scope="module")
 def url(deploy, gateway):
@@ -65,9 +67,7 @@ def test_a_briefly_empty_replica_list_fails_no_request(cluster, gateway, url, re
     with Load(url) as load:
         cluster.in_controller(publish, True)
         try:
-            eventually(
-                lambda: metric(gateway, "ray_serve_deployment_queued_queries", application="pair")
-            )
+            eventually(lambda: metric(gateway, QUEUED, application="pair"))
         finally:
             cluster.in_controller(publish, False)
         load.wait_for_more()

@@ -16,5 +16,6 @@ def words_in_ray():
     """Every identifier in Serve and in ray.serve.llm."""
     root = Path(ray.__file__).parent
     files = [*root.glob("serve/*.py"), *root.glob("serve/_private/*.py")]
+    files += root.glob("serve/experimental/*.py")
     files += root.glob("llm/_internal/serve/**/*.py")
     return set(re.findall(r"\w+", "\n".join(path.read_text() for path in files)))
