@@ -1,6 +1,6 @@
 """Who sent a request, once a filter has identified them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from gateway.base.concurrency import Concurrency
@@ -14,6 +14,7 @@ ISSUER_HEADER: Final = b"x-gateway-issuer"
 @dataclass(frozen=True, slots=True, eq=False)
 class Caller:
     name: str
+    unique_name: str  # with its issuer before it, if the configuration has several issuers
     priority: int
     apps: frozenset[str]  # may hold "*"
     requests: Limit | None = None
@@ -22,11 +23,12 @@ class Caller:
     models: frozenset[str] | None = None  # None for all
     issuer: str = ""  # of its token; empty for a key
     is_label: bool = True  # whether metrics have room for its name
+    key_digest: bytes = field(default=b"", repr=False)  # empty for a token
 
     @property
     def label(self) -> str:
         """Its name in metrics, of which there is a bounded number."""
-        return self.name if self.is_label else self.issuer
+        return self.unique_name if self.is_label else self.issuer
 
     @property
     def title(self) -> str:

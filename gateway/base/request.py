@@ -1,5 +1,6 @@
 """One request. The same for HTTP, WebSockets and gRPC."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote
@@ -73,6 +74,7 @@ class Request(Struct, eq=False):
     root_path: str = ""  # the cluster's
     by_host: bool = False  # the client sent no prefix, though `path` has been given one
     caller: Caller | None = None
+    tokens: Sequence[Header] = ()  # the access tokens that were accepted and taken out of `headers`
     charged: tuple[Limit, ...] = ()
     priority: int = NORMAL
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first

@@ -2,23 +2,38 @@
 
 from collections.abc import Collection
 
-from gateway.base.request import GRPC, HTTP, Request
+from gateway.base.request import GRPC, HTTP, Header, Request
 from gateway.config import schema
 from gateway.proxy import hosts
 
 
-def read(request: Request, names: Collection[bytes]) -> dict[bytes, bytes]:
-    """The first value of each of these cookies."""
+def read(headers: list[Header], names: Collection[bytes]) -> dict[bytes, bytes]:
+    """The first cookie of each of these names, as `name=value`."""
     found: dict[bytes, bytes] = {}
-    for cookie in _cookies(request):
-        name, _, value = cookie.partition(b"=")
-        if name in names:
-            found.setdefault(name, value.strip(b'"'))
+    for cookie in _cookies(headers):
+        if (name := name_of(cookie)) in names:
+            found.setdefault(name, cookie)
     return found
 
 
+def name_of(cookie: bytes) -> bytes:
+    return cookie.partition(b"=")[0]
+
+
+def value_of(cookie: bytes) -> bytes:
+    return cookie.partition(b"=")[2].strip(b'"')
+
+
+def added(headers: list[Header], cookie: bytes) -> list[Header]:
+    """In one line, because many frameworks read only one."""
+    if read(headers, [name_of(cookie)]):
+        return headers
+    others = [header for header in headers if header[0] != b"cookie"]
+    return [*others, (b"cookie", b"; ".join([*_cookies(headers), cookie]))]
+
+
 def remove(request: Request, name: bytes) -> None:
-    kept = [cookie for cookie in _cookies(request) if cookie.partition(b"=")[0] != name]
+    kept = [cookie for cookie in _cookies(request.headers) if name_of(cookie) != name]
     request.remove_header(b"cookie")
     if kept:
         request.headers.append((b"cookie", b"; ".join(kept)))
@@ -53,6 +68,6 @@ def _is_embedded_elsewhere(request: Request) -> bool:
     return host.lower() != hosts.authority(request).lower()
 
 
-def _cookies(request: Request) -> list[bytes]:
-    lines = [value for name, value in request.headers if name == b"cookie"]
+def _cookies(headers: list[Header]) -> list[bytes]:
+    lines = [value for name, value in headers if name == b"cookie"]
     return [cookie.strip() for line in lines for cookie in line.split(b";")]

@@ -8,6 +8,7 @@ from gateway.base.request import GRPC, Header, Request
 from gateway.base.stream import Headers
 from gateway.filters import cookies
 from gateway.filters.cors import CorsFilter
+from gateway.filters.identity import headers_with_tokens
 from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
 from gateway.proxy import hosts
 from gateway.proxy.exchange import Exchange
@@ -75,7 +76,7 @@ class ForwardAuth:
             ours |= dict.fromkeys(_MODEL_HEADERS, request.model_id)
         theirs = [
             header
-            for header in request.headers
+            for header in headers_with_tokens(request)
             if (name := _dashed(header[0])) not in ours and self._is_sent(name)
         ]
         return theirs + [(name, value.encode()) for name, value in ours.items()]

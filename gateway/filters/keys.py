@@ -22,7 +22,7 @@ class Keyring:
             }
             self.limits.update(zip(key.limit_names(), own.values(), strict=True))
             digest = bytes.fromhex(str(key.sha256))
-            known = identity(key.name, key, own, buckets, key.expires_at)
+            known = identity(key.name, key, own, buckets, key.expires_at, key_digest=digest)
             self._by_digest[digest[:16]] = (digest, known)
         self.version = fingerprint(b"".join(sorted(self._by_digest)))
 

@@ -151,7 +151,8 @@ def _view_of(request: Request) -> plugin.Request:
         protocol=request.protocol,
         app=request.info.app,
         client=client_host(request) or None,
-        caller=request.caller.name if request.caller else None,
+        caller=request.caller.unique_name if request.caller else None,
+        issuer=(request.caller.issuer or None) if request.caller else None,
     )
     view.headers = from_wire(request.headers)
     return view

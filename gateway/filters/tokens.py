@@ -5,7 +5,7 @@ import math
 import string
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 from weakref import WeakValueDictionary
@@ -17,8 +17,9 @@ from gateway.base.rates import Buckets, HashedLimit, Limit
 from gateway.base.shared import fingerprint
 from gateway.config import key_sets
 from gateway.config.callers import TOKEN_LIMITS, Jwt
+from gateway.filters import verdicts
 from gateway.filters.identity import Identity, identity, rates
-from gateway.filters.verdicts import TOKEN_EXPIRED, invalid_token
+from gateway.filters.verdicts import TOKEN_EXPIRED, UnknownKey, invalid_token
 
 MAX_CACHED = 10_000
 _LONGEST_TOKEN = 16 * 1024
@@ -27,18 +28,25 @@ _LONGEST_NAME = 256
 _LEEWAY_SECONDS = 60
 _PLAIN_IN_NAMES = string.punctuation.replace("%", "")
 _MALFORMED = (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError)
-_NO_KEYS_YET = Failure(Reason.UNAVAILABLE, "The keys of the token's issuer are not known yet.", 1)
+# Google writes its name in either way.
+_ISSUER_SPELLINGS = {"https://accounts.google.com": ["accounts.google.com"]}
+_ENTRA = ("https://login.microsoftonline.", "https://sts.windows.net/")
+_LOGOUT_EVENT = "http://schemas.openid.net/event/backchannel-logout"
+# Keycloak says in `typ` what a token is for, Cognito in `token_use`, and others in `token_type`.
+_PURPOSE_CLAIMS = ("typ", "token_use", "token_type")
+_OTHER_PURPOSES = {"refresh", "offline", "logout", "serialized-id"}
 
 Claims = Mapping[str, Any]
 
 
 class TokenVerifier:
-    def __init__(self, entries: Sequence[Jwt], buckets: Buckets, key_names: Collection[str]):
+    def __init__(self, entries: Sequence[Jwt], buckets: Buckets, key_names: frozenset[str]):
         # By the name under which gateways share them. One lives while a token of its caller does.
         self.limits: WeakValueDictionary[str, Limit] = WeakValueDictionary()
         self.shares: Mapping[str, float] = {}
         self.cookies = frozenset(entry.cookie.encode() for entry in entries if entry.cookie)
         self._entries = entries
+        self._has_several_issuers = len({entry.issuer for entry in entries}) > 1
         self._buckets = buckets
         self._key_names = key_names
         self._keys: dict[str, list[key_sets.PublicKey]] = {}
@@ -48,51 +56,63 @@ class TokenVerifier:
         self._keys = {source: key_sets.parse(text) for source, text in texts.items()}
         self._cache.clear()  # A key may have been withdrawn.
 
-    def verify(self, token: bytes, digest: bytes) -> Identity | Failure:
+    def verify(self, token: bytes, digest: bytes) -> Identity | Failure | UnknownKey:
         if (cached := self._cache.get(digest)) is not None:
             return cached if time.time() < cached.expires_at else TOKEN_EXPIRED
         result = self._verify(token)
-        if isinstance(result, Failure):
+        if not isinstance(result, Identity):
             return result
         if len(self._cache) >= MAX_CACHED:
             self._cache.popitem(last=False)
         self._cache[digest] = result
         return result
 
-    def _verify(self, token: bytes) -> Identity | Failure:
+    def _verify(self, token: bytes) -> Identity | Failure | UnknownKey:
         if len(token) > _LONGEST_TOKEN:
             return invalid_token("it is too long")
         try:
             unverified = jwt.decode_complete(token, options={"verify_signature": False})
         except _MALFORMED:
             return invalid_token("it is malformed")
-        refusal = None
+        header, claims = unverified["header"], unverified["payload"]
+        refusal: Failure | UnknownKey | None = None
         # The first entry that accepts it counts, so one issuer's groups can differ in rights.
         for entry in self._entries:
-            if entry.issuer == unverified["payload"].get("iss"):
-                claims = self._claims(token, unverified["header"], entry)
-                result = claims if isinstance(claims, Failure) else self._admit(claims, entry)
-                if not isinstance(result, Failure):
+            if claims.get("iss") in (entry.issuer, *_ISSUER_SPELLINGS.get(entry.issuer, ())):
+                result = (
+                    self._check_signature(token, header, claims, entry)
+                    or _check_purpose(header, claims, entry)
+                    or self._admit(claims, entry)
+                )
+                if isinstance(result, Identity):
                     return result
-                if refusal is None or refusal.reason is Reason.NO_KEY:
+                if refusal is None or (
+                    type(refusal) is Failure and refusal.reason is Reason.NO_KEY
+                ):
                     refusal = result
         return refusal or invalid_token("its issuer is not known here")
 
-    def _claims(self, token: bytes, header: Claims, entry: Jwt) -> Claims | Failure:
-        keys = self._keys.get(entry.key_source)
-        if keys is None:
-            return _NO_KEYS_YET
-        wanted = header.get("kid")
-        for key in keys:
+    def _check_signature(
+        self, token: bytes, header: Claims, claims: Claims, entry: Jwt
+    ) -> Failure | UnknownKey | None:
+        """The library also checks the audience, and that the token's time has come."""
+        keys, wanted = self._keys.get(entry.key_source), header.get("kid")
+        # Cognito's access tokens have no aud claim. They name their app client instead.
+        is_for_client = (
+            "aud" not in claims
+            and claims.get("token_use") == "access"
+            and claims.get("client_id") in entry.audience
+        )
+        for key in keys or ():
             if header.get("alg") not in key.algorithms or (wanted and key.id not in (wanted, None)):
                 continue
             try:
-                return jwt.decode(
+                jwt.decode(
                     token,
                     key.key,
                     key.algorithms,
                     {"require": ["exp"], "verify_exp": False, "verify_sub": False},
-                    audience=entry.audience,
+                    audience=None if is_for_client else entry.audience,
                     leeway=_LEEWAY_SECONDS,
                 )
             except jwt.InvalidSignatureError:
@@ -102,10 +122,19 @@ class TokenVerifier:
             except jwt.InvalidAudienceError:
                 return invalid_token("it is for another audience")
             except jwt.ImmatureSignatureError:
-                return invalid_token("its time has not come")
+                return verdicts.TOKEN_IS_EARLY
             except _MALFORMED:
                 return invalid_token("it is malformed")
-        return invalid_token("none of its issuer's keys signed it")
+            return None
+        # No key could make an expired token right, so it is not worth a fetch.
+        if type(claims.get("exp")) in (int, float) and claims["exp"] <= time.time():
+            return TOKEN_EXPIRED
+        if keys is None:
+            return verdicts.KEYS_UNAVAILABLE
+        is_new = wanted and all(key.id != wanted for key in keys)
+        if is_new and header.get("alg") in key_sets.ALGORITHMS:
+            return UnknownKey(entry.key_source)
+        return verdicts.NOT_SIGNED
 
     def _admit(self, claims: Claims, entry: Jwt) -> Identity | Failure:
         expires_at = claims["exp"]
@@ -115,20 +144,30 @@ class TokenVerifier:
             return TOKEN_EXPIRED
         for claim, values in entry.require.items():
             if not _values(claims, claim).issuperset(values):
-                message = f"The token's {claim} claim lacks a required value."
-                return Failure(Reason.FORBIDDEN, message)
+                return verdicts.lacks_rights(f"The token's {claim} claim lacks a required value.")
         name = _claim(claims, entry.name_claim)
         if type(name) not in (str, int) or not 0 < len(str(name)) <= _LONGEST_NAME:
             return invalid_token(f"its {entry.name_claim} claim does not name a caller")
-        name = quote(str(name), _PLAIN_IN_NAMES, errors="surrogatepass")
+        as_sent = str(name)
+        name = unique_name = quote(as_sent, _PLAIN_IN_NAMES, errors="surrogatepass")
+        if self._has_several_issuers:
+            unique_name = f"{entry.issuer.replace('#', '%23')}#{name}"
         # Applications that trust a key's name must not be shown it for anyone else.
-        if name in self._key_names:
+        if not self._key_names.isdisjoint((as_sent, name, unique_name)):
             return Failure(Reason.FORBIDDEN, "The token's caller has the name of a key.")
         limits = {
             kind: self._limit(f"{kind} {entry.issuer} {name}", *rate)
             for kind, rate in rates(entry).items()
         }
-        return identity(name, entry, limits, self._buckets, expires_at, entry.issuer)
+        return identity(
+            name,
+            entry,
+            limits,
+            self._buckets,
+            expires_at,
+            issuer=entry.issuer,
+            unique_name=unique_name,
+        )
 
     def _limit(self, owner: str, per_second: float, burst: float) -> Limit:
         # A digest, so that the bridge learns nobody's name.
@@ -141,14 +180,40 @@ class TokenVerifier:
         return limit
 
 
-def _claim(claims: Claims, name: str) -> Any:
-    """A name with dots is a path, unless a claim has that very name."""
-    if name in claims:
-        return claims[name]
-    value: Any = claims
-    for part in name.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
+def _check_purpose(header: Claims, claims: Claims, entry: Jwt) -> Failure | None:
+    """A provider signs other kinds of token with the keys of its access tokens."""
+    media_type = str(header.get("typ", "")).lower().removeprefix("application/")
+    purposes = {str(claims.get(name, "")).lower() for name in _PURPOSE_CLAIMS}
+    if (
+        (media_type.endswith("+jwt") and media_type not in ("at+jwt", "id_token+jwt"))
+        or purposes & _OTHER_PURPOSES
+        or (isinstance(events := claims.get("events"), dict) and _LOGOUT_EVENT in events)
+    ):
+        return invalid_token("it is not an access token")
+    if claims.get("cnf"):
+        return invalid_token("it is bound to a key or a certificate, so it is no bearer token")
+    # Dex, Google and Kubernetes have only one kind, so `nonce` and `at_hash` prove nothing.
+    is_id_token = (
+        "id" in purposes
+        or media_type == "id_token+jwt"
+        or str(claims.get("jti")).startswith("ID.")  # Okta
+        or (entry.issuer.startswith(_ENTRA) and "azp" not in claims and "appid" not in claims)
+    )
+    if is_id_token and not entry.allow_id_tokens:
+        return invalid_token("it is an ID token; send the access token")
+    return None
+
+
+def _claim(claims: Any, path: str) -> Any:
+    """A dot leads into an object, or is part of a name, as in `kubernetes.io.namespace`."""
+    if not isinstance(claims, dict):
+        return None
+    if path in claims:
+        return claims[path]
+    for at in reversed(range(len(path))):
+        if path[at] == "." and (value := _claim(claims.get(path[:at]), path[at + 1 :])) is not None:
+            return value
+    return None
 
 
 def _values(claims: Claims, name: str) -> set[str]:

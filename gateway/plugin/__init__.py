@@ -29,6 +29,7 @@ class Request:
         app: str = "",
         client: str | None = None,
         caller: str | None = None,
+        issuer: str | None = None,
     ) -> None:
         self.method = method
         self.path = path  # decoded, after the application's prefix; for gRPC, /Service/Method
@@ -37,7 +38,9 @@ class Request:
         self.protocol = protocol  # http, websocket or grpc
         self.app = app
         self.client = client  # the address, after `trusted_proxies`
-        self.caller = caller  # the name of its key, or the one in its token
+        # The name of its key, or the one in its token: ISSUER#NAME if there are several issuers.
+        self.caller = caller
+        self.issuer = issuer  # of its token
         self.state: dict[str, Any] = {}  # the plug-in's own, from one phase to the next
         self.log: dict[str, str | int | float] = {}  # fields for the access log
         self.counts = Counter[str]()  # added to gateway_plugin_events_total

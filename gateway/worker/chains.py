@@ -7,7 +7,7 @@ from functools import partial
 
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
-from gateway.filters.authentication import Authenticator
+from gateway.filters.authentication import Authenticator, hand_over_token
 from gateway.filters.cors import Cors, CorsFilter
 from gateway.filters.endpoints import Directory, NotFoundFilter, OwnPathsFilter
 from gateway.filters.mirror import MirrorFilter, Mirrors
@@ -19,7 +19,7 @@ from gateway.filters.tracing import TracingFilter
 from gateway.llm.root import RootRoutes
 from gateway.llm.routes import ModelRoutes
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.filter import FilterFactory
+from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Chain
 from gateway.proxy.table import Table
@@ -71,21 +71,29 @@ class Chains:
             models.splitting(splitter) if models and splitter else splitter,
             handler,
         )
+        token = partial(hand_over_token, route) if config.jwt else None
         # A split and a mirror look at the caller themselves, before they send a request here.
-        return Chain(filters, handlers=_present(*by_address, *by_others, model_rights, handler))
+        return Chain(
+            filters, handlers=_present(*by_address, token, *by_others, model_rights, handler)
+        )
 
-    def identify(self, exchange: Exchange) -> None:
+    def identify(self, exchange: Exchange) -> Filter | None:
         """A filter that names the caller, before the application is known."""
-        config = self.config
-        refusal = self.authenticator.identify(exchange.request) if config.has_callers else None
+        if not self.config.has_callers:
+            return None
         # To an open application, a credential that is not ours is no reason to refuse.
-        if refusal and all(app.auth != "none" for app in config.apps.values()):
-            exchange.fail(refusal)
+        may_refuse = all(app.auth != "none" for app in self.config.apps.values())
+        return self.authenticator.identify(exchange, may_refuse)
+
+    def _identify_for_listing(self, exchange: Exchange) -> Filter | None:
+        is_listing = exchange.request.path == "/-/routes"
+        return self.authenticator.identify(exchange) if is_listing else None
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
         root = RootRoutes(self.config, self.identify)
         return _present(
             ServerTimingFilter if self.settings.server_timing else None,
+            self._identify_for_listing if self.config.jwt else None,
             partial(OwnPathsFilter, self.directory),
             RefusePlaintextFilter if self.refuses_plaintext else None,
             root.label,

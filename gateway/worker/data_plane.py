@@ -56,7 +56,7 @@ class DataPlane:
         self.refuses_plaintext = False
         upstreams = Upstreams(self.links, self.buffers, self.recorder)
         self.handle: Handler = partial(exchange.handle, self.router, upstreams)
-        self.policies = Policies(settings, buckets, self.router, upstreams, self.directory)
+        self.policies = Policies(settings, buckets, self.router, upstreams, self.directory, send)
         self._settings = settings
         self._send = send
         self._is_stopping = False
@@ -74,6 +74,8 @@ class DataPlane:
                 self.policies.set_shares(message.shares)
             case control.ProviderKeys():
                 self.policies.set_provider_keys(message.key_sets)
+            case control.KeysFetched():
+                self.policies.key_fetches.on_fetched(message)
             case control.Drain():
                 self._is_stopping = self.directory.draining = True
             case control.Describe():

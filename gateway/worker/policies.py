@@ -1,13 +1,15 @@
 """What a worker's filters share, kept in step with the configuration."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
+from gateway.control.child_messages import WantKeys
 from gateway.filters.authentication import Authenticator
 from gateway.filters.endpoints import Directory
+from gateway.filters.key_fetches import KeyFetches
 from gateway.filters.keys import Keyring
 from gateway.filters.mirror import Mirrors
 from gateway.proxy.router import Router
@@ -27,6 +29,7 @@ class Policies:
         router: Router,
         upstreams: Upstreams,
         directory: Directory,
+        send: Callable[[WantKeys], None],
     ) -> None:
         self._settings = settings
         self._buckets = buckets
@@ -35,6 +38,9 @@ class Policies:
         self._directory = directory
         self._mirrors = Mirrors(router, upstreams)
         self._guards = Guards(buckets, settings.config)
+        self.key_fetches = KeyFetches(send)
+        self._authenticator = Authenticator(buckets, self.key_fetches)
+        directory.identify = self._authenticator.identify_now
         self._shares: Mapping[str, float] = {}
         self._key_sets: Mapping[str, str] = {}
         self.configure(Config(), {})
@@ -50,7 +56,7 @@ class Policies:
 
             self._verifier = tokens.TokenVerifier(config.jwt, self._buckets, self._keyring.names)
             self._verifier.set_keys(self._key_sets)
-        self._authenticator = Authenticator(self._keyring, self._verifier, self._buckets)
+        self._authenticator.configure(self._keyring, self._verifier)
         self._guards.configure(config)
         self.set_shares(self._shares)
 
@@ -67,13 +73,13 @@ class Policies:
             self._recorder.tracer,
             refuses_plaintext,
         )
-        self._directory.identify = self._authenticator.identify
         self._router.configure(self._config, chains)
 
     def set_provider_keys(self, key_sets: Mapping[str, str]) -> None:
         """Each identity provider's JSON Web Key Set, by where it came from."""
         if key_sets != self._key_sets:
-            self._key_sets = key_sets
+            # A copy, because under ASGI this is the very dictionary that the next fetch changes.
+            self._key_sets = dict(key_sets)
             if self._verifier is not None:
                 self._verifier.set_keys(key_sets)
                 self._authenticator.forget()

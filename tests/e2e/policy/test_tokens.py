@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.e2e.policy.keys import bearer, key
 from tests.support.callers import PROTOCOLS, call
@@ -15,8 +16,9 @@ def status(door, headers):
 def test_a_token_from_a_discovered_provider_gets_in(door, configure, provider, via, http):
     entry = provider.entry(apps=["outer"], require={"groups": "ml"})
     configure([key("a")], jwt=[entry], via=via)
-    signer = provider.signer
-    right, wrong = signer.bearer(groups=["ml"]), Signer(provider.url).bearer(groups=["ml"])
+    signer, stranger = provider.signer, Signer(provider.url)
+    stranger.id = signer.id
+    right, wrong = signer.bearer(groups=["ml"]), stranger.bearer(groups=["ml"])
     eventually(lambda: status(door, right) == 200)
     for protocol in PROTOCOLS:
         answer = call(door, protocol, "outer", right | {"x-gateway-issuer": "forged"})
@@ -37,19 +39,33 @@ def test_a_token_from_a_discovered_provider_gets_in(door, configure, provider, v
         assert not any(part in shown for part in headers["authorization"].split(".")[1:])
 
 
+def test_an_open_application_gets_the_token_of_a_new_signing_key(door, configure, provider, via):
+    configure(apps={"inner": {"auth": "required"}}, jwt=[provider.entry()], via=via)
+    eventually(lambda: call(door, "http", "inner", provider.signer.bearer()).status == 200)
+    provider.signer = Signer(provider.url)
+    headers = provider.signer.bearer()
+    for protocol in reversed(PROTOCOLS) if via == "link" else PROTOCOLS:
+        answer = call(door, protocol, "outer", headers)
+        assert answer.received("x-gateway-key-name") == ["ada"]
+        assert answer.received("authorization") == [headers["authorization"]]
+        assert call(door, protocol, "inner", headers).received("authorization") == []
+
+
 def test_unknown_keys_do_not_flood_the_provider_and_the_last_keys_outlive_it(
     door, configure, provider, http
 ):
     configure(apps=GUARDED, jwt=[provider.entry()])
     eventually(lambda: status(door, provider.signer.bearer()) == 200)
-    assert {status(door, Signer(provider.url).bearer()) for _ in range(60)} == {401, 429}
+    strangers = [Signer(provider.url).bearer() for _ in range(60)]
+    with ThreadPoolExecutor(len(strangers)) as pool:
+        assert set(pool.map(lambda headers: status(door, headers), strangers)) == {401}
     assert provider.hits["/keys"] < 10
     provider.is_away = True
     configure(apps=GUARDED, jwt=[provider.entry()])
     eventually(lambda: "The last ones stay" in http.get(f"{door.admin_url}/status").text)
     assert status(door, provider.signer.bearer("never-seen")) == 200
     old, provider.signer, provider.is_away = provider.signer, Signer(provider.url), False
-    eventually(lambda: status(door, provider.signer.bearer()) == 200)
+    assert status(door, provider.signer.bearer()) == 200
     assert status(door, old.bearer("never-seen")) == 401
 
 

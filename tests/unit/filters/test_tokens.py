@@ -6,7 +6,7 @@ import jwt
 import pytest
 
 from gateway.base.request import WEBSOCKET
-from gateway.control.child_messages import ConfigUpdate, ProviderKeys, Shares
+from gateway.control.child_messages import ConfigUpdate, KeysFetched, ProviderKeys, Shares
 from gateway.filters import authentication, tokens
 from tests.support.provider import AUDIENCE, Signer, key_set
 from tests.unit.filters.asking import (
@@ -152,7 +152,9 @@ async def test_withdrawing_a_key_or_an_entry_ends_the_tokens_that_were_remembere
     plane, headers = plane_with_tokens(), SIGNER.bearer()
     assert verdict(plane, headers) == ADMITTED
     plane.tell(ProviderKeys({SOURCE: key_set(Signer(ISSUER))}))
-    assert verdict(plane, headers) == 401
+    client = ask(plane, headers)
+    plane.tell(KeysFetched(SOURCE, time.monotonic(), True))
+    assert client.status == 401
     plane.tell(ProviderKeys({SOURCE: key_set(SIGNER)}))
     plane.tell(ConfigUpdate({"jwt": [issuer(priority="low")]}, {}))
     assert verdict(plane, headers) == ADMITTED
