@@ -23,7 +23,7 @@ def misnamed(config: Config, table: Snapshot) -> dict[str, str]:
         if _extra_guards(config, entry)
         for name, app in table.apps.items()
         if name not in config.apps
-        and (_is_misspelling(entry, name) or _words(entry) in map(_words, (app.route, app.ingress)))
+        and (_is_misspelling(entry, name) or entry in (app.route, app.route[1:], app.ingress))
     }
 
 

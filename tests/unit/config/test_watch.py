@@ -320,7 +320,7 @@ def test_a_loosened_guard_is_named_and_a_tightened_one_is_not(tight, loose, guar
     [
         *[(name, True) for name in ("Ranker-V1", "ranker_v1", "rankerv1", "/search", "Scorer")],
         *[(name, True) for name in ("rnaker-v1", "raker-v1", "rankker-v1", "rancer-v1")],
-        *[(name, False) for name in ("ranker-v2", "ranker-b1", "reranker-v1", "ranker", "other")],
+        *[(name, False) for name in ("ranker-v2", "ranker-b1", "reranker-v1", "ranker", "scorer")],
     ],
 )
 def test_an_application_gets_only_the_guards_of_an_entry_that_is_meant_for_it(entry, is_meant):
