@@ -10,6 +10,8 @@ from gateway.admin.deployments import Deployments
 from gateway.admin.overview import Overview
 from gateway.admin.recent import Traffic
 from gateway.admin.totals import Totals
+from gateway.base import addresses
+from gateway.control.observations import RUNNING, UNHEALTHY
 
 Plain = dict[str, Any]
 
@@ -76,14 +78,24 @@ def _identity(overview: Overview, name: str) -> Plain:
     app, state = overview.table.apps.get(name), overview.table.states.get(name)
     known = app or state
     assert known is not None
+    condition, message = (state.state, state.message) if state else (None, "")
+    if condition == RUNNING and name in overview.fallbacks and not _reaches_proxy(overview):
+        condition = UNHEALTHY
+        message = "Its requests get 503: they need Serve's proxy, which is off or out of reach."
     return {
         "route": known.route or "",
         "ingress": known.ingress,
         "via": "none" if app is None else "fallback" if name in overview.fallbacks else "link",
         "fallback_reason": overview.fallbacks.get(name),
-        "state": state and state.state,
-        "message": state.message if state else "",
+        "state": condition,
+        "message": message,
     }
+
+
+def _reaches_proxy(overview: Overview) -> bool:
+    options, bridge = overview.table.options, overview.bridge
+    bridge_is_local = bridge is None or addresses.is_loopback(bridge.rpartition(":")[0].strip("[]"))
+    return options is not None and bool(options.proxy.reachable_hosts(bridge_is_local))
 
 
 def _summary(traffic: Traffic) -> Plain:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from gateway.base import addresses
 from gateway.routing.balancers.ring import RingLayout
 
 DeploymentKey = tuple[str, str]  # the application's name and the deployment's
@@ -25,6 +26,13 @@ class ServeProxy(Record, frozen=True, omit_defaults=False):
     http_port: int = 0
     grpc_port: int = 0
     moved: dict[str, tuple[int, int]] = {}  # by node: the HTTP and gRPC ports, if not those above
+
+    def reachable_hosts(self, bridge_is_local: bool) -> tuple[str, ...]:
+        if not addresses.is_loopback(self.host):
+            return self.nodes
+        # Another machine's loopback address would be our own, and we might reach ourselves.
+        return (self.host,) if self.nodes and bridge_is_local else ()
+
     # Everywhere that Serve takes requests: each a host, and a port or a range of ports.
     open_ports: tuple[tuple[str, str], ...] = ()
 

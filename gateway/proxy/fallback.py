@@ -1,9 +1,7 @@
 """Decides whether Serve's own proxy can take a request that the link cannot."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gateway.base import addresses
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
 from gateway.base.stream import Downstream, Upstream
@@ -23,7 +21,8 @@ class Fallback:
     def connect(
         self, request: Request, downstream: Downstream, reason: str, buffers: BufferAccount
     ) -> Upstream | Failure:
-        table, hosts = self._table, self._hosts()
+        table = self._table
+        hosts = table.options.proxy.reachable_hosts(self.bridge_is_local)
         if not hosts:
             message = (
                 f"{request.info.app} needs Serve's proxy, because {reason}, and that proxy is off "
@@ -46,10 +45,3 @@ class Fallback:
     async def close(self) -> None:
         if self._client is not None:
             await self._client.close()
-
-    def _hosts(self) -> Sequence[str]:
-        proxy = self._table.options.proxy
-        if not addresses.is_loopback(proxy.host):
-            return proxy.nodes
-        # Another machine's loopback address would be our own, and we might reach ourselves.
-        return [proxy.host] if proxy.nodes and self.bridge_is_local else []

@@ -114,7 +114,8 @@ def _plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
         if isinstance(value, kind):
             return kind(value)
     if depth and type(value).__module__.startswith("ray."):
-        names = value.__match_args__ if isinstance(value, tuple) else getattr(value, "__dict__", ())
+        is_named_tuple = isinstance(value, tuple)
+        names = type(value).__match_args__ if is_named_tuple else getattr(value, "__dict__", ())
         fields = {n: _plain(getattr(value, n), depth - 1) for n in names if n not in _UNREAD}
         return SimpleNamespace(**fields)
     if depth and isinstance(value, dict | list | tuple | set):

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,7 +10,8 @@ from gateway.admin.exposition import Exposition
 from gateway.admin.overview import Overview
 from gateway.base.errors import UserError
 from gateway.control.child_messages import Measurements
-from gateway.control.records import AppRecord, DeploymentRecord
+from gateway.control.observations import AppState
+from gateway.control.records import AppRecord, ClusterOptions, DeploymentRecord, ServeProxy
 from gateway.control.snapshot import Snapshot
 from tests.support.cluster import free_port
 from tests.support.process import ROOT
@@ -20,6 +22,22 @@ def overview(app="app"):
         apps={app: AppRecord("/app", "Model")}, deployments={(app, "Model"): DeploymentRecord()}
     )
     return Overview("id", True, False, None, None, table, {}, [], 0, [])
+
+
+@pytest.mark.parametrize(
+    ("proxy", "bridge", "state"),
+    [
+        (ServeProxy(("node",)), "[::1]:1", "running"),
+        (ServeProxy(("node",), "0.0.0.0"), "ray-head:1", "running"),
+        (ServeProxy(("node",)), "ray-head:1", "unhealthy"),
+        (ServeProxy(), "127.0.0.1:1", "unhealthy"),
+    ],
+)
+def test_an_application_that_needs_a_proxy_is_running_only_with_one(proxy, bridge, state):
+    seen = dataclasses.replace(overview(), bridge=bridge, fallbacks={"app": "a reason"})
+    seen.table.options = ClusterOptions(proxy=proxy)
+    seen.table.states["app"] = AppState("running", "", "/app", "Model", {})
+    assert status.build(seen, totals.Totals(), {})["applications"][0]["state"] == state
 
 
 def test_a_metric_has_a_bounded_number_of_series(monkeypatch):
