@@ -8,7 +8,7 @@ slot free. While one is asking, gateways and routers therefore take the last slo
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ..ray_compat.adapter import Slots
@@ -34,6 +34,7 @@ class Admission:
         self._changed = asyncio.Event()
         self._router_asks_until = 0.0
         self._routers_turn = False
+        self._reconfigures = 0  # that are running
         slots.watch(self)
 
     @property
@@ -42,7 +43,7 @@ class Admission:
         return bool(self._line) or time.monotonic() < self._router_asks_until
 
     def try_acquire(self) -> bool:
-        if self._line:
+        if self._line or self._reconfigures:
             return False
         if self._router_asks_until and self._kept_for_router(self._slots.load + 1):
             return False
@@ -79,6 +80,15 @@ class Admission:
     def on_router_waiting(self, max_backoff: float) -> None:
         self._router_asks_until = time.monotonic() + max_backoff + _ROUTER_SLACK
 
+    @contextlib.contextmanager
+    def reconfiguring(self) -> Iterator[None]:
+        self._reconfigures += 1
+        try:
+            yield
+        finally:
+            self._reconfigures -= 1
+            self._changed.set()
+
     def on_stopping(self) -> None:
         self._on_stopping()
 
@@ -89,6 +99,10 @@ class Admission:
             # Serve hands a freed slot to its waiter even if the limit has been lowered since.
             if not self._line or slots.load > slots.capacity:
                 slots.release()
+            elif self._reconfigures:
+                slots.release()
+                self._changed.clear()
+                await self._changed.wait()
             elif self._kept_for_router(slots.load):
                 slots.release()
                 self._changed.clear()

@@ -51,6 +51,9 @@ class SlotWatcher(Protocol):
     def on_stopping(self) -> None:
         """The replica has begun its graceful shutdown."""
 
+    def reconfiguring(self) -> AbstractContextManager[None]:
+        """Surrounds the replica's `reconfigure`, during which its model may be half loaded."""
+
 
 class Slots(Protocol):
     """The replica's `max_ongoing_requests`, shared with Serve's own calls. System loop only."""

@@ -34,6 +34,18 @@ async def test_freed_slots_go_to_the_line_in_order():
 
 
 @on_a_loop
+async def test_nobody_gets_a_slot_while_the_replica_is_reconfigured():
+    slots, admission = full(1)
+    with admission.reconfiguring():
+        admission.release()
+        assert not admission.try_acquire()
+        admission.join_line(claimant := Claimant())
+        await turns()
+        assert (claimant.grants, slots.load) == ([], 0)
+    await until(lambda: claimant.grants)
+
+
+@on_a_loop
 async def test_a_newcomer_does_not_pass_the_line():
     _, admission = full(2)
     admission.join_line(claimant := Claimant())
