@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gateway import __version__
 from gateway.admin import status_command
@@ -16,6 +18,7 @@ from gateway.config.deploy_options import deploy_settings
 from gateway.config.load import load
 from gateway.config.schema import Config
 from gateway.config.settings import (
+    SERVE_HOST_VARIABLE,
     ClusterSettings,
     DeploySettings,
     Settings,
@@ -39,10 +42,11 @@ class _Option(click.Option):
         return value
 
 
-def _option(flag: str, text: str, **details: Any) -> Callable[[Any], Any]:
+def _option(flag: str, text: str, *aliases: str, **details: Any) -> Callable[[Any], Any]:
     variable = "GATEWAY_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(
         flag,
+        *aliases,
         cls=_Option,
         envvar=variable,
         help=text,
@@ -87,7 +91,7 @@ def _cluster_options(command: Any) -> Any:
             metavar="all|APP,...",
         ),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
-        _option("--address", "The Ray cluster: HOST:PORT, auto or local.", default="auto"),
+        _option("--address", "The Ray cluster: HOST:PORT, auto or local.", "-a", default="auto"),
     ):
         command = option(command)
     return command
@@ -104,6 +108,8 @@ def _deploy_options(command: Any) -> Any:
         click.option("--name", help="The application's name.", default="default"),
         click.option("--app-dir", "-d", help="Where MODULE is.", type=folder, default="."),
         click.option("--reload", "-r", help="Deploy again when the code changes.", is_flag=True),
+        click.option("--metrics-export-port", help="For a local Ray's metrics.", type=_PORT),
+        click.option("--blocking", is_flag=True, hidden=True, expose_value=False),  # always so
         click.argument("arguments", metavar="[KEY=VALUE]...", nargs=-1),
         click.argument("target", metavar="[MODULE:APP | serve.yaml]", required=False),
     ):
@@ -142,6 +148,9 @@ def commands() -> None:
 @_option("--trace", "Export OpenTelemetry spans; needs the otel extra.", is_flag=True)
 def run(**options: Any) -> None:
     """Serve traffic. With an argument, deploy it first, on a local Ray if none is running."""
+    source = click.get_current_context().get_parameter_source("host")
+    if options["target"] and source is ParameterSource.DEFAULT:
+        options["host"] = os.environ.get(SERVE_HOST_VARIABLE) or options["host"]
     settings = _settings(options)
     logs.configure("gateway")
     asyncio.run(supervisor.run_gateway(settings))
@@ -181,7 +190,7 @@ def check(file: str | None, schema: bool) -> None:
 
 
 def _take_deploy_settings(options: dict[str, Any]) -> DeploySettings | None:
-    names = ("arguments", "runtime_env", "runtime_env_json", "working_dir")
+    names = ("arguments", "runtime_env", "runtime_env_json", "working_dir", "metrics_export_port")
     given = {n: options.pop(n) for n in (*names, "app_dir", "name", "route_prefix", "reload")}
     target = options.pop("target")
     deploy = deploy_settings(target or "", **given)

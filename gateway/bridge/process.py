@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-import ray
 from ray import serve
 
 from gateway.base import logs
@@ -18,11 +17,12 @@ from gateway.bridge.launch import join
 from gateway.bridge.launch.failures import any_application_can_run
 from gateway.bridge.launch.import_path import ImportPath
 from gateway.bridge.launch.serve_file import ServeFile
+from gateway.bridge.launch.startup import Startup
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, DeploySettings
-from gateway.control.child_messages import BridgeBootstrap, GaveUp, ServeAddresses, Started
+from gateway.control.child_messages import BridgeBootstrap, GaveUp, Started
 from gateway.control.codec import sender
-from gateway.control.parent import Parent, guard_process_group
+from gateway.control.parent import Parent
 from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 class Target(Protocol):
     """What `gateway run` deploys."""
 
-    def submit(self) -> ServeAddresses:
+    def submit(self) -> None:
         """Start Serve if need be. Does not wait for an application."""
 
     def follow(self) -> list[str]:
@@ -46,24 +46,20 @@ def run(parent: Parent[BridgeBootstrap]) -> None:
         join.join(settings)
         asyncio.run(_serve(settings, parent, Started(), None))
         return
+    startup = Startup(settings, settings.deploy)
     # Loaded first, so that a mistake shows before a cluster is started for it.
-    target = _load(settings.deploy)
-    own_cluster = not ray.is_initialized() and join.wants_local(settings.address)
-    if own_cluster:
-        # Ray's dashboard agent would otherwise linger for minutes.
-        guard_process_group()
-        join.start_local(settings.deploy)
-    elif not ray.is_initialized():
-        join.join(settings)
-    started = Started(own_cluster=own_cluster, addresses=target.submit())
+    target = _load(settings.deploy, startup)
+    startup.init_ray()
+    target.submit()
+    started = Started(own_cluster=startup.own_cluster, addresses=startup.addresses)
     asyncio.run(_serve(settings, parent, started, target))
 
 
-def _load(deploy: DeploySettings) -> Target:
+def _load(deploy: DeploySettings, startup: Startup) -> Target:
     sys.path.insert(0, os.path.abspath(deploy.app_dir))
     if not deploy.is_file:
-        return ImportPath(deploy)
-    if deploy != DeploySettings(deploy.target, {}, deploy.runtime_env, deploy.app_dir):
+        return ImportPath(deploy, startup)
+    if deploy.arguments or deploy.reload or (deploy.name, deploy.route_prefix) != ("default", "/"):
         logger.warning("A Serve file takes no arguments, --name, --route-prefix or --reload.")
     return ServeFile(Path(deploy.target))
 

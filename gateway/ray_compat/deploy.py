@@ -1,16 +1,29 @@
 """The two ways to deploy, as `serve run` has them: an application, and a configuration file."""
 
+import copy
+import functools
 import inspect
+import logging
+import os
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
 import pydantic.v1
+import ray
 from pydantic_core import InitErrorDetails, PydanticCustomError
 from ray import serve
-from ray.serve._private import api as serve_api
+from ray.runtime_context import RuntimeContext
 from ray.serve.config import ProxyLocation, gRPCOptions
 from ray.serve.schema import ServeDeploySchema
+
+logger = logging.getLogger(__name__)
+
+Options = dict[str, Any]  # those that were given, of Serve's HTTP or gRPC options
+Choice = tuple[Options, Options] | None
+
+_job_runtime_env = RuntimeContext.runtime_env.fget
 
 # Arguments of `serve_start`, and the fields that hold them. Older releases lack some fields.
 _OPTIONAL_FIELDS = {
@@ -25,6 +38,8 @@ class Application:
         self, application_or_builder: object, arguments: Mapping[str, str] | None = None
     ) -> None:
         """Raises `TypeError` or `ValueError` if it is neither."""
+        from ray.serve._private import api as serve_api
+
         self._application = serve_api.call_user_app_builder_with_args_if_necessary(
             application_or_builder, dict(arguments or {})
         )
@@ -40,17 +55,12 @@ class ServeConfig:
         self._schema: Any = _validate(document)
         self.app_names: list[str] = [app.name for app in self._schema.applications]
 
-    def submit(self, default_host: str, choose_port: Callable[[int], int]) -> None:
-        """Start Serve and hand it the applications, without waiting for them.
+    def submit(self) -> None:
+        """Start Serve and hand it the applications, without waiting for them."""
+        from ray.serve._private import api as serve_api
 
-        `choose_port` gets each proxy port that the file asks for, and returns the one to use.
-        """
         schema = self._schema
-        http, grpc = dict(schema.http_options), dict(schema.grpc_options)
-        if "host" not in _fields_set(schema.http_options):
-            http["host"] = default_host
-        for options in (http, grpc):
-            options["port"] = choose_port(options["port"])
+        http = {"port": schema.http_options.port} | _given(schema.http_options)
         optional = {
             argument: value
             for argument, name in _OPTIONAL_FIELDS.items()
@@ -61,9 +71,105 @@ class ServeConfig:
         else:  # It would take the argument, and ignore it.
             http["location"] = ProxyLocation._to_deployment_mode(schema.proxy_location)
         client = serve_api.serve_start(
-            http_options=http, grpc_options=gRPCOptions(**grpc), **optional
+            http_options=http, grpc_options=gRPCOptions(**_given(schema.grpc_options)), **optional
         )
         client.deploy_apps(schema)
+
+
+def intercept_serve_start(choose: Callable[[Options, Options], Choice]) -> None:
+    """However this process starts Serve, `choose` gets the HTTP and gRPC options first.
+
+    If it returns others, they apply, and Serve's gRPC ports open on loopback only.
+    """
+    from ray.serve._private import api as serve_api
+
+    start = serve_api.serve_start
+
+    @functools.wraps(start)
+    def serve_start(http_options: Any = None, grpc_options: Any = None, **others: Any) -> Any:
+        if chosen := choose(_given(http_options), _given(grpc_options)):
+            http_options, grpc_options = chosen[0], _on_loopback(chosen[1])
+        return start(http_options=http_options, grpc_options=grpc_options, **others)
+
+    serve_api.serve_start = serve_start
+
+
+def serve_is_on_loopback() -> bool:
+    """Whether a gateway started the running Serve."""
+    controller = serve.context._get_global_client()._controller
+    return hasattr(ray.get(controller.get_grpc_config.remote()), "host")
+
+
+def _on_loopback(grpc: Options) -> Any:
+    """Serve opens its gRPC ports on every interface, and has no option for a host.
+
+    Each proxy, and each replica with direct ingress, unpickles the options before it listens. So
+    the options bring the change with them: to every node, and to every actor that starts later.
+    """
+    from ray.serve._private import default_impl
+
+    if not hasattr(default_impl, "add_grpc_address"):
+        logger.warning("This Ray cannot keep gRPC on loopback, so gRPC has no fallback.")
+        return gRPCOptions(**grpc | {"port": 0})
+
+    # This is nested so that it is pickled by value, since the gateway is not installed there.
+    def unpickle(fields: Any) -> Any:
+        from ray.serve._private import default_impl
+
+        add = getattr(default_impl.add_grpc_address, "original", default_impl.add_grpc_address)
+
+        def add_on_loopback(server: Any, address: str) -> None:
+            add(server, f"127.0.0.1:{address.rpartition(':')[2]}")
+
+        vars(add_on_loopback)["original"] = add
+        default_impl.add_grpc_address = add_on_loopback
+
+        class LoopbackOptions(gRPCOptions):  # type: ignore[misc]
+            @property
+            def host(self) -> str:
+                return "127.0.0.1"
+
+            def __reduce__(self) -> Any:
+                return unpickle, (dict(self),)
+
+        return LoopbackOptions(**fields)
+
+    return unpickle(grpc)
+
+
+def upload_folders(runtime_env: Mapping[str, Any]) -> Options:
+    """Upload `working_dir` and `py_modules` as they are now. Returns those two, as URIs."""
+    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
+    from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
+
+    uploaded = copy.deepcopy(dict(runtime_env))
+    for upload in (upload_py_modules_if_needed, upload_working_dir_if_needed):
+        options = {}
+        if "include_gitignore" in inspect.signature(upload).parameters:
+            options["include_gitignore"] = os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1"
+        with tempfile.TemporaryDirectory() as scratch:
+            uploaded = upload(uploaded, scratch_dir=scratch, **options)
+    return {name: uploaded[name] for name in ("working_dir", "py_modules") if uploaded.get(name)}
+
+
+def use_folders(folders: Options) -> None:
+    """What is built and deployed from now on gets these in place of the job's own."""
+
+    def runtime_env(context: Any) -> Any:
+        merged = _job_runtime_env(context)
+        merged.update(folders)
+        return merged
+
+    RuntimeContext.runtime_env = property(runtime_env)
+
+
+def keep_folders(folders: Options) -> None:
+    """For ten more minutes. After that, Ray deletes an upload that no job or replica uses."""
+    from ray._private.runtime_env.packaging import pin_runtime_env_uri
+
+    for uri in (folders.get("working_dir", ""), *folders.get("py_modules", ())):
+        if uri.startswith("gcs://"):
+            pin_runtime_env_uri(uri)
 
 
 def _validate(document: object) -> Any:
@@ -83,5 +189,10 @@ def _validate(document: object) -> Any:
         raise pydantic.ValidationError.from_exception_data("ServeDeploySchema", problems) from None
 
 
-def _fields_set(model: Any) -> set[str]:
-    return model.model_fields_set if isinstance(model, pydantic.BaseModel) else model.__fields_set__
+def _given(options: Any) -> Options:
+    """Of a dict or a model, or of None."""
+    if options is None or isinstance(options, Mapping):
+        return dict(options or {})
+    is_new = isinstance(options, pydantic.BaseModel)
+    names = options.model_fields_set if is_new else options.__fields_set__
+    return {name: getattr(options, name) for name in names}

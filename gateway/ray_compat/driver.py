@@ -32,6 +32,11 @@ def confine_to_loopback() -> dict[str, str]:
     return {"_node_ip_address": "127.0.0.1"}
 
 
+def metrics_options(port: int | None) -> dict[str, int]:
+    """The arguments that `ray.init` needs to export a local cluster's metrics at that port."""
+    return {} if port is None else {"_metrics_export_port": port}
+
+
 def leave() -> None:
     """For good. A later call to Ray or Serve would join any cluster that it finds, or start one."""
 

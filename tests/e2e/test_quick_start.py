@@ -17,15 +17,14 @@ def test_the_quick_start_is_quiet_and_cleans_up(http):
         Gateway(home, "examples.quickstart:app", "--address", "local") as gateway,
     ):
         url = gateway.wait_for(lambda: re.search(r"Try +curl (\S+)", gateway.log))[1]
+        assert "this machine only; --host 0.0.0.0" in gateway.log
         assert http.get(url).json() == {"hello": "world"}
         assert http.get(f"{url}count?to=2").text == "data: 1\n\ndata: 2\n\n"
         for noise in ("ready at", "Started Serve", "Deploying new", "Deprecat", "Traceback"):
             assert noise not in gateway.log
 
         children = gateway.descendants()
-        # Serve gives each replica one gRPC port on every interface, and has no setting for it.
-        (exposed,) = [child for child in children for _ in ports_beyond_loopback(child)]
-        assert "ServeReplica" in exposed.cmdline()[0]
+        assert [child.cmdline() for child in children if list(ports_beyond_loopback(child))] == []
 
         gateway.send_signal(signal.SIGINT)
         assert gateway.wait() == 0

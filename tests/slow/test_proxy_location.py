@@ -12,7 +12,7 @@ def proxies_after_deploying(document):
 
     from gateway.ray_compat.deploy import ServeConfig
 
-    ServeConfig(document).submit("127.0.0.1", lambda port: port)
+    ServeConfig(document).submit()
     details = serve.context._get_global_client().get_serve_details()
     serve.shutdown()
     return details["proxy_location"], len(details["proxies"])

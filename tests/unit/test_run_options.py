@@ -1,5 +1,6 @@
 """The options that `gateway run` shares with `serve run`, and variables that Kubernetes sets."""
 
+import contextlib
 import subprocess
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from gateway import cli
 from gateway.base.errors import UserError
 from gateway.config.settings import DeploySettings
+from gateway.control.child_messages import ServeAddresses
+from gateway.supervisor.listeners import Listeners
+from tests.support.cluster import free_port
 from tests.support.gateways import COMMAND, Gateway, last_words
 from tests.support.process import ROOT
 
@@ -38,6 +42,24 @@ def test_serve_runs_options(tmp_path):
 def test_a_mistake_in_them(arguments, expected):
     with pytest.raises(UserError, match=expected):
         deploy(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "host"),
+    [(["m:app"], "127.0.0.2"), (["m:app", "--host", "127.0.0.1"], "127.0.0.1"), ([], "127.0.0.1")],
+)
+def test_serves_variable_is_the_default_host_for_what_is_deployed(monkeypatch, arguments, host):
+    async def listen(settings):
+        with contextlib.closing(Listeners(settings)) as listeners:
+            listeners.add(ServeAddresses(http=("", free_port())))  # a file that names no host
+            hosts.extend(sock.getsockname()[0] for sock in listeners.http)
+
+    hosts = []
+    monkeypatch.setenv("RAY_SERVE_DEFAULT_HTTP_HOST", "127.0.0.2")
+    monkeypatch.setattr(cli.supervisor, "run_gateway", listen)
+    monkeypatch.setattr(cli.logs, "configure", lambda _: None)
+    cli.run.main([*arguments, "--port", "0", "--grpc-port", "0"], standalone_mode=False)
+    assert hosts == [host, host]
 
 
 def test_h_is_help():

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -20,6 +21,8 @@ from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
 
+_ray_init = ray.init  # `Startup` replaces the public name
+_PRELOAD_VARIABLE = "RAY_preload_python_modules"
 _SETTINGS_FRAME = b"\x04"
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
 
@@ -43,7 +46,8 @@ def _speaks_http2(sock: socket.socket) -> bool:
         return True  # A busy GCS, most likely; a web server would have sent an error.
 
 
-def join(settings: ClusterSettings) -> None:
+def join(settings: ClusterSettings, options: Mapping[str, Any] = {}) -> Any:
+    """`options` are for `ray.init`, whose result this returns."""
     wanted = settings.address
     if wanted == "auto":
         wanted = os.environ.get("RAY_ADDRESS") or wanted
@@ -59,8 +63,7 @@ def join(settings: ClusterSettings) -> None:
         if address := find_cluster(wanted):
             try:
                 with ray_logs.deferred_output():
-                    _init(settings.deploy, address=address)
-                return
+                    return _init(settings.deploy, {**options, "address": address})
             except ConnectionError as error:
                 # A cluster that is still starting fails in the same way, so try again.
                 logger.info("Could not join: %s", str(error.__cause__ or error).partition("\n")[0])
@@ -83,7 +86,7 @@ def wants_local(address: str) -> bool:
     return address == "local"
 
 
-def start_local(deploy: DeploySettings) -> None:
+def start_local(deploy: DeploySettings, options: Mapping[str, Any]) -> Any:
     logger.info("Starting a Ray cluster on this machine.")
     # A small machine that is starting everything at once needs longer than Serve expects.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
@@ -91,8 +94,11 @@ def start_local(deploy: DeploySettings) -> None:
         # Ray's workers search only the driver's working directory by themselves.
         paths = [os.path.abspath(deploy.app_dir), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    preloaded = [os.environ.get(_PRELOAD_VARIABLE), f"{__package__}.preload"]
+    os.environ[_PRELOAD_VARIABLE] = ",".join(filter(None, preloaded))
     # `serve status` and `serve deploy` talk to the dashboard.
-    _init(deploy, address="local", dashboard_host="127.0.0.1", **driver.confine_to_loopback())
+    ours = {"address": "local", "dashboard_host": "127.0.0.1", **driver.confine_to_loopback()}
+    return _init(deploy, {**ours, **driver.metrics_options(deploy.metrics_export_port), **options})
 
 
 def _check_address(address: str) -> None:
@@ -128,15 +134,15 @@ def uses_tls() -> bool:
     return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
 
 
-def _init(deploy: DeploySettings | None, **options: Any) -> None:
+def _init(deploy: DeploySettings | None, options: Mapping[str, Any]) -> Any:
+    defaults = {
+        "namespace": "serve",
+        "logging_level": logging.ERROR,
+        "log_to_driver": deploy is not None,
+        "runtime_env": (deploy and deploy.runtime_env) or None,
+    }
     try:
-        ray.init(
-            namespace="serve",
-            logging_level=logging.ERROR,
-            log_to_driver=deploy is not None,
-            runtime_env=(deploy and deploy.runtime_env) or None,
-            **options,
-        )
+        context = _ray_init(**{**defaults, **options})
     except Exception as error:
         if explanation := _explain(error):
             raise UserError(explanation) from None
@@ -145,6 +151,7 @@ def _init(deploy: DeploySettings | None, **options: Any) -> None:
         raise
     if deploy is not None:
         ray_logs.show_only_warnings()
+    return context
 
 
 def _explain(error: Exception) -> str | None:
