@@ -12,8 +12,7 @@ before_7='import sys, google.protobuf as p; sys.exit(int(p.__version__.split("."
 if [ "${2:-}" = --with-this-ray ] && python -c "$before_7"; then
     # This Ray will load the gateway's protobuf, and older releases of Serve fail with 7.
     grep -v -E '^(proto|grpcio|google)' "$dist/constraints.txt" > "$constraints"
-    printf '%s\n' 'protobuf<7' 'grpcio<1.77' 'grpcio-health-checking<1.77' \
-        'grpcio-reflection<1.77' >> "$constraints"
+    printf '%s\n' 'protobuf<7' 'grpcio<1.77' >> "$constraints"
 fi
 "$python" -m pip install --no-cache-dir -c "$constraints" -r "$dist/requirements.txt"
 "$python" -m pip install --no-cache-dir --no-deps "$dist"/serve_gateway-*.whl

@@ -21,7 +21,7 @@ def check_version(ray_version: str) -> None:
     if version.protobuf_is_too_new():
         raise UserError(
             f"Serve in Ray {ray_version} does not work with the installed protobuf; run "
-            "pip install serve-gateway 'protobuf<7'."
+            "pip install 'protobuf<7'."
         )
     if release > version.NEWEST:
         logger.warning(

@@ -1,29 +1,21 @@
 """The services that the gateway answers itself: Serve's API, health and reflection."""
 
 import asyncio
-import contextlib
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import grpc
-from google.protobuf import descriptor_pool
 from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import StringValue
-from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gateway.base.request import Request
+from gateway.transport.downstream.grpc import reflection
 from gateway.transport.downstream.grpc.call import make_request
 from gateway.transport.downstream.grpc.methods import set_status
 from gateway.transport.downstream.grpc.open_call import OpenCall
 
-logger = logging.getLogger(__name__)
-
-_HEALTH = "grpc.health.v1.Health"
 _WATCH_SECONDS = 0.25
-_Status = health_pb2.HealthCheckResponse
 
 
 Serve = Callable[[OpenCall], Awaitable[bytes | None]]
@@ -40,15 +32,15 @@ class BuiltinServices:
     def __init__(self, directory: Directory, methods: Iterable[str], files: Sequence[bytes]):
         self._directory = directory
         self._services = {path.rpartition("/")[0].lstrip("/") for path in methods}
-        self._reflection = _make_reflection(self._services, files)
+        self._reflection = reflection.Reflection(self._services, files)
 
     def methods(self, with_reflection: bool) -> dict[str, tuple[Serve, bool]]:
         """By path, each with whether the server streams."""
         methods: dict[str, tuple[Serve, bool]] = {
             "/ray.serve.RayServeAPIService/Healthz": (self._healthz, False),
             "/ray.serve.RayServeAPIService/ListApplications": (self._list_apps, False),
-            f"/{_HEALTH}/Check": (self._check, False),
-            f"/{_HEALTH}/Watch": (self._watch, True),
+            f"/{reflection.HEALTH}/Check": (self._check, False),
+            f"/{reflection.HEALTH}/Watch": (self._watch, True),
         }
         # The two versions have the same messages.
         for version in ("v1", "v1alpha") if with_reflection else ():
@@ -68,23 +60,23 @@ class BuiltinServices:
         return _serialize(FieldMask(paths=self._visible_apps(call)))
 
     async def _check(self, call: OpenCall) -> bytes:
-        request = await anext(_requests(call, health_pb2.HealthCheckRequest), None)
+        request = await anext(_requests(call, reflection.HealthRequest), None)
         if request is None:
             return b""
         status = self._status(request.service, call)
-        if status == _Status.SERVICE_UNKNOWN:
+        if status == "SERVICE_UNKNOWN":
             set_status(call.context, grpc.StatusCode.NOT_FOUND, "There is no such service.")
-        return _serialize(_Status(status=status))
+        return _serialize(reflection.HealthResponse(status=status))
 
     async def _watch(self, call: OpenCall) -> None:
-        request = await anext(_requests(call, health_pb2.HealthCheckRequest), None)
+        request = await anext(_requests(call, reflection.HealthRequest), None)
         if request is None:
             return
         last = None
         while True:
             if (status := self._status(request.service, call)) != last:
                 last = status
-                await call.write(_serialize(_Status(status=status)))
+                await call.write(_serialize(reflection.HealthResponse(status=status)))
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _reflect(self, call: OpenCall) -> None:
@@ -93,14 +85,13 @@ class BuiltinServices:
             set_status(call.context, grpc.StatusCode.UNAUTHENTICATED, message)
             return
         call.may_be_quiet = True
-        requests = _requests(call, reflection_pb2.ServerReflectionRequest)
-        async for response in self._reflection.ServerReflectionInfo(requests, call.context):
-            await call.write(_serialize(response))
+        async for request in _requests(call, reflection.ReflectionRequest):
+            await call.write(_serialize(self._reflection.answer(request)))
 
-    def _status(self, service: str, call: OpenCall) -> Any:
+    def _status(self, service: str, call: OpenCall) -> str:
         if service and service not in self._services and service not in self._visible_apps(call):
-            return _Status.SERVICE_UNKNOWN
-        return _Status.SERVING if self._directory.health()[0] else _Status.NOT_SERVING
+            return "SERVICE_UNKNOWN"
+        return "SERVING" if self._directory.health()[0] else "NOT_SERVING"
 
     def _report_health(self, call: OpenCall) -> str:
         healthy, message = self._directory.health()
@@ -111,28 +102,6 @@ class BuiltinServices:
 
     def _visible_apps(self, call: OpenCall) -> list[str]:
         return list(self._directory.visible_apps(make_request("", call, False)).values())
-
-
-def _make_reflection(services: set[str], files: Sequence[bytes]) -> Any:
-    """Describes the services whose descriptors load. Calls do not depend on it."""
-    # A pool of our own, so that a new cluster can bring other definitions.
-    pool = descriptor_pool.DescriptorPool()
-    for file in files:
-        try:
-            pool.AddSerializedFile(file)
-        except Exception as error:
-            logger.warning("gRPC reflection leaves out a file that does not load: %s", error)
-    for module in (health_pb2, reflection_pb2):
-        # It clashes if the cluster has its own copy, which then stands.
-        with contextlib.suppress(TypeError):
-            pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    listed = []
-    for service in services | {_HEALTH, reflection.SERVICE_NAME}:
-        try:
-            listed.append(pool.FindServiceByName(service).full_name)
-        except KeyError:
-            logger.warning("gRPC reflection has no descriptor of %s. Its calls work.", service)
-    return reflection.aio.ReflectionServicer(listed, pool)
 
 
 async def _requests(call: OpenCall, message_class: Any) -> AsyncIterator[Any]:
