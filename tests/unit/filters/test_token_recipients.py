@@ -7,6 +7,7 @@ import pytest
 
 from gateway.control.child_messages import KeysFetched, ProviderKeys, WantKeys
 from gateway.telemetry import access_log
+from tests.apps.plugins import Faulty
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import until
 from tests.unit.filters.asking import (
@@ -103,6 +104,17 @@ async def test_callers_of_two_issuers_are_never_one_caller():
     assert [r.caller.label for r in requests] == [*members["acme"], *members["initech"]]
     lines = [access_log._fields(request, 0, None) for request in requests]
     assert [(f["key"], f["issuer"]) for f in lines] == [("ada", ISSUER), ("ada", other.issuer)]
+
+
+@on_a_loop
+async def test_with_one_issuer_a_plug_in_gets_the_bare_name(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Faulty, "on_request", lambda _, r: seen.append((r.caller, r.issuer)))
+    apps = {"app": {"filters": [{"use": "tests.apps.plugins:Faulty"}]}}
+    plane = plane_with_tokens(issuer(require={"a": "b"}), issuer(), keys=[key("a")], apps=apps)
+    for headers in (SIGNER.bearer("ada"), {"x-api-key": "a"}):
+        assert await decided(ask(plane, headers)) == ADMITTED
+    assert seen == [("ada", ISSUER), ("a", None)]
 
 
 @pytest.mark.parametrize(("name", "sub"), [("team a", "team a"), (f"{ISSUER}#ada", "ada")])
