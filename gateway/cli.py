@@ -185,7 +185,11 @@ def check(file: str | None, schema: bool) -> None:
     elif file is None:
         raise click.UsageError("Name the file to check.")
     else:
-        load(file)
+        for entry in load(file).jwt:
+            try:
+                entry.check_source(entry.key_source)
+            except ValueError as error:
+                click.echo(f"Warning: the keys of {entry.issuer} are refused: {error}.", err=True)
         click.echo(f"{file} is valid.")
 
 

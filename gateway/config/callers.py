@@ -88,7 +88,6 @@ def is_url(source: str) -> bool:
 
 
 def is_remote_http(source: str) -> bool:
-    """Whoever is on the path to such a URL can replace the keys, and so forge any token."""
     url = urlsplit(source if is_url(source) else "")
     return url.scheme == "http" and not is_loopback(url.hostname or "")
 
@@ -126,14 +125,17 @@ class Jwt(Rights):
                 checked_url(self.issuer)
             except ValueError as error:
                 raise ValueError(f"without jwks, the issuer {error}") from None
-        if is_remote_http(self.key_source) and not self.allow_http:
-            raise ValueError(
-                "its keys would come over plain HTTP, where anyone on the path can replace them; "
-                "give jwks an https:// URL or a file, or set allow_http if a mesh encrypts that hop"
-            )
         return self
 
     @property
     def key_source(self) -> str:
         """The file or URL from which its keys are found."""
         return self.jwks or self.issuer.rstrip("/") + DISCOVERY_PATH
+
+    def check_source(self, source: str) -> None:
+        """Whoever is on the path to a plain HTTP URL can replace the keys, and forge any token."""
+        if is_remote_http(source) and not self.allow_http:
+            raise ValueError(
+                "they would come over plain HTTP, where anyone on the path can replace them; give "
+                "jwks an https:// URL or a file, or set allow_http if a mesh encrypts that hop"
+            )

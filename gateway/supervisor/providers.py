@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from gateway.base import addresses
-from gateway.config.callers import Jwt, is_remote_http, is_url
+from gateway.config.callers import Jwt, is_url
 from gateway.config.section import checked_url
 from gateway.control.child_messages import KeysFetched
 
@@ -106,6 +106,7 @@ async def _fetch_keys(entry: Jwt) -> tuple[str, bool]:
     from gateway.config import key_sets
 
     source = entry.key_source
+    entry.check_source(source)
     if entry.jwks is None:
         source = _jwks_uri(entry, await _get(source, key_sets.MAX_BYTES))
     if is_url(source):
@@ -126,9 +127,9 @@ def _jwks_uri(entry: Jwt, text: str) -> str:
         raise ValueError("its discovery document has no issuer and jwks_uri") from None
     if issuer != entry.issuer:
         raise ValueError(f"it calls itself {issuer!a:.200}, and the issuer must be exactly that")
-    is_downgrade = urlsplit(entry.issuer).scheme == "https" and urlsplit(uri).scheme != "https"
-    if is_downgrade or (is_remote_http(uri) and not entry.allow_http):
+    if urlsplit(entry.issuer).scheme == "https" and urlsplit(uri).scheme != "https":
         raise ValueError("its jwks_uri is not HTTPS")
+    entry.check_source(uri)
     return uri
 
 

@@ -1,12 +1,13 @@
 import asyncio
 import contextlib
 import json
+import re
 
 import pytest
+from click.testing import CliRunner
 
-from gateway.base.errors import UserError
+from gateway import cli
 from gateway.config.callers import Jwt, Key
-from gateway.config.load import load
 from gateway.supervisor import demand, providers
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import until
@@ -87,24 +88,24 @@ async def test_an_emptied_file_withdraws_its_keys_and_the_status_says_so(provide
         ({"issuer": "http://[::1]:5556"}, False),
     ],
 )
-def test_a_file_may_not_fetch_keys_over_plain_http(tmp_path, entry, is_refused):
+def test_a_file_with_keys_over_plain_http_opens_with_a_warning(tmp_path, entry, is_refused):
     (file := tmp_path / "gateway.yaml").write_text(json.dumps({"jwt": [entry | {"audience": "a"}]}))
-    if is_refused:
-        with pytest.raises(UserError, match=r"plain HTTP.*allow_http"):
-            load(str(file))
-    else:
-        assert load(str(file)).jwt[0].issuer == entry["issuer"]
+    result = CliRunner().invoke(cli.check, [str(file)])
+    assert (result.exit_code, result.stdout) == (0, f"{file} is valid.\n")
+    assert bool(re.search("plain HTTP.*allow_http", result.stderr)) == is_refused
 
 
 @on_a_loop
-async def test_neither_discovery_nor_a_redirect_leads_to_plain_http(provider, monkeypatch):
+async def test_no_file_discovery_or_redirect_fetches_keys_over_plain_http(provider, monkeypatch):
     async with following(provider.entry(jwks=f"{provider.url}/moved")) as followed:
         assert "it answers 302" in str(followed.problems)
     # The provider's other name plays a remote host, so that nothing can leave this machine.
     monkeypatch.setattr("gateway.config.callers.is_loopback", lambda host: host == "127.0.0.1")
     provider.jwks_uri = provider.jwks_uri.replace("127.0.0.1", "localhost")
-    async with following(provider.entry()) as followed:
-        assert "its jwks_uri is not HTTPS" in str(followed.problems)
+    for entry in (provider.entry(), provider.entry(jwks=provider.jwks_uri)):
+        async with following(entry) as followed:
+            assert "plain HTTP" in str(followed.problems)
+            assert followed.key_sets == {}
     assert provider.hits["/keys"] == 0
     async with following(provider.entry(allow_http=True)) as followed:
         assert has_only(followed, provider.signer)
