@@ -53,6 +53,8 @@ class Agent:
         self._lease = 0.0
         self._used_at = time.monotonic()
         self._running: dict[Call, Peer] = {}  # each holds a slot
+        self._starting: list[Call] = []  # running calls that `begin_calls` has yet to begin
+        self._last_starting: dict[Peer, int] = {}  # the highest stream among them
         self._muted: set[Call] = set()  # their output could not be sent, and only their end is
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
         self._sampled_at = time.monotonic()
@@ -65,6 +67,7 @@ class Agent:
             blocks.MAX_LINK_BLOCK,
             identity,
         )
+        self.take_connection = self._listener.take_over
         self.admission = Admission(adapter.slots, self._on_stopping)
         self.standby = Standby(adapter.slots, self.admission, self.start, self._offer_standby)
         self._ticking = adapter.system_loop.create_task(self._tick_until_unused())
@@ -79,10 +82,24 @@ class Agent:
         self.context.grpc_methods = {**self.context.grpc_methods, **bootstrap.grpc_methods}
 
     def start(self, call: Call, peer: Peer) -> None:
-        """Run a call that holds a slot. `_send_output` frees the slot when the call has ended."""
+        """Run a call that holds a slot, from the next `begin_calls`, which must follow at once.
+
+        `_send_output` frees the slot when the call has ended.
+        """
         self._running[call] = peer
-        self._to_user_loop.post((call.begin, ()))
+        self._starting.append(call)
+        if call.stream > self._last_starting.get(peer, 0):
+            self._last_starting[peer] = call.stream
         self._serve_metrics.record_start()
+
+    def begin_calls(self) -> None:
+        """One receipt covers all of a worker's calls that start together."""
+        if self._starting:
+            for peer, stream in self._last_starting.items():
+                peer.write_receipt(stream)
+            self._last_starting.clear()
+            calls, self._starting = self._starting, []
+            self._to_user_loop.post((_begin_all, (calls,)))
 
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._to_user_loop.post((function, arguments))
@@ -130,6 +147,7 @@ class Agent:
             if ended:
                 self._muted.remove(call)
                 peer.fail(call.stream)
+        self.begin_calls()  # those from standby
         for channel in channels:
             channel.flush()
         # Logs and metrics come after the write, so that no client waits for them.
@@ -208,6 +226,11 @@ class Agent:
 
 def _batched(chunks: list[bytes], size: int) -> list[list[bytes]]:
     return [chunks[start : start + size] for start in range(0, len(chunks), size)]
+
+
+def _begin_all(calls: list[Call]) -> None:
+    for call in calls:
+        call.begin()
 
 
 def _run_jobs(jobs: list[Job]) -> None:

@@ -13,6 +13,7 @@ from ..wire.frames import (
     Data,
     Grant,
     Open,
+    Receipts,
     Refused,
     Reply,
     Return,
@@ -20,6 +21,7 @@ from ..wire.frames import (
     Stopping,
     Want,
 )
+from ..wire.receipts import ReceiptWriter
 from .call import Call, logger
 from .grpc_call import GrpcCall
 from .http_call import HttpCall, WebSocketCall
@@ -47,12 +49,14 @@ class Peer:
         self._admission = agent.admission
         self._slots = agent.context.adapter.slots
         self._grant: asyncio.TimerHandle | None = None  # its expiry, while a slot is held for it
+        self._receipts: ReceiptWriter | None = None
         self._last_stream = self._offered = 0
         self._stopped = self._takes_standby = False
         agent.peers.add(self)
         if stopped or self._slots.is_stopping:
             self.stop()
         self.offer_standby(agent.standby.places)
+        channel.after_frames = agent.begin_calls
         channel.start(self._on_frame, self._on_close)
 
     def grant(self, more_room: bool) -> None:
@@ -60,6 +64,11 @@ class Peer:
         self._grant = asyncio.get_running_loop().call_later(_GRANT_SECONDS, self._release_grant)
         self.channel.add(frames.encode(frames.build(Grant, (0, self._slots.load, more_room))))
         self.channel.flush()
+
+    def write_receipt(self, stream: int) -> None:
+        """Before any user code runs for this stream or an earlier one."""
+        if self._receipts is not None:
+            self._receipts.write(stream)
 
     def stop(self) -> None:
         """Promise that no later stream starts, so that the worker can send those elsewhere."""
@@ -97,6 +106,10 @@ class Peer:
             self._takes_standby = bool(frame.places)
         elif type(frame) is Batching:
             self.chunks_per_frame = max(1, int(frame.chunks))
+        elif type(frame) is Receipts:
+            if self._receipts is None and (sock := self._agent.take_connection(frame.greeting)):
+                self._receipts = ReceiptWriter(sock)
+                self._receipts.write(self._last_stream)
         # A stream with no call was refused, or has just ended.
         elif isinstance(frame, (Data, Credit, Cancel)) and (call := self.calls.get(frame.stream)):
             self._on_stream_frame(call, frame)
@@ -150,6 +163,8 @@ class Peer:
     def _on_close(self) -> None:
         self._agent.peers.discard(self)
         self._agent.standby.refuse_all()
+        if self._receipts is not None:
+            self._receipts.close()
         self._admission.leave_line(self)
         self._release_grant()
         for call in self.calls.values():

@@ -43,6 +43,7 @@ class Channel(asyncio.BufferedProtocol):
         self.transport: asyncio.Transport
         self.closed = False
         self.key = b""  # on a listener's end, the one that the peer proved it holds
+        self.after_frames: Callable[[], None] | None = None  # those of one read
         self.pack: Pack = msgpack.Packer().pack
         self._loop = asyncio.get_running_loop()
         self._buffer = _read_buffer()
@@ -149,6 +150,8 @@ class Channel(asyncio.BufferedProtocol):
             # After a frame that could not be handled, the two ends no longer agree on anything.
             logger.exception("Dropped a connection after a frame that could not be handled.")
             self.abort()
+        if self.after_frames is not None:
+            self.after_frames()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True

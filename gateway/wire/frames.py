@@ -82,6 +82,13 @@ class Batching(NamedTuple):
     chunks: int
 
 
+class Receipts(NamedTuple):
+    """Names the worker's second connection, on which the agent is to write its receipts."""
+
+    stream: int  # always 0
+    greeting: bytes  # that the agent's listener sent on it
+
+
 # Both ways
 
 
@@ -135,7 +142,7 @@ class Stats(NamedTuple):
 
 
 Frame = (
-    (Open | Data | Cancel | Want | Return | Batching)
+    (Open | Data | Cancel | Want | Return | Batching | Receipts)
     | (Credit | Standby)
     | (Reply | Refused | Grant | Stopping | Stats)
 )
@@ -154,6 +161,7 @@ NUMBERS: Final[dict[type[Frame], int]] = {
     Stats: 11,
     Standby: 12,
     Batching: 13,
+    Receipts: 14,
 }
 _CLASSES: Final = {number: (cls, len(cls._fields)) for cls, number in NUMBERS.items()}
 _OPEN, _REPLY = NUMBERS[Open], NUMBERS[Reply]

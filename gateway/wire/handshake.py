@@ -21,6 +21,7 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 from .channel import Channel
 
@@ -48,9 +49,8 @@ def bridge_key(secret: str) -> bytes:
     return hmac.digest(secret.encode(), b"bridge", "sha256")
 
 
-async def dial(
-    host: str, port: int, keys: Sequence[bytes], max_block: int, *, require_tls: bool
-) -> Channel:
+async def open_greeted(host: str, port: int) -> tuple[socket.socket, bytes]:
+    """A connection to a listener, and the greeting that came on it."""
     loop = asyncio.get_running_loop()
     family, _, _, _, address = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
     with contextlib.ExitStack() as on_failure:
@@ -58,6 +58,17 @@ async def dial(
         _tune(sock, probes=3)
         await loop.sock_connect(sock, address)
         greeting = await _receive_greeting(sock)
+        on_failure.pop_all()
+        return sock, greeting
+
+
+async def dial(
+    host: str, port: int, keys: Sequence[bytes], max_block: int, *, require_tls: bool
+) -> Channel:
+    loop = asyncio.get_running_loop()
+    sock, greeting = await open_greeted(host, port)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(sock)
         magic, version, encrypted, _ = _GREETING.unpack(greeting)
         if magic != _MAGIC:
             raise HandshakeError("does not speak the gateway's protocol")
@@ -106,6 +117,7 @@ class Listener:
         self._certificate = ssl.PEM_cert_to_DER_cert(identity[0]) if identity else b""
         self._loop = asyncio.get_running_loop()
         self._handshakes: dict[asyncio.Task[None], None] = {}
+        self._greeted: dict[bytes, tuple[socket.socket, Any]] = {}  # with its handshake's task
         sock.setblocking(False)
         self._accepting = self._loop.create_task(self._accept_forever())
 
@@ -113,6 +125,17 @@ class Listener:
         self._accepting.add_done_callback(lambda _: self._sock.close())
         for task in (self._accepting, *self._handshakes):
             task.cancel()
+
+    def take_over(self, greeting: bytes) -> socket.socket | None:
+        """The connection that got this greeting and has not answered, for a peer that names it."""
+        if greeting not in self._greeted:
+            return None
+        sock, handshake = self._greeted.pop(greeting)
+        handshake.cancel()
+        try:
+            return sock.dup()  # The handshake closes its own.
+        except OSError:
+            return None
 
     async def _accept_forever(self) -> None:
         while True:
@@ -147,7 +170,12 @@ class Listener:
             on_failure.enter_context(sock)
             _tune(sock, probes=10)
             greeting = _GREETING.pack(_MAGIC, VERSION, self._tls is not None, os.urandom(16))
+            self._greeted[greeting] = (sock, asyncio.current_task())
+            on_failure.callback(self._greeted.pop, greeting, None)
             await self._loop.sock_sendall(sock, greeting)
+            # A connection that is taken over must not have been given to a transport.
+            await _until_readable(sock)
+            self._greeted.pop(greeting, None)
             # Made first, because with TLS uvloop returns its own wrapper as the protocol.
             channel = Channel(self._max_block)
             await self._loop.connect_accepted_socket(lambda: channel, sock, ssl=self._tls)
@@ -165,6 +193,15 @@ class Listener:
                     return channel
             transport.write(_DENIED)
             raise HandshakeError("failed authentication")
+
+
+async def _until_readable(sock: socket.socket) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(sock)
 
 
 async def _receive_greeting(sock: socket.socket) -> bytes:

@@ -3,18 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from ..routing.outliers import needs_review
 from ..routing.pool import Pool
 from ..routing.replica import Replica
 from . import blocks, frames
 from .channel import Channel, Pack
-from .handshake import dial, link_key
+from .handshake import dial, link_key, open_greeted
 from .liveness import peer_is_silent
+from .receipts import ReceiptReader
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _DIAL_SECONDS = 3.0
 _SILENCE_SECONDS = 3.0
@@ -50,7 +54,10 @@ async def dial_replica(
     replica_id: str, host: str, port: int, secrets: Sequence[str], require_tls: bool
 ) -> Channel:
     keys = [link_key(secret, replica_id) for secret in secrets]
-    opening = dial(host, port, keys, blocks.MAX_LINK_BLOCK, require_tls=require_tls)
+    return await _in_time(dial(host, port, keys, blocks.MAX_LINK_BLOCK, require_tls=require_tls))
+
+
+async def _in_time(opening: Awaitable[T]) -> T:
     try:
         return await asyncio.wait_for(opening, _DIAL_SECONDS)
     except asyncio.TimeoutError:
@@ -71,12 +78,18 @@ class Links:
             link = self.by_replica[replica] = Link(self, pool, replica)
         return link
 
-    async def dial(self, replica: Replica) -> Channel:
+    async def dial(self, replica: Replica) -> tuple[Channel, ReceiptReader]:
         channel = await dial_replica(
             replica.id, replica.host, replica.port, self.secrets, self.require_tls
         )
         channel.pack = self.pack or channel.pack
-        return channel
+        try:
+            sock, greeting = await _in_time(open_greeted(replica.host, replica.port))
+        except BaseException:
+            channel.abort()
+            raise
+        channel.send(frames.encode(frames.Receipts(0, greeting)))
+        return channel, ReceiptReader(sock)
 
     def check(self) -> None:
         """Called twice a second."""
@@ -99,6 +112,8 @@ class Link:
         self.channel: Channel | None = None
         self.stats: dict[str, float] = {}
         self._links = links
+        self._receipts: ReceiptReader  # of the open channel
+        self._inquiries: set[asyncio.Task[int | None]] = set()  # into the streams of broken ones
         self._streams: dict[int, Stream] = {}
         self._waiting: list[Stream] = []
         self._last_id = self._last_id_checked = 0
@@ -123,7 +138,7 @@ class Link:
         # What a replica said about its load goes stale, and must not keep requests away for good.
         replica.others //= 2
         is_out = replica.unreachable or replica.ejected
-        if self._streams or self._waiting or replica.contended:
+        if self._streams or self._waiting or self._inquiries or replica.contended:
             self._used_at = now
         elif not replica.listed or (now - self._used_at > _IDLE_SECONDS and not is_out):
             self.close()
@@ -135,7 +150,9 @@ class Link:
         replica.silent = self._silent_checks > _SILENT_CHECKS
         self._settle_standby()
         if self.channel is not None:
+            self._receipts.drain()
             if peer_is_silent(self.channel, _SILENCE_SECONDS):
+                self._receipts.close()
                 self.channel.abort()
             elif now - self._opened_at > _STABLE_SECONDS:
                 replica.dial_failures = 0
@@ -143,8 +160,10 @@ class Link:
     def close(self) -> None:
         self._closed, self.replica.silent = True, False
         del self._links.by_replica[self.replica]
-        self._dialling.cancel()
+        for task in (self._dialling, *self._inquiries):
+            task.cancel()
         if self.channel is not None:
+            self._receipts.close()
             self.channel.close()
 
     async def _dial(self, delay: float) -> None:
@@ -152,7 +171,7 @@ class Link:
         while True:
             await asyncio.sleep(delay)
             try:
-                channel = await self._links.dial(replica)
+                channel, self._receipts = await self._links.dial(replica)
                 break
             except OSError as error:
                 delay = self._unreachable(
@@ -233,5 +252,24 @@ class Link:
                 self._dialling = asyncio.create_task(self._dial(delay))
         self._settle_standby()
         streams, self._streams = self._streams, {}
-        for stream in streams.values():
-            stream.on_lost()
+        if self._closed or not streams:
+            self._receipts.close()
+            for stream in streams.values():
+                stream.on_lost()
+            return
+        asking = self._receipts.last_started(self.replica.host, self.replica.port)
+        inquiry = asyncio.create_task(asyncio.wait_for(asking, _DIAL_SECONDS))
+        self._inquiries.add(inquiry)
+        inquiry.add_done_callback(partial(self._end_streams, streams, self._receipts))
+
+    def _end_streams(
+        self, streams: dict[int, Stream], receipts: ReceiptReader, inquiry: asyncio.Task[int | None]
+    ) -> None:
+        self._inquiries.remove(inquiry)
+        receipts.close()
+        last_started = None if inquiry.cancelled() or inquiry.exception() else inquiry.result()
+        for stream_id, stream in streams.items():
+            if last_started is not None and stream_id > last_started:
+                stream.on_refused()
+            else:
+                stream.on_lost()

@@ -22,7 +22,8 @@ from gateway.wire.send_buffer import SendBuffer
 
 logger = logging.getLogger(__name__)
 
-_IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
+# Only these may run twice. PUT and DELETE should be idempotent, but no handler is held to that.
+_SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _REPLAY_SHARE, _MIN_REPLAYS = 0.2, 3
 # A client's close arrives behind its body. Reading on past the size of its socket's buffers is
 # the only way to learn that a queued request was abandoned.
@@ -315,7 +316,7 @@ class UpstreamRequest:
         return (
             self._downstream is not None
             and self._state is SENT
-            and self.request.method in _IDEMPOTENT
+            and self.request.method in _SAFE_METHODS
             and not self._replayed
             and self._upstreams.may_replay()
         )

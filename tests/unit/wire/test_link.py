@@ -235,11 +235,12 @@ async def test_a_refused_request_runs_once_when_the_other_worker_frees_a_slot():
         assert (refused.runs, refused.received == refused.body) == (1, True)
 
 
+@pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
 @on_a_loop
-async def test_a_lost_link_replays_a_get_and_fails_a_post():
+async def test_a_lost_link_replays_a_get_and_fails_what_may_change_something(method):
     async with World(0) as world:
         replica = await world.add_replica()
-        get, post = (world.send(world.workers[0], method) for method in ("GET", "POST"))
+        get, post = (world.send(world.workers[0], each) for each in ("GET", method))
         await until(lambda: get.runs and post.runs)
         replica.drop_links()
         await until(lambda: get.runs == 2)

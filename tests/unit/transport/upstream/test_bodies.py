@@ -27,7 +27,7 @@ class Rig:
         recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
         upstreams = Upstreams(SimpleNamespace(to=lambda *_: self), self.buffers, recorder)
         self.request = Request(
-            HTTP, "PUT", b"/%61", b"q", [(b"a", b"b")], "1.1", "http", ("client", 1), ("server", 2)
+            HTTP, "GET", b"/%61", b"q", [(b"a", b"b")], "1.1", "http", ("client", 1), ("server", 2)
         )
         self.upstream = UpstreamRequest(upstreams, self.pool, self.request, client or Client())
         self.sent = []
@@ -102,7 +102,7 @@ def test_the_first_frame_has_the_declared_fields():
     rig.upstream.on_request_body(b"body", True)
     rig.upstream.start()
     head = frames.RequestHead(
-        method="PUT",
+        method="GET",
         route="/r",
         request_id="id",
         model_id="model",
