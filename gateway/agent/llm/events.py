@@ -67,6 +67,8 @@ class ModelError(Exception):
 def as_answer(item: Any) -> dict[str, Any]:
     """One answer or chunk as a dict. Raises `ModelError` if it is an error."""
     answer = item.model_dump(mode="json") if hasattr(item, "model_dump") else item
+    if hasattr(answer, "__fields__"):  # a model of pydantic 1, which older Rays allow
+        answer = json.loads(answer.json())
     if not isinstance(answer, dict):
         raise TypeError(f"A model must yield dicts, not {type(item).__name__}.")
     if answer.get("error"):

@@ -1,11 +1,13 @@
-"""The code that is shipped into replicas works with the oldest msgpack that Ray allows."""
+"""The code that is shipped into replicas works with the oldest libraries that Ray allows."""
 
 import os
 import subprocess
 import sys
 
+import pydantic.v1
 import pytest
 
+from gateway.agent.llm.events import as_answer
 from tests.support.packages import install_elsewhere
 
 _TESTS = [
@@ -31,3 +33,10 @@ def test_values_and_frames_travel_with_an_old_msgpack(version, tmp_path, pytestc
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_model_may_answer_with_an_object_of_pydantic_1():
+    class Answer(pydantic.v1.BaseModel):
+        choices: tuple[int, ...]
+
+    assert as_answer(Answer(choices=(1,))) == {"choices": [1]}
