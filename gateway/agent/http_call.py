@@ -28,6 +28,13 @@ def _headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]
     return [(b"" + name, b"" + value) for name, value in headers]
 
 
+def _as_bytes(body: object) -> bytes:
+    # Serve cannot pickle a memoryview. Taking one would hide that until the fallback is needed.
+    if not isinstance(body, bytes | bytearray):
+        raise TypeError(f"Serve can send bytes or a bytearray, not a {type(body).__name__}.")
+    return bytes(body)
+
+
 class HttpCall(Call):
     kind: ClassVar[CallKind] = "http"
     keeps_chunks: ClassVar[bool] = True
@@ -64,7 +71,7 @@ class HttpCall(Call):
         elif kind == "http.response.body" and self.status:
             body = message.get("body", b"")
             await self.write(
-                body if type(body) is bytes else b"%s" % body, message.get("more_body", False)
+                body if type(body) is bytes else _as_bytes(body), message.get("more_body", False)
             )
         elif kind != "http.response.start":
             raise RuntimeError(f"Unexpected ASGI message {kind!r}.")
@@ -155,7 +162,7 @@ class WebSocketCall(HttpCall):
         elif self.client_left or self.finished or self._disconnect is not None:
             await self._drop()
         elif message.get("bytes") is not None:
-            await self.write(messages.encode(messages.BINARY, bytes(message["bytes"])), True)
+            await self.write(messages.encode(messages.BINARY, _as_bytes(message["bytes"])), True)
         elif message.get("text") is not None:
             await self.write(messages.encode(messages.TEXT, message["text"].encode()), True)
 

@@ -16,7 +16,7 @@ Headers = Sequence[Header]
 
 
 class BadResponse(Exception):
-    """Raised by a downstream, before it writes, for a response that must not go out."""
+    """Raised by a downstream for a response that must not go out, or that it has cut off."""
 
 
 class Downstream(Protocol):

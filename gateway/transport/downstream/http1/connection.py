@@ -6,7 +6,7 @@ from typing import cast
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import WEBSOCKET, Address
-from gateway.base.stream import ClientStream, Headers
+from gateway.base.stream import BadResponse, ClientStream, Headers
 from gateway.transport.downstream.http1.backlog import BULK_SLICE, MOMENT, SLICE, Backlog
 from gateway.transport.downstream.http1.parser import ParsedRequest, RequestParser
 from gateway.transport.downstream.http1.response import ResponseEncoder, refusal
@@ -120,12 +120,16 @@ class HttpConnection(asyncio.Protocol):
         )
         self._responded = True
         self._writer.write(output)
+        if encoder.has_wrong_length:
+            self._cut_off()
         if end_stream:
             self._finish(encoder.keep_alive)
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
         if self._responded:
             self._writer.write(self._encoder.body(data, end_stream))
+            if self._encoder.has_wrong_length:
+                self._cut_off()
             if end_stream:
                 self._finish(self._encoder.keep_alive)
 
@@ -352,6 +356,10 @@ class HttpConnection(asyncio.Protocol):
             self.close(linger=not self._parsed.complete or bool(unread))
         elif self._parsed.complete:
             self._next()
+
+    def _cut_off(self) -> None:
+        self._finish(keep_alive=False)
+        raise BadResponse("the body does not match its Content-Length")
 
     def _next(self) -> None:
         assert self._parsed is not None

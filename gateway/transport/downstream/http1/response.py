@@ -45,10 +45,11 @@ def unbuffered(headers: Headers) -> Headers:
 class ResponseEncoder:
     """For one response at a time. Raises BadResponse rather than break the framing."""
 
-    __slots__ = ("_bodiless", "_chunked", "_remaining", "keep_alive")
+    __slots__ = ("_bodiless", "_chunked", "_remaining", "has_wrong_length", "keep_alive")
 
     def __init__(self) -> None:
         self.keep_alive = self._bodiless = self._chunked = False
+        self.has_wrong_length = False  # The connection must end after what was last returned.
         self._remaining: int | None = None
 
     @property
@@ -98,7 +99,9 @@ class ResponseEncoder:
         if self._remaining is not None:
             self._remaining -= len(data)
             if self._remaining < 0 or (self._remaining and end_stream):
-                raise BadResponse("the body does not match its Content-Length")
+                # As on Serve's proxy, every piece that fits is sent, and one that overruns is not.
+                self.has_wrong_length = True
+                return data if self._remaining > 0 else b""
         return data
 
     def _add_headers(self, headers: Headers, parts: list[bytes]) -> None:
