@@ -109,6 +109,7 @@ class ServeAddresses(Struct, frozen=True):
 
 class Started(Message, tag="started"):
     engine: str = ""  # a worker's: which one, and why
+    warnings: Sequence[str] = ()  # a worker's, for the status
     own_cluster: bool = False  # a bridge's: it started Ray itself
     addresses: ServeAddresses = ServeAddresses()  # a bridge's
 

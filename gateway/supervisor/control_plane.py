@@ -51,6 +51,7 @@ class _Worker:
     silent_checks: int = 0
     queued: Sequence[tuple[DeploymentKey, int]] = ()
     state: control.WorkerState | None = None
+    warnings: Sequence[str] = ()
     answered: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
 
 
@@ -170,6 +171,9 @@ class ControlPlane:
         worker.silent_checks = 0
         if isinstance(message, control.Started):
             self._serving.add(number)
+            worker.warnings = message.warnings
+            if worker.warnings:
+                self._review()
         elif isinstance(message, control.Report):
             worker.queued = message.queued
             self._demand.add(message.demand)
@@ -315,6 +319,7 @@ class ControlPlane:
             self.config.config, self.bridge.table, self._fallbacks()
         )
         warnings += self._providers.problems.values()
+        warnings += {text for worker in self._workers.values() for text in worker.warnings}
         for warning in warnings:
             if warning not in self._warnings:
                 logger.warning("%s", warning)

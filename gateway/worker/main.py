@@ -56,7 +56,8 @@ class Worker(DataPlane):
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
-        self._send(control.Started(engine=self._engine_note))
+        warnings = [grpc.warning for grpc in self._grpc.values() if grpc.warning]
+        self._send(control.Started(engine=self._engine_note, warnings=warnings[:1]))
         await self._must_stop.wait()
         timeout = self._settings.drain_timeout
         await asyncio.gather(

@@ -13,6 +13,7 @@ from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.grpc_client import connect, outcome
 from tests.support.process import ROOT, eventually, settled
+from tests.support.watch import status
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -101,6 +102,8 @@ def test_errors_end_as_through_serves_proxy(
 @pytest.mark.smoke
 def test_grpc_aio_is_used_only_when_grpcios_core_has_changed(each_listener, env):
     assert ("gRPC runs on the slower grpc.aio" in each_listener.log) == bool(env)
+    warnings = [text for text in status(each_listener)["warnings"] if "grpc.aio" in text]
+    assert ["CompletionQueue" in text for text in warnings] == ([True] if env else [])
 
 
 def test_compression_chosen_in_mid_stream_harms_no_call(stub, tag):

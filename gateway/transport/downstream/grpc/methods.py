@@ -64,7 +64,7 @@ class Method(NamedTuple):
 
 
 class GrpcListener(Protocol):
-    def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
+    def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> object:
         """Raises RuntimeError if the address is not to be had."""
 
     async def start(self) -> None: ...

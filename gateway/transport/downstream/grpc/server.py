@@ -1,7 +1,6 @@
 """The gRPC listener. Its methods come from the table, and change without a restart."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable
 from typing import Any
 
@@ -17,6 +16,7 @@ from gateway.transport.downstream.grpc.aio import AioListener
 from gateway.transport.downstream.grpc.builtin import BuiltinServices, Directory, Serve
 from gateway.transport.downstream.grpc.call import GrpcDownstream, make_request
 from gateway.transport.downstream.grpc.clients import Clients
+from gateway.transport.downstream.grpc.core import trial
 from gateway.transport.downstream.grpc.methods import (
     Context,
     FindMethod,
@@ -27,8 +27,6 @@ from gateway.transport.downstream.grpc.methods import (
 )
 from gateway.transport.downstream.grpc.options import server_options
 
-logger = logging.getLogger(__name__)
-
 
 class GrpcServer:
     def __init__(self, handler: Handler, directory: Directory, buffers: BufferAccount) -> None:
@@ -37,6 +35,7 @@ class GrpcServer:
         self._buffers = buffers
         self._loop = asyncio.get_running_loop()
         self.clients = Clients(buffers)
+        self.warning: str | None = None  # for the status, once it has started
         self._listener: GrpcListener
         self._services: tuple[GrpcServices, bool] | None = None
         self._certificates: Any = None
@@ -65,7 +64,7 @@ class GrpcServer:
 
     async def start(self, address: str) -> None:
         self.clients.port = addresses.split(address)[1]
-        self._listener = _make_listener(self._find, server_options(self._buffers.limits))
+        self._listener = await self._make_listener(self._find, server_options(self._buffers.limits))
         try:
             self._listener.bind(address, self._credentials())
         except RuntimeError:
@@ -76,6 +75,17 @@ class GrpcServer:
         """Send GOAWAY, and give open calls `timeout` seconds."""
         await self._listener.stop(timeout)
         self.clients.close()
+
+    async def _make_listener(self, find: FindMethod, options: Options) -> GrpcListener:
+        if problem := await asyncio.to_thread(trial.find_problem):
+            self.warning = (
+                f"This grpcio ({grpc.__version__}) lacks a private name as the gateway knows it, "
+                f"so gRPC runs on the slower grpc.aio: {problem}."
+            )
+            return AioListener(find, options)
+        from gateway.transport.downstream.grpc.core.listener import CoreListener
+
+        return CoreListener(find, options)
 
     def _credentials(self) -> grpc.ServerCredentials | None:
         if self._certificates is None:
@@ -115,17 +125,3 @@ class GrpcServer:
             return downstream.run(self._handler, client_streams, refusal)
 
         return Method(relay, server_streams)
-
-
-def _make_listener(find: FindMethod, options: Options) -> GrpcListener:
-    try:
-        from gateway.transport.downstream.grpc.core.listener import CoreListener
-
-        return CoreListener(find, options)
-    except (ImportError, AttributeError, TypeError) as error:
-        logger.warning(
-            "gRPC runs on the slower grpc.aio, because the core of grpcio %s has changed: %s",
-            grpc.__version__,
-            error,
-        )
-        return AioListener(find, options)

@@ -14,10 +14,15 @@ logger = logging.getLogger(__name__)
 
 _NO_WAIT = 0.0  # a deadline, in seconds since 1970
 _EVENTS_PER_TURN = 256
+_PAUSE_SECONDS = 0.001
 
 
 class Completions:
-    """Each operation's tag must be a function, which is called with the event."""
+    """Each operation's tag must be a function, which is called with the event.
+
+    A tag returns true if its event was a large message. Taking one from grpcio copies it, while
+    other messages go on arriving, so the loop gets a pause to count it and to shed what is over.
+    """
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -25,6 +30,7 @@ class Completions:
         self._context = contextvars.Context()
         self._loop_is_done = threading.Lock()
         self._loop_is_done.acquire()
+        self._must_pause = False
 
     def start(self) -> None:
         threading.Thread(target=self._wait, name="grpc-events", daemon=True).start()
@@ -32,7 +38,7 @@ class Completions:
     def _wait(self) -> None:
         while not self._loop.is_closed():
             try:
-                self._hand_over(self._queue.poll())
+                self._hand_over(self._queue.poll(None))
             except Exception:
                 if not self._loop.is_closed():
                     logger.exception("Lost an event of a gRPC call.")
@@ -46,19 +52,25 @@ class Completions:
         delivered = True
         try:
             if event is None:
-                delivered = self._deliver_ready()
+                delivered = self.deliver_ready()
             else:
-                event.tag(event)
+                self._must_pause = event.tag(event)
         finally:
-            if delivered:
+            if self._must_pause:
+                self._must_pause = False
+                # In two steps, so that it comes after the tasks whose timers are overdue.
+                self._loop.call_later(_PAUSE_SECONDS, lambda: self._loop.call_soon(self._turn))
+            elif delivered:
                 # After the tasks that these events woke, whose operations often end at once.
                 self._loop.call_soon(self._turn, context=self._context)
             else:
                 self._loop_is_done.release()
 
-    def _deliver_ready(self) -> bool:
+    def deliver_ready(self) -> bool:
         for count in range(_EVENTS_PER_TURN):
             if (event := self._queue.poll(_NO_WAIT)).tag is None:
                 return count > 0
-            event.tag(event)
+            if event.tag(event):
+                self._must_pause = True
+                break
         return True

@@ -1,7 +1,6 @@
 """Takes up calls, and starts a task for each."""
 
 import asyncio
-from operator import attrgetter
 from typing import Any
 
 import grpc
@@ -16,58 +15,33 @@ _CALLS_OFFERED = 64
 _OFFERS_AT_ONCE = 16
 _CANCEL_SECONDS = 2.0
 
-_REQUIRED_NAMES = attrgetter(
-    "BatchOperationEvent.batch_operations",
-    "BatchOperationEvent.success",
-    "BatchOperationEvent.tag",
-    "Call.cancel",
-    "Call.peer",
-    "Call.start_server_batch",
-    "CallDetails.deadline",
-    "CallDetails.host",
-    "CallDetails.method",
-    "CompletionQueue.poll",
-    "ReceiveCloseOnServerOperation.cancelled",
-    "ReceiveMessageOperation.message",
-    "RequestCallEvent.call",
-    "RequestCallEvent.call_details",
-    "RequestCallEvent.invocation_metadata",
-    "SendInitialMetadataOperation",
-    "SendMessageOperation",
-    "SendStatusFromServerOperation",
-    "Server.add_http2_port",
-    "Server.cancel_all_calls",
-    "Server.request_call",
-    "Server.shutdown",
-    "Server.start",
-    "auth_context",
-    "peer_identities",
-    "peer_identity_key",
-)
-
 
 class CoreListener:
     def __init__(self, find: FindMethod, options: Options) -> None:
-        """Raises AttributeError or TypeError if grpcio's private names have changed."""
-        _REQUIRED_NAMES(cygrpc)
         self._find = find
         self._loop = asyncio.get_running_loop()
         self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(tuple(options.items()), False)
         self._server.register_completion_queue(self._queue)
-        self._completions = Completions(self._queue)
+        self.completions = Completions(self._queue)
         self._offers = 0
         self._stopping = False
 
-    def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
+    def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         secrets = None if credentials is None else credentials._credentials
-        if not self._server.add_http2_port(address.encode(), secrets):
+        port: int = self._server.add_http2_port(address.encode(), secrets)
+        if not port:
             raise RuntimeError(f"grpcio cannot bind to {address}")
+        return port
+
+    def open(self) -> None:
+        """Calls are served once something delivers the `completions`."""
+        self._server.start()
+        self._renew_offers()
 
     async def start(self) -> None:
-        self._server.start()
-        self._completions.start()
-        self._renew_offers()
+        self.open()
+        self.completions.start()
 
     async def stop(self, timeout: float) -> None:
         self._stopping = True

@@ -71,17 +71,18 @@ def serve_echo(replica):
     }
 
 
+async def _make_aio_listener(find, options):
+    return AioListener(find, options)
+
+
 @contextlib.asynccontextmanager
 async def listening(plane, listener="core", services=ECHO):
     """A `GrpcServer` for the plane. Its port is `clients.port`."""
     grpc_server = server.GrpcServer(plane.handle, plane.directory, plane.buffers)
     grpc_server.set_services(services, True)
-    make = server._make_listener
-    server._make_listener = AioListener if listener == "aio" else make
-    try:
-        await grpc_server.start(f"127.0.0.1:{free_port()}")
-    finally:
-        server._make_listener = make
+    if listener == "aio":
+        grpc_server._make_listener = _make_aio_listener
+    await grpc_server.start(f"127.0.0.1:{free_port()}")
     try:
         yield grpc_server
     finally:

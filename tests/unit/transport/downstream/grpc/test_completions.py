@@ -49,6 +49,18 @@ def test_a_burst_arrives_in_order_and_crosses_threads_once():
     assert events.taken_off_the_loop == 1
 
 
+def test_large_messages_are_taken_one_at_a_time_so_that_each_is_counted_before_the_next():
+    seen = []
+
+    def large(_event):
+        seen.append("taken")
+        asyncio.get_running_loop().call_soon(seen.append, "counted")
+        return True
+
+    deliver([large] * 24)
+    assert seen == ["taken", "counted"] * 24
+
+
 def test_a_fault_is_logged_and_later_events_still_arrive(caplog):
     def broken(_event):
         raise ValueError("in a tag")
