@@ -1,13 +1,19 @@
 """Clients that try to fill a worker's memory. Each leaves its connections open on the stack."""
 
 import gzip
+import time
 from contextlib import ExitStack
 
+import grpc
+
+from loadtest.clients import MeasurementError
 from loadtest.mix import PROBE
 from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.gateways import Gateway
 from tests.support.grpc_misbehaviour import RawGrpc, framed, half_send
 from tests.support.misbehaviour import BINARY, KIB, MIB, Target, frame, push, read_head
+from tests.support.process import eventually
 
 _PATIENCE = 20
 _HEALTH = "/grpc.health.v1.Health"
@@ -51,6 +57,36 @@ def half_sent_calls(gateway: Gateway, stack: ExitStack) -> None:
     """24 gRPC calls send 30 MiB of a message, and stay"""
     for _ in range(24):
         stack.enter_context(half_send(gateway.grpc_port, PROBE, 30 * MIB))
+
+
+def _bursts(gateway: Gateway, connections: int) -> None:
+    large, full = Note(data=bytes(30 * MIB)).SerializeToString(), [("application", "full")]
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    with ExitStack() as stack:
+        channels = [
+            stack.enter_context(grpc.insecure_channel(gateway.grpc, options))
+            for _ in range(connections)
+        ]
+        blocker = EchoStub(channels[0]).Unary.future(Note(text="sleep", count=10**6), metadata=full)
+        time.sleep(1)
+        methods = [channel.unary_unary("/gatewaytest.Echo/Unary") for channel in channels]
+        for _ in range(3):
+            calls = [methods[n % connections].future(large, metadata=full) for n in range(24)]
+            eventually(lambda calls=calls: sum(call.done() for call in calls) >= 22)  # type: ignore[misc]
+            time.sleep(1)
+            codes = {call.code() for call in calls if not call.cancel()}
+            if codes != {grpc.StatusCode.RESOURCE_EXHAUSTED} or blocker.done():
+                raise MeasurementError(f"The deployment was not full: calls ended with {codes}.")
+
+
+def burst_on_one(gateway: Gateway, _: ExitStack) -> None:
+    """With a 64 MiB budget, 3 bursts of 24 gRPC calls of 30 MiB, on one connection"""
+    _bursts(gateway, 1)
+
+
+def burst_on_many(gateway: Gateway, _: ExitStack) -> None:
+    """With a 64 MiB budget, 3 bursts of 24 gRPC calls of 30 MiB, on 24 connections"""
+    _bursts(gateway, 24)
 
 
 def largest_calls(gateway: Gateway, stack: ExitStack) -> None:
@@ -121,7 +157,9 @@ def everything(gateway: Gateway, stack: ExitStack) -> None:
         hoard(gateway, stack)
 
 
-# With the megabytes that each may add to a worker under the default limits.
+_SMALL_BUDGET = {"max_queued_bytes": "64MiB", "max_grpc_message": "32MiB"}
+LIMITS = {"burst_on_one": _SMALL_BUDGET, "burst_on_many": _SMALL_BUDGET}  # The rest have defaults.
+# With the megabytes that each may add to a worker.
 HOARDS = {
     abandoned_messages: 100,
     partial_messages: 400,
@@ -129,6 +167,8 @@ HOARDS = {
     quiet_websockets: 20,
     unread_answers: 650,
     half_sent_calls: 500,
+    burst_on_one: 268,  # four times the budget
+    burst_on_many: 268,
     largest_calls: 1500,
     compressed_checks: 20,
     watchers: 200,

@@ -16,13 +16,15 @@ from loadtest import apps, clients, handlers, hoards, mix, report, usage
 from loadtest.clients import Address, Http, MeasurementError
 from loadtest.contenders import Arena
 from loadtest.report import Figure
+from tests.apps.probe import probe
 from tests.support.gateways import Bridge, Gateway
 
 MB, GB = 10**6, 10**9
 _IDLE_SECONDS, _STALL_SECONDS = 15, 5
 # What counts as flat. A leak of 25 bytes a request, or 1 KB a stream, would exceed it.
 _FLAT_MB = 5
-_HOARDED_APPS = ("target", "probe", "llm")
+_HOARDED_APPS = {app: mix.BUILDERS[app] for app in ("target", "probe", "llm")}
+_HOARDED_APPS["full"] = probe(max_ongoing_requests=1)
 
 
 class Subject:
@@ -169,10 +171,12 @@ def main(engine: str, cases: tuple[str, ...]) -> None:
         replica = psutil.Process(arena.cluster.replicas("plain")[0]["pid"])
         config = None
         for name in sorted(cases, key=lambda name: name not in _PLAIN):
-            if name not in _PLAIN and config is None:
+            if name not in _PLAIN:
+                if config is None:
+                    arena.cluster.deploy(**_HOARDED_APPS)
                 # No stall ends early, or a slow machine would measure less than a fast one.
-                config = {"models": mix.MODELS, "limits": {"stall_timeout": "10m"}}
-                arena.cluster.deploy(**{app: mix.BUILDERS[app] for app in _HOARDED_APPS})
+                limits = {"stall_timeout": "10m", **hoards.LIMITS.get(name, {})}
+                config = {"models": mix.MODELS, "limits": limits}
             # A new worker each time, or memory that one case freed would hide what the next takes.
             home, bridges = arena.cluster.home, [arena.bridge]
             with Gateway(home, "--engine", engine, bridges=bridges, config=config) as gateway:

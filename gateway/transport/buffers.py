@@ -5,6 +5,8 @@ how many it has now. Over a budget the largest holder is shed, so a small newcom
 another client's hoard.
 """
 
+import ctypes
+import os
 from typing import Protocol
 
 from gateway.base.errors import TOO_MANY_QUEUED_BYTES, Failure, Reason
@@ -38,8 +40,10 @@ class BufferAccount:
         "_requests",
         "_responses",
         "max_request_bytes",
+        "max_websocket_reply",
         "queued_bytes",
         "request_bytes",
+        "requests_shed",
         "response_bytes",
     )
 
@@ -47,6 +51,7 @@ class BufferAccount:
         self.limits = limits
         self.request_bytes = self.response_bytes = 0
         self.queued_bytes = 0  # the part of `request_bytes` that waits for a replica
+        self.requests_shed = 0
         self._requests: dict[Holder, int] = {}
         self._queued: dict[Holder, int] = {}
         self._responses: dict[Holder, int] = {}
@@ -61,6 +66,8 @@ class BufferAccount:
         self.max_request_bytes = _HEADROOM + max(
             limits.max_queued_bytes, limits.max_grpc_message, limits.max_websocket_message
         )
+        # One message from an application. The budget alone would not bound a lone holder's.
+        self.max_websocket_reply = max(limits.total_response_buffer, limits.max_websocket_message)
 
     def hold_request(self, holder: Holder, size: int, queued: bool = False) -> None:
         """`holder` now has `size` bytes from its client; 0 releases them.
@@ -101,8 +108,24 @@ class BufferAccount:
         )
 
     def _shed_request(self, holder: Holder, failure: Failure) -> None:
+        self.requests_shed += 1
         self.hold_request(holder, 0)
         holder.shed(failure)
+
+
+def resident_bytes() -> int | None:
+    """This process's memory. Only Linux says."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so the threads' peaks would add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _update(sizes: dict[Holder, int], holder: Holder, size: int) -> int:

@@ -19,6 +19,7 @@ STATUS: Final = 3  # a `Status`, in msgpack
 COMPRESSION: Final = 4  # one byte: the gRPC algorithm; it counts only before the first message
 
 _START = struct.Struct(">BI")
+START_SIZE: Final = _START.size
 
 
 class Status(NamedTuple):

@@ -7,6 +7,7 @@ from gateway.control.records import DeploymentKey
 from gateway.proxy.table import Table
 from gateway.routing.replica import Replica
 from gateway.telemetry.recorder import Recorder
+from gateway.transport.buffers import resident_bytes
 from gateway.wire.link import Link, Links
 
 
@@ -15,7 +16,7 @@ def describe(table: Table, links: Links, recorder: Recorder, connections: int) -
     return WorkerState(
         pid=os.getpid(),
         busy=recorder.loop_monitor.busy,
-        memory_bytes=_resident_bytes(),
+        memory_bytes=resident_bytes(),
         ongoing=dict(recorder.ongoing),
         connections=connections,
         queued=queue_lengths(table),
@@ -41,11 +42,3 @@ def _link_state(replica: Replica, link: Link) -> str:
     if replica.unreachable:
         return "unreachable"
     return "idle" if link.channel is None else "open"
-
-
-def _resident_bytes() -> int | None:
-    try:
-        with open("/proc/self/statm", "rb") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return None  # Only Linux says.

@@ -207,6 +207,9 @@ class AsgiDownstream(ResponseQueue):
         while (data := await self.take()) is not None:
             self.hold_partial(decoder.size + len(data))
             await self._write_whole(decoder.feed(data))
+            if decoder.size > self._buffers.max_websocket_reply + messages.START_SIZE:
+                await self._send({"type": "websocket.close", "code": 1009})
+                return
             self.hold_partial(decoder.size)
         if self.failure is not None:
             code = 1013 if self.failure.reason is Reason.OVERLOADED else 1011

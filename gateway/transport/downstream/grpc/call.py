@@ -21,7 +21,6 @@ from gateway.wire import messages
 logger = logging.getLogger(__name__)
 
 _TRAILER_NAME = re.compile(r"[0-9a-z_.-]+")
-_MESSAGE_START = len(messages.encode(messages.BINARY, b""))
 _MAX_COPIED = 2**20
 _NO_MESSAGE = Failure(Reason.BAD_REQUEST, "The call carried no readable request message.")
 
@@ -151,7 +150,7 @@ class GrpcDownstream(ResponseQueue):
 
     def _hold_unfinished(self, size: int) -> None:
         limit = self._buffers.limits.max_grpc_message
-        if size > limit + _MESSAGE_START:
+        if size > limit + messages.START_SIZE:
             self.shed(too_large(limit))
         else:
             self.hold_partial(size)

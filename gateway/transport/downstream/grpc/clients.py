@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import resource
 import time
 
 from gateway.base.errors import Failure, Reason
-from gateway.transport.buffers import BufferAccount
+from gateway.config.units import MIB
+from gateway.transport.buffers import BufferAccount, resident_bytes, return_freed_memory
 from gateway.transport.downstream.grpc import sockets
 from gateway.transport.downstream.grpc.connection import Connection, WaitingCall, client_address
 from gateway.transport.downstream.grpc.methods import Context
@@ -18,10 +18,13 @@ TOO_MANY_CALLS = Failure(
     Reason.OVERLOADED, "Request dropped because the gateway has too many gRPC calls open.", 1
 )
 
-# Connections are looked at each second, and sooner when the process's memory reaches a new peak.
+# Every connection is looked at each second. After the process has grown or a request was shed, an
+# alert follows, in which the connections that are being read are looked at far more often.
 _LOOK_SECONDS = 1.0
-_PEAK_SECONDS = 0.02
-_PEAK_STEP_KIB = 4096
+_GROWTH = 4 * MIB
+_CALM_SECONDS, _ALERT_SECONDS = 0.02, 0.002
+_ALERT_FOR_SECONDS = 0.25
+_PAUSE_PER_SOCKET = 0.00005  # several times what it costs to look at one
 _SOCKETS_PER_TURN = 256
 _MIN_BUILTIN_CALLS = 16
 
@@ -84,20 +87,39 @@ class Clients:
         return False
 
     async def _watch_connections(self) -> None:
-        peak, due = _peak_memory(), time.monotonic() + _LOOK_SECONDS
+        buffers, memory = self._buffers, resident_bytes() or 0
+        due, pause = time.monotonic() + _LOOK_SECONDS, _CALM_SECONDS
+        shed, alert_until, must_trim = buffers.requests_shed, 0.0, False
         while self.connections:
-            await asyncio.sleep(_PEAK_SECONDS)
-            if time.monotonic() >= due or _peak_memory() > peak + _PEAK_STEP_KIB:
-                peak, due = _peak_memory(), time.monotonic() + _LOOK_SECONDS
-                try:
-                    await self._look()
-                except Exception:
-                    logger.exception("Could not check the gRPC connections.")
+            await asyncio.sleep(pause)
+            now, pause = time.monotonic(), _CALM_SECONDS
+            has_grown = (resident_bytes() or 0) > memory + _GROWTH
+            has_shed, shed = shed != buffers.requests_shed, buffers.requests_shed
+            if has_grown or has_shed:
+                alert_until = now + _ALERT_FOR_SECONDS
+            if is_due := now >= due:
+                due = now + _LOOK_SECONDS
+            elif now >= alert_until:
+                continue
+            is_half_full = 2 * buffers.request_bytes > buffers.max_request_bytes
+            is_tight = has_shed or (has_grown and is_half_full)
+            if is_tight or (is_due and must_trim):
+                # New messages would fill freed memory without showing as growth. grpcio may free
+                # a message a little later, so this is done once more.
+                return_freed_memory()
+                must_trim = is_tight
+            memory = resident_bytes() or 0
+            # Those that come meanwhile are left for the next look, as the search may miss them.
+            connections = [item for item in self.connections.items() if is_due or item[1].reading]
+            if now < alert_until:
+                pause = _ALERT_SECONDS + len(connections) * _PAUSE_PER_SOCKET
+            try:
+                await self._look(connections)
+            except Exception:
+                logger.exception("Could not check the gRPC connections.")
         self._watch = None
 
-    async def _look(self) -> None:
-        # Those that come meanwhile are left for the next look, as the search may miss them.
-        connections = list(self.connections.items())
+    async def _look(self, connections: list[tuple[str, Connection]]) -> None:
         await self._find_sockets(connections)
         laggards: list[WaitingCall] = []
         for count, (peer, connection) in enumerate(connections, 1):
@@ -127,7 +149,3 @@ class Clients:
                     await asyncio.sleep(0)
         except OSError as error:
             logger.warning("Cannot measure unfinished gRPC messages: %s", error)
-
-
-def _peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

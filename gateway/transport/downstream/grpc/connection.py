@@ -107,16 +107,24 @@ class Connection:
         self._whole_in = self._whole_out = 0
 
         since_oldest_read = received - next(iter(self.reading.values()), received)
-        self._unfinished = max(min(self._unfinished + gain_in, since_oldest_read), 0)
+        most = len(self.reading) * self._buffers.limits.max_grpc_message
+        self._unfinished = max(min(self._unfinished + gain_in, since_oldest_read, most), 0)
         if self._unfinished > _MAX_UNFINISHED_BUILTIN and all(c.is_builtin for c in self.reading):
-            self.shed(BUILTIN_TOO_LARGE)
+            self._end_reads(BUILTIN_TOO_LARGE, spared=0)
         self._hold(self._unfinished)
         self._end_stalled(now, gain_in, gain_out)
 
     def shed(self, failure: Failure) -> None:
-        self._unfinished = self._held = 0
-        self._buffers.hold_request(self, 0)
-        for call in list(self.reading):
+        """The oldest reads go on, as many as would fit even with the largest messages."""
+        room = self._buffers.max_request_bytes - self._buffers.request_bytes
+        fitting = room // self._buffers.limits.max_grpc_message
+        self._held = 0
+        self._end_reads(failure, spared=max(min(fitting, len(self.reading) - 1), 0))
+
+    def _end_reads(self, failure: Failure, spared: int) -> None:
+        self._unfinished = min(self._unfinished, spared * self._buffers.limits.max_grpc_message)
+        self._hold(self._unfinished)
+        for call in list(self.reading)[spared:]:
             call.shed(failure)
 
     def _hold(self, size: int) -> None:

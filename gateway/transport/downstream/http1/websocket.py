@@ -166,6 +166,9 @@ class WebSocket:
         if not self._framer.is_open or self._writer.closing:
             return
         whole = self._decoder.feed(data)
+        if self._decoder.size > self._buffers.max_websocket_reply + messages.START_SIZE:
+            self._end(CloseCode.MESSAGE_TOO_BIG, "The application's message is too large.")
+            return
         self._buffers.hold_response(self, self._decoder.size)
         for kind, payload in whole:
             if kind == messages.CLOSE:

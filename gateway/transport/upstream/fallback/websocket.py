@@ -64,7 +64,7 @@ class WebSocketRelay(HttpRelay):
                 if self._response.status:
                     self._pass_response(data, self._response.complete)
                 return
-            framer = self._framer = Framer(Side.CLIENT, None)
+            framer = self._framer = Framer(Side.CLIENT, self._buffers.max_websocket_reply)
             self._decoder = messages.MessageDecoder()
             early, self._early_body = bytes(self._early_body), bytearray()
             self._send_body(early, self._body_complete)
