@@ -1,6 +1,6 @@
 """Which of an application's requests belong to the model APIs, and the filters for those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from urllib.parse import parse_qs, quote
 from weakref import WeakKeyDictionary
@@ -26,7 +26,7 @@ from gateway.proxy.table import Table
 
 
 class ModelRoutes:
-    """Its public methods are filter factories."""
+    """Its methods that take an exchange are filter factories."""
 
     def __init__(self, route: RouteConfig, config: schema.Config, servers: ModelServers) -> None:
         self._app = route.app
@@ -59,13 +59,6 @@ class ModelRoutes:
             return None
         is_ours = request.method == ("POST" if path in ENDPOINTS else "GET")
         return CorsFilter(self._cors, exchange) if is_ours or is_preflight(request) else None
-
-    def normalize_path(self, exchange: Exchange) -> None:
-        """Guards then judge the route that the gateway serves, however the client spelled it."""
-        request = exchange.request
-        if (path := endpoints.api_path(request)) and endpoints.template_of(path):
-            request.path = request.prefix + path
-            request.raw_path = quote(request.path).encode()
 
     def check_rights(self, exchange: Exchange) -> None:
         """Holds a caller to its `models`. The model in a body is checked when that is read."""
@@ -112,6 +105,10 @@ class ModelRoutes:
             return UnservedFilter(exchange)
         return None
 
+    def leaves_to_ingress(self, method: str, path: str) -> bool:
+        """Whether an ingress that stays in charge has a route with just this spelling."""
+        return self._servers.catalog.defers and self._ingress_route(method, path) == path
+
     def _claim(self, request: Request) -> str | None:
         """The path after the prefix, if it is under /v1. Sets the route and the error format."""
         path = endpoints.api_path(request)
@@ -142,3 +139,20 @@ class ModelRoutes:
         if endpoint.translation is not None and (route == endpoint.path or may_have):
             return replace(endpoint, translation=None, ingress_only=True)
         return endpoint
+
+
+def normalize_path(config: schema.Config, apps: Iterable[str], exchange: Exchange) -> None:
+    """A filter that lets guards judge a model route in its usual spelling.
+
+    `apps` are the applications that may get the request. If none has models, the path stays.
+    """
+    request, router = exchange.request, exchange.router
+    path, sent = endpoints.api_path(request), request.path[len(request.prefix) :]
+    if path is None or path == sent or not endpoints.template_of(path):
+        return
+    for route in filter(None, map(router.route, apps)):
+        models = ModelRoutes.of(route, config, router.table)
+        if models is not None and not models.leaves_to_ingress(request.method, sent):
+            request.path = request.prefix + path
+            request.raw_path = quote(request.path).encode()
+            return

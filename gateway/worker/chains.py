@@ -17,7 +17,7 @@ from gateway.filters.server_timing import ServerTimingFilter
 from gateway.filters.split import Split, SplitFilter
 from gateway.filters.tracing import TracingFilter
 from gateway.llm.root import RootRoutes
-from gateway.llm.routes import ModelRoutes
+from gateway.llm.routes import ModelRoutes, normalize_path
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
@@ -50,8 +50,8 @@ class Chains:
         splitter = partial(SplitFilter, split) if split else None
         by_address = tuple(self.guards.by_address(route))
         by_others = tuple(self.guards.by_others(route))
-        if models and by_others:
-            by_others = (models.normalize_path, *by_others)
+        if by_others and (models or split or mirrored):
+            by_others = (partial(normalize_path, config, (name, *own.split, *mirrored)), *by_others)
         # This follows the plug-ins, which may name another model, and precedes a split, whose
         # target may have the same models without the gateway knowing of them.
         model_rights = models.check_rights if models else None

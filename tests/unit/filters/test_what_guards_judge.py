@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.schema import Config
-from gateway.control.records import ClusterOptions
+from gateway.control.records import ClusterOptions, RoutePattern
 from gateway.control.snapshot import Snapshot
 from gateway.filters.guessing import BURST
 from gateway.plugin import Plugin, Response
@@ -163,6 +163,27 @@ async def test_a_guard_judges_the_model_route_that_the_gateway_serves(guard):
         for path in ("/app/V1/Embeddings", "/app/v1%5Cembeddings", "/V1/Embeddings"):
             assert (await rig.http.post(path, json={"input": "a"})).status_code == 403, path
         assert (await rig.ask("small", "/V1/chat/completions/", "/app")).is_success
+
+
+@on_uvloop
+async def test_a_splits_source_judges_the_model_route_that_its_target_serves():
+    apps = {"front": {"split": {"app": 100}, **plugin(ByPath)}}
+    async with serving({"front": [], "app": ["small"]}, apps=apps) as rig:
+        assert (await rig.http.post("/front/V1/Embeddings", json={"input": "a"})).status_code == 403
+
+
+@on_uvloop
+async def test_an_applications_own_spelling_of_a_model_route_stays():
+    apps = {
+        "*": plugin(ByPath),
+        "web": {"split": {"web": 100}},
+        "app": {"openai": "ingress"},
+    }
+    async with serving({"web": [], "app": ["small"]}, apps=apps) as rig:
+        rig.set_app("app", patterns=(RoutePattern(("GET",), "/v1/models/"),))
+        for path in (paths := ["/web/v1/models/", "/app/v1/models/"]):
+            await rig.http.get(path)
+        assert rig.ingress_paths == paths
 
 
 # The address
