@@ -9,11 +9,13 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
+from ..ray_compat import names
 from ..ray_compat.adapter import ReplicaAdapter
 from ..ray_compat.handles import hook
 from ..ray_compat.replica import adapt, system_loop_of
 from .agent import Agent
 from .bootstrap import Bootstrap
+from .call import logger
 from .handles.switch import Switch
 from .llm.model import model_for
 
@@ -52,7 +54,7 @@ def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
         sock = _listen(bootstrap.host, bootstrap.ports)
         agent = _agents[variant] = Agent(adapter, model, sock, bootstrap.identity)
     agent.renew(bootstrap)
-    if bootstrap.link_handles:
+    if bootstrap.link_handles and not names.HANDLES.lost:
         if id(actor) not in _switches:
             _switches[id(actor)] = Switch(actor)
         _switches[id(actor)].turn_on(agent, encrypted=bootstrap.identity is not None)
@@ -67,7 +69,10 @@ def _with_carried_children(adapter: ReplicaAdapter, actor: Any) -> ReplicaAdapte
 
     def cancel_children(internal_id: str) -> None:
         for cancel in (adapter.cancel_children, *cancellers):
-            cancel(internal_id)
+            try:
+                cancel(internal_id)
+            except Exception:  # The request itself must still be cancelled.
+                logger.exception("The gateway's agent could not cancel a request's handle calls.")
 
     return dataclasses.replace(adapter, cancel_children=cancel_children)
 

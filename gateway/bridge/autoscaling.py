@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gateway.bridge.controller import ControllerWatch
 from gateway.control.records import DeploymentKey
+from gateway.ray_compat import names
 from gateway.ray_compat.load_report import LoadReporter
 
 
@@ -24,7 +25,7 @@ class QueueReporter:
         for key in {*self._reporters, *self._queued}:
             config = self._watch.view.configs.get(key)
             window = config.autoscaling if config else None
-            if window is None or self._watch.controller is None:
+            if window is None or self._watch.controller is None or names.AUTOSCALING.lost:
                 self._reporters.pop(key, None)
                 continue
             if key not in self._reporters:

@@ -25,8 +25,8 @@ def check_version(ray_version: str) -> None:
         )
     if release > version.NEWEST:
         logger.warning(
-            "Ray %s is newer than this gateway was tested with. Where the agent's own check "
-            "fails, requests go through Serve's proxy.",
+            "Ray %s is newer than this gateway was tested with. The status names each feature "
+            "that it costs.",
             ray_version,
         )
 

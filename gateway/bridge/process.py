@@ -13,6 +13,7 @@ from typing import NoReturn, Protocol
 from ray import serve
 
 from gateway.base import logs
+from gateway.base.errors import UserError
 from gateway.bridge.launch import join
 from gateway.bridge.launch.failures import any_application_can_run
 from gateway.bridge.launch.import_path import ImportPath
@@ -23,7 +24,7 @@ from gateway.config.settings import ClusterSettings, DeploySettings
 from gateway.control.child_messages import BridgeBootstrap, GaveUp, Started
 from gateway.control.codec import sender
 from gateway.control.parent import Parent
-from gateway.ray_compat import driver
+from gateway.ray_compat import driver, names
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,11 @@ def run(parent: Parent[BridgeBootstrap]) -> None:
         join.join(settings)
         asyncio.run(_serve(settings, parent, Started(), None))
         return
+    if reason := names.DEPLOYING.lost:
+        raise UserError(
+            f"Cannot deploy {settings.deploy.target}, because {reason}; deploy it with "
+            "`serve run` or `serve deploy`, and start the gateway without a target."
+        )
     startup = Startup(settings, settings.deploy)
     # Loaded first, so that a mistake shows before a cluster is started for it.
     target = _load(settings.deploy, startup)
@@ -58,7 +64,8 @@ def run(parent: Parent[BridgeBootstrap]) -> None:
 def _load(deploy: DeploySettings, startup: Startup) -> Target:
     sys.path.insert(0, os.path.abspath(deploy.app_dir))
     if not deploy.is_file:
-        return ImportPath(deploy, startup)
+        reload = deploy.reload and not names.RELOADING.lost
+        return ImportPath(dataclasses.replace(deploy, reload=reload), startup)
     if deploy.arguments or deploy.reload or (deploy.name, deploy.route_prefix) != ("default", "/"):
         logger.warning("A Serve file takes no arguments, --name, --route-prefix or --reload.")
     return ServeFile(Path(deploy.target))

@@ -17,6 +17,7 @@ from gateway.control.records import (
     ServeProxy,
 )
 from gateway.control.snapshot import Snapshot
+from gateway.ray_compat import names
 from gateway.ray_compat.descriptions import ClusterDescription, Route
 from gateway.ray_compat.driver import Node
 
@@ -31,7 +32,7 @@ def deployment_part(
     unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
     config, status = view.configs.get(key), view.status_of(key)
     paused = status is not None and status.has_no_capacity
-    fallback = None
+    fallback = names.fallback_reason(autoscales=bool(config and config.autoscaling))
     # The last list of replicas is still better than a fallback that has no proxy to go to.
     has_proxy = view.description is not None and bool(view.description.proxies.nodes)
     if key in view.unreadable and (has_proxy or not view.replicas.get(key)):
@@ -109,5 +110,7 @@ def cluster_options(
         proxy=ServeProxy(**description.proxies._asdict()),
         grpc=services,
         draining=draining,
+        losses=names.losses(),
+        finds_models=names.finds_models(),
         **description.options._asdict(),
     )

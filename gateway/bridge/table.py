@@ -11,6 +11,7 @@ from gateway.bridge.llm_discovery import LlmDiscovery
 from gateway.config.settings import ClusterSettings
 from gateway.control.records import DeploymentKey
 from gateway.control.snapshot import STATE, Change, Snapshot
+from gateway.ray_compat import names
 from gateway.ray_compat.driver import Node
 from gateway.ray_compat.serve_states import ServeStatus
 
@@ -99,6 +100,8 @@ class TableBuilder:
         return unheard + self._installer.count_pending() + self._llm.is_reading
 
     def _is_unheard(self, key: DeploymentKey) -> bool:
+        if names.TABLE.lost:
+            return False  # Nothing will be heard.
         view = self.watch.view
         config, status = view.configs.get(key), view.status_of(key)
         # One that is starting or broken has no replica to tell of, perhaps for ever.

@@ -69,6 +69,8 @@ class ClusterOptions(Record, frozen=True, omit_defaults=False):
     proxy: ServeProxy = ServeProxy()
     grpc: GrpcServices = GrpcServices()
     draining: bool = False  # Ray is draining the bridge's node
+    losses: tuple[str, ...] = ()  # a sentence for each feature that this Ray rules out
+    finds_models: bool = True  # if not, any application may have models that are not in the table
 
 
 class Backpressure(NamedTuple):

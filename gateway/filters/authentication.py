@@ -99,7 +99,7 @@ class Authenticator:
             if (caller := request.caller) is None:
                 exchange.fail(refusal or self._no_credential)
                 return
-            if not caller.may_use(route.app.name):
+            if not route.admits(caller):
                 message = f"{caller.title} may not use this application."
                 exchange.fail(verdicts.lacks_rights(message))
                 return

@@ -38,6 +38,7 @@ class RouteConfig:
         self.filters: Sequence[FilterFactory] = ()
         self.handlers: Sequence[FilterFactory] = ()
         self._allowed = Networks(own.allow) if own.allow else None
+        self._knows_models = options.finds_models
         self._root_path = options.root_path
         self._http_timeout = own.timeout or options.http_timeout
         self._grpc_timeout = own.timeout or options.grpc_timeout
@@ -45,7 +46,11 @@ class RouteConfig:
         self._longest_timeout = own.timeout or math.inf
 
     def admits(self, caller: Caller | None) -> bool:
-        return not self.guarded or (caller is not None and caller.may_use(self.app.name))
+        if not self.guarded:
+            return True
+        if caller is None or (caller.models is not None and not self._knows_models):
+            return False
+        return caller.may_use(self.app.name)
 
     def allows_address(self, request: Request) -> bool:
         """An unverified forwarded address can keep a request out, but never admit it."""

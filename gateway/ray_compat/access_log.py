@@ -4,6 +4,7 @@ Each line has the time at which its request ended. It passes the same filters an
 Serve's own, unless `plain_log` can tell what those would make of it.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ray.serve._private import constants
 
 from . import plain_log
 
-_logger = logging.getLogger(constants.SERVE_LOGGER_NAME)
+_logger = logging.getLogger("ray.serve")
 _LOGS_CLIENT = getattr(constants, "RAY_SERVE_LOG_CLIENT_ADDRESS", False)
 _NAMES = ("_access_log_context", "_ingress")
 
@@ -37,12 +38,14 @@ class AccessLog:
         if self._has_compared or not _logger.isEnabledFor(logging.INFO):
             self._replica._record_errors_and_metrics(None, status or None, ms, request)
             return
-        self._has_compared, expected = True, self._message(request, status, ms)
+        self._has_compared = True
 
         def compare(record: logging.LogRecord) -> bool:
-            if record.msg == expected:
-                self._source = (record.pathname, record.lineno, record.funcName)
-                self.is_batching = True
+            # If we cannot make Serve's line, Serve goes on making it.
+            with contextlib.suppress(Exception):
+                if record.msg == self._message(request, status, ms):
+                    self._source = (record.pathname, record.lineno, record.funcName)
+                    self.is_batching = True
             return True
 
         _logger.addFilter(compare)

@@ -1,13 +1,13 @@
 """Times the calls that a replica serves, and those that it makes through handles."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from operator import add
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ray.serve._private import router
+from . import names
+from .hooks import Hooks
 
 DeploymentKey = tuple[str, str]
 Function = Callable[..., Any]
@@ -29,6 +29,10 @@ class HandleTotals(NamedTuple):
 
 def uses_handles(actor: Any) -> bool:
     """Whether the replica has made a handle of its own, or called one through a router."""
+    if names.LINK.lost or names.CALL_TIMING.lost:
+        return False
+    from ray.serve._private import router
+
     made = getattr(actor._replica_impl, "_dynamically_created_handles", ())
     return bool(made) or router.SingletonThreadRouter._asyncio_loop is not None
 
@@ -71,24 +75,23 @@ class CallTiming:
     """
 
     def __init__(self, actor: Any) -> None:
+        names.CALL_TIMING.require()
+        from ray.serve._private import router
+
         self.served = self.failed = 0
         self.served_seconds = 0.0
         self._attribute = f"_gateway_totals_{id(self)}"  # of a router's metrics manager
         self._routers: set[_RouterTotals] = set()
         self._of_dead_routers: dict[DeploymentKey, HandleTotals] = {}
-        manager = router.RouterMetricsManager
-        wanted = [
-            (actor._replica_impl._metrics_manager, "record_request_metrics", self._count_served),
-            (manager, "inc_num_total_requests", self._count_made),
-            *((manager, name, self._follow_level) for name in _LEVEL_CHANGES),
-        ]
+        self._hooks = hooks = Hooks()
+        served, made = actor._replica_impl._metrics_manager, router.RouterMetricsManager
+        hooks.observe(served, "record_request_metrics", self._count_served)
+        hooks.observe(made, "inc_num_total_requests", self._count_made)
+        for name in _LEVEL_CHANGES:
+            hooks.observe(made, name, self._follow_level)
         if not hasattr(router.AsyncioRouter, "_route_and_send_request_once"):
-            wanted.append((router.AsyncioRouter, "_resolve_request_arguments", self._unqueue))
-        # All are looked up before any is replaced, in case one has moved.
-        found = [(owner, name, getattr(owner, name), wrap) for owner, name, wrap in wanted]
-        self._hooks = [(owner, name, old, wrap(old)) for owner, name, old, wrap in found]
-        for owner, name, _, hook in self._hooks:
-            setattr(owner, name, hook)
+            resolve = self._unqueue(router.AsyncioRouter._resolve_request_arguments)
+            hooks.replace(router.AsyncioRouter, "_resolve_request_arguments", resolve)
 
     def handle_calls(self) -> dict[DeploymentKey, HandleTotals]:
         """So far, by callee."""
@@ -103,10 +106,7 @@ class CallTiming:
         return totals
 
     def close(self) -> None:
-        for owner, name, original, hook in self._hooks:
-            # If another has wrapped ours since, ours stays and passes calls on.
-            if getattr(owner, name) is hook:
-                setattr(owner, name, original)
+        self._hooks.remove_all()
 
     def _totals_of(self, manager: Any) -> _RouterTotals:
         totals: _RouterTotals | None = getattr(manager, self._attribute, None)
@@ -116,44 +116,35 @@ class CallTiming:
             self._routers.add(totals)
         return totals
 
-    def _count_served(self, record: Function) -> Function:
-        def record_request_metrics(*, latency_ms: float, **others: Any) -> None:
-            record(latency_ms=latency_ms, **others)
-            self.served += 1
-            self.served_seconds += latency_ms / 1000
-            if others.get("is_error") or others.get("was_error"):
-                self.failed += 1
+    def _count_served(self, _arguments: Any, keywords: dict[str, Any], _result: Any) -> None:
+        self.served += 1
+        self.served_seconds += keywords["latency_ms"] / 1000
+        if keywords.get("is_error") or keywords.get("was_error"):
+            self.failed += 1
 
-        # The agent reads the parameters' names.
-        return functools.wraps(record)(record_request_metrics)
+    def _count_made(self, arguments: tuple[Any, ...], _keywords: Any, _result: Any) -> None:
+        self._totals_of(arguments[0]).calls += 1
 
-    def _count_made(self, count: Function) -> Function:
-        def hook(manager: Any, *arguments: Any, **keywords: Any) -> None:
-            count(manager, *arguments, **keywords)
-            self._totals_of(manager).calls += 1
-
-        return hook
-
-    def _follow_level(self, change: Function) -> Function:
-        def hook(manager: Any, *arguments: Any, **keywords: Any) -> None:
-            change(manager, *arguments, **keywords)
-            self._totals_of(manager).update(manager)
-
-        return hook
+    def _follow_level(self, arguments: tuple[Any, ...], _keywords: Any, _result: Any) -> None:
+        self._totals_of(arguments[0]).update(arguments[0])
 
     def _unqueue(self, resolve: Function) -> Function:
         """Older releases count a call as queued while it waits for another call's result."""
 
+        def count(asyncio_router: Any, change: int) -> None:
+            try:
+                totals = self._totals_of(asyncio_router._metrics_manager)
+                totals.resolving += change
+                totals.update(asyncio_router._metrics_manager)
+            except Exception:
+                self._hooks.report_failure("_resolve_request_arguments")
+
         async def hook(asyncio_router: Any, *arguments: Any, **keywords: Any) -> Any:
-            manager = asyncio_router._metrics_manager
-            totals = self._totals_of(manager)
-            totals.resolving += 1
-            totals.update(manager)
+            count(asyncio_router, 1)
             try:
                 return await resolve(asyncio_router, *arguments, **keywords)
             finally:
-                totals.resolving -= 1
-                totals.update(manager)
+                count(asyncio_router, -1)
 
         return hook
 

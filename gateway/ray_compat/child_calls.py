@@ -8,11 +8,11 @@ from collections import deque
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
-from ray.remote_function import RemoteFunction
 from ray.serve import context as serve_context
 from ray.serve._private.router import SingletonThreadRouter
 
+from . import names
+from .hooks import Hooks
 from .older.child_calls import is_the_agents, running_calls
 
 # Of one request. Older ones have most likely ended.
@@ -34,7 +34,8 @@ class ChildCalls:
     def __init__(self) -> None:
         self._unassigned = serve_context._get_requests_pending_assignment
         self._running = running_calls()
-        _track_ray_tasks()
+        if not names.RAY_TASKS.lost:
+            _track_ray_tasks()
 
     def cancel(self, internal_id: str) -> None:
         """Call it on the user's loop, just before the request's task is cancelled."""
@@ -62,25 +63,20 @@ class ChildCalls:
 @functools.cache
 def _track_ray_tasks() -> None:
     """Ray cancels the tasks and actor calls of a cancelled task, but our requests are no tasks."""
-    for owner, name in ((RemoteFunction, "_remote"), (ActorHandle, "_actor_method_call")):
-        setattr(owner, name, _tracking(getattr(owner, name)))
+    hooks = Hooks()
+    hooks.observe(ray.remote_function.RemoteFunction, "_remote", _track)
+    hooks.observe(ray.actor.ActorHandle, "_actor_method_call", _track)
 
 
-def _tracking(submit: Any) -> Any:
-    @functools.wraps(submit)
-    def submit_and_track(target: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        result = submit(target, *arguments, **keywords)
-        context = serve_context._serve_request_context.get(None)
-        if is_the_agents(context) and not _is_serves_actor(target):
-            ref = result[0] if isinstance(result, list) and result else result
-            ref = ref.completed() if isinstance(ref, ray.ObjectRefGenerator) else ref
-            if isinstance(ref, ray.ObjectRef):
-                tasks = vars(context).setdefault(_TASKS, deque(maxlen=_REMEMBERED_TASKS))
-                _tasks[context._internal_request_id] = tasks
-                tasks.append(ref.binary())
-        return result
-
-    return submit_and_track
+def _track(arguments: tuple[Any, ...], _keywords: Any, result: Any) -> None:
+    context = serve_context._serve_request_context.get(None)
+    if is_the_agents(context) and not _is_serves_actor(arguments[0]):
+        ref = result[0] if isinstance(result, list) and result else result
+        ref = ref.completed() if isinstance(ref, ray.ObjectRefGenerator) else ref
+        if isinstance(ref, ray.ObjectRef):
+            tasks = vars(context).setdefault(_TASKS, deque(maxlen=_REMEMBERED_TASKS))
+            _tasks[context._internal_request_id] = tasks
+            tasks.append(ref.binary())
 
 
 def _is_serves_actor(target: Any) -> bool:

@@ -18,6 +18,8 @@ from ray.runtime_context import RuntimeContext
 from ray.serve.config import ProxyLocation, gRPCOptions
 from ray.serve.schema import ServeDeploySchema
 
+from . import names
+
 logger = logging.getLogger(__name__)
 
 Options = dict[str, Any]  # those that were given, of Serve's HTTP or gRPC options
@@ -106,9 +108,7 @@ def _on_loopback(grpc: Options) -> Any:
     Each proxy, and each replica with direct ingress, unpickles the options before it listens. So
     the options bring the change with them: to every node, and to every actor that starts later.
     """
-    from ray.serve._private import default_impl
-
-    if not hasattr(default_impl, "add_grpc_address"):
+    if names.GRPC_ON_LOOPBACK.lost:
         logger.warning("This Ray cannot keep gRPC on loopback, so gRPC has no fallback.")
         return gRPCOptions(**grpc | {"port": 0})
 
@@ -194,5 +194,5 @@ def _given(options: Any) -> Options:
     if options is None or isinstance(options, Mapping):
         return dict(options or {})
     is_new = isinstance(options, pydantic.BaseModel)
-    names = options.model_fields_set if is_new else options.__fields_set__
-    return {name: getattr(options, name) for name in names}
+    given = options.model_fields_set if is_new else options.__fields_set__
+    return {name: getattr(options, name) for name in given}

@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple, NoReturn
 
 import ray
-from ray._private import ray_constants, services, worker
-from ray._private.ray_logging import global_worker_stdstream_dispatcher
+
+from . import names
 
 _SERVE_ACTORS = ("ServeController", "ProxyActor", "HAProxyManager")
 _LOG_RECORD_START = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) \d{4}-")
@@ -21,11 +21,17 @@ class Node(NamedTuple):
 
 def resolve_address(address: str) -> str:
     """The HOST:PORT that `ray.init` would join. Raises `OSError` or `ValueError` without one."""
+    if names.CLUSTER_LOOKUP.lost:
+        return "127.0.0.1:6379" if address == "auto" else address
+    from ray._private import services
+
     return str(services.canonicalize_bootstrap_address(address) or address)
 
 
 def confine_to_loopback() -> dict[str, str]:
     """Keep a local cluster on loopback. Returns the arguments that `ray.init` needs for that."""
+    from ray._private import ray_constants
+
     # Ray's children read the variable. This process has read it already, into the constant.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -51,11 +57,18 @@ def own_node() -> Node:
     entry = _own_entry()
     labels = entry["Labels"]
     return Node(
-        cluster=worker.global_worker.node.session_name,
+        cluster=_session_name(),
         ray_version=ray.__version__,
         id=entry["NodeID"],
         zone=labels.get("ray.io/availability-zone") or labels.get("ray.io/availability_zone"),
     )
+
+
+def _session_name() -> str:
+    context = ray.get_runtime_context()
+    if hasattr(context, "get_session_name"):
+        return str(context.get_session_name())
+    return str(context.worker.node.session_name)
 
 
 def raylet_address() -> tuple[str, int]:
@@ -70,6 +83,10 @@ def _own_entry() -> Any:
 
 def hide_serve_info_logs() -> None:
     """Of the lines that Serve's own actors log, print only warnings. Call after `ray.init`."""
+    if names.QUIET_LOG.lost:
+        return
+    from ray._private.ray_logging import global_worker_stdstream_dispatcher
+
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
     global_worker_stdstream_dispatcher.add_handler("ray_print_logs", _LogPrinter())
 
@@ -80,6 +97,8 @@ class _LogPrinter:
         self._in_warning = False
 
     def __call__(self, batch: dict[str, Any]) -> None:
+        from ray._private import worker
+
         if str(batch.get("actor_name")).startswith(_SERVE_ACTORS):
             batch = {**batch, "lines": list(filter(self._is_warning, batch["lines"]))}
         elif batch.get("task_name") == "build_serve_application":

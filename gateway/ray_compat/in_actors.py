@@ -7,7 +7,7 @@ themselves, and return plain data.
 # Pickling leaves out names that only a class body uses, as annotations would.
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 
@@ -58,24 +58,8 @@ def call_shipped(
     return getattr(import_shipped(package, sources, module), name)(actor, *arguments)
 
 
-def describe_cluster(controller: Any) -> dict[str, Any]:
+def describe_cluster(controller: Any, has_zones: bool = True) -> dict[str, Any]:
     """What the controller does not push: its options, its proxies and the zones."""
-    import os
-
-    from ray.serve._private import constants, proxy
-
-    def setting(name: str) -> Any:
-        """Older releases keep some beside the proxy."""
-        return getattr(constants if hasattr(constants, name) else proxy, name)
-
-    def timeout(options: Any) -> float | None:
-        own = getattr(options, "request_timeout_s", None)
-        seconds = own or setting("RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S") or 0
-        return seconds if seconds > 0 else None  # a negative one turns it off
-
-    http_options, grpc_options = controller.get_http_config(), controller.get_grpc_config()
-    certificate = getattr(http_options, "ssl_certfile", None)
-    keep_alive = setting("RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S")
     proxies, starting = {}, False
     for node, actor in list(controller.get_proxies().items()):
         details = controller.get_proxy_details(node)
@@ -83,64 +67,102 @@ def describe_cluster(controller: Any) -> dict[str, Any]:
             proxies[details.node_ip] = actor
         starting |= details is not None and details.status == "STARTING"
     is_recovering = not controller.done_recovering_event.is_set()
-    node_cache = controller.cluster_node_info_cache
-    zones = {
-        id: node_cache._cached_node_labels.get(id, {}).get("ray.io/availability-zone")
-        for id in node_cache.get_alive_node_ids()
+    can_move = _setting("RAY_SERVE_WORKER_PROXY_HTTP_PORT", ...) is not ...
+    return {
+        **describe_options(controller.get_http_config(), controller.get_grpc_config(), proxies),
+        "movable_proxies": proxies if can_move else {},
+        "zones": _zones(controller.cluster_node_info_cache) if has_zones else {},
+        "is_recovering": is_recovering,
+        # A restarted controller lists no proxy at first, and then calls the running ones starting.
+        "knows_proxies": bool(proxies) or not (is_recovering or starting),
     }
+
+
+def describe_options(
+    http_options: Any, grpc_options: Any, nodes: Collection[str]
+) -> dict[str, Any]:
+    """`nodes` are the addresses of the healthy proxies."""
+    import os
+
+    def timeout(options: Any) -> float | None:
+        own = getattr(options, "request_timeout_s", None)
+        seconds = own or _setting("RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S", None) or 0
+        return seconds if seconds > 0 else None  # a negative one turns it off
+
     # A host of None turns the proxies off.
     host = "127.0.0.1" if http_options.host is None else http_options.host
-    has_grpc = grpc_options.port > 0 and bool(grpc_options.grpc_servicer_functions)
-    # Only a Serve that the gateway started has a host for gRPC.
-    hosts = {"HTTP": host} | ({"GRPC": getattr(grpc_options, "host", "::")} if has_grpc else {})
-    open_ports = []
-    for protocol, address in hosts.items():
-        port = (http_options if protocol == "HTTP" else grpc_options).port
-        if proxies and getattr(constants, "RAY_SERVE_ENABLE_HA_PROXY", False):
-            open_ports.append((host, str(port)))
-            port = getattr(constants, f"RAY_SERVE_FALLBACK_PROXY_{protocol}_PORT", None)
-        if proxies and port:
-            open_ports.append((address, str(port)))
-        # With direct ingress, replicas listen too. Turning the proxies off stops only their HTTP.
-        if getattr(constants, "RAY_SERVE_ENABLE_DIRECT_INGRESS", False) and (
-            proxies or protocol == "GRPC"
-        ):
-            ends = (f"RAY_SERVE_DIRECT_INGRESS_{end}_{protocol}_PORT" for end in ("MIN", "MAX"))
-            open_ports.append((address, "-".join(str(getattr(constants, n, "?")) for n in ends)))
+    certificate = getattr(http_options, "ssl_certfile", None)
+    keep_alive = _setting("RAY_SERVE_HTTP_KEEP_ALIVE_TIMEOUT_S", 0)
     options = {
         "root_path": http_options.root_path,
         "http_timeout": timeout(http_options),
         "grpc_timeout": timeout(grpc_options),
         "keep_alive": keep_alive if keep_alive > 0 else http_options.keep_alive_timeout_s,
-        "session_header": getattr(constants, "SERVE_SESSION_ID", "x-session-id"),
+        "session_header": _setting("SERVE_SESSION_ID", "x-session-id"),
         "forwarded_allow_ips": os.environ.get("FORWARDED_ALLOW_IPS"),
         "tls_files": (certificate, http_options.ssl_keyfile) if certificate else None,
+        # Without this constant `names.TABLE` is lost, and no request bypasses the proxy.
         "has_middleware": bool(
-            constants.RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+            _setting("RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", None)
             or getattr(http_options, "middlewares", ())
         ),
         "reflection": getattr(grpc_options, "enable_reflection", True),
-        "prefer_node": constants.RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING,
-        "prefer_zone": constants.RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING,
+        "prefer_node": _setting("RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING", True),
+        "prefer_zone": _setting("RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING", True),
     }
     return {
         "options": options,
         "proxies": {
-            "nodes": tuple(sorted(proxies)),
+            "nodes": tuple(sorted(nodes)),
             "host": host,
             "http_port": http_options.port,
             "grpc_port": grpc_options.port,
-            "open_ports": tuple(open_ports),
+            "open_ports": _open_ports(host, http_options.port, grpc_options, bool(nodes)),
         },
-        "movable_proxies": proxies
-        if hasattr(constants, "RAY_SERVE_WORKER_PROXY_HTTP_PORT")
-        else {},
-        "zones": {id: zone for id, zone in zones.items() if zone},
         "grpc_servicers": tuple(grpc_options.grpc_servicer_functions),
-        "is_recovering": is_recovering,
-        # A restarted controller lists no proxy at first, and then calls the running ones starting.
-        "knows_proxies": bool(proxies) or not (is_recovering or starting),
     }
+
+
+def _open_ports(
+    host: str, http_port: int, grpc_options: Any, has_proxies: bool
+) -> tuple[tuple[str, str], ...]:
+    has_grpc = grpc_options.port > 0 and bool(grpc_options.grpc_servicer_functions)
+    # Only a Serve that the gateway started has a host for gRPC.
+    hosts = {"HTTP": host} | ({"GRPC": getattr(grpc_options, "host", "::")} if has_grpc else {})
+    open_ports = []
+    for protocol, address in hosts.items():
+        port = http_port if protocol == "HTTP" else grpc_options.port
+        if has_proxies and _setting("RAY_SERVE_ENABLE_HA_PROXY", False):
+            open_ports.append((host, str(port)))
+            port = _setting(f"RAY_SERVE_FALLBACK_PROXY_{protocol}_PORT", None)
+        if has_proxies and port:
+            open_ports.append((address, str(port)))
+        # With direct ingress, replicas listen too. Turning the proxies off stops only their HTTP.
+        if _setting("RAY_SERVE_ENABLE_DIRECT_INGRESS", False) and (
+            has_proxies or protocol == "GRPC"
+        ):
+            ends = (f"RAY_SERVE_DIRECT_INGRESS_{end}_{protocol}_PORT" for end in ("MIN", "MAX"))
+            open_ports.append((address, "-".join(str(_setting(n, "?")) for n in ends)))
+    return tuple(open_ports)
+
+
+def _setting(name: str, default: Any) -> Any:
+    """One of Serve's constants. Older releases keep some beside the proxy."""
+    import contextlib
+    import importlib
+
+    for module in ("constants", "proxy"):
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(f"ray.serve._private.{module}"), name)
+    return default
+
+
+def _zones(node_cache: Any) -> dict[str, str]:
+    zones = {
+        id: node_cache._cached_node_labels.get(id, {}).get("ray.io/availability-zone")
+        for id in node_cache.get_alive_node_ids()
+    }
+    return {id: zone for id, zone in zones.items() if zone}
 
 
 def proxy_ports(proxy_actor: Any, usual: tuple[int, int]) -> tuple[int, int]:

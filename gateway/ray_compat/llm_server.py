@@ -38,12 +38,14 @@ class RayLlmServer:
         # Ray's batcher delays the first token too, so the agent batches the later ones itself.
         if batch := getattr(server, "_batch_output_stream", None):  # SGLang's server has none.
             self.batch_seconds = server._get_batch_interval_ms() / 1000
-            server._batch_output_stream = lambda items: (
-                batch(items) if _steps.get() is None else _one_by_one(items)
+            server._batch_output_stream = lambda items, *others, **keywords: (
+                batch(items, *others, **keywords) if _steps.get() is None else _one_by_one(items)
             )
         if hasattr(server, "_get_connector_backend"):
             connector = server._get_connector_backend
-            server._get_connector_backend = lambda: _TimedConnector(connector())
+            server._get_connector_backend = lambda *arguments, **keywords: _TimedConnector(
+                connector(*arguments, **keywords)
+            )
         elif self._orchestrator is not None:  # Ray 2.55
             server._prepare_prefill_request = _before_prefill(server._prepare_prefill_request)
             server._prepare_decode_request = _before_decode(server._prepare_decode_request)
@@ -86,11 +88,12 @@ class _TimedConnector:
 
     def __init__(self, connector: Any) -> None:
         self._connector = connector
-        self.prepare_prefill_request = _before_prefill(connector.prepare_prefill_request)
-        self.prepare_decode_request = _before_decode(connector.prepare_decode_request)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._connector, name)
+        found = getattr(self._connector, name)
+        if name == "prepare_prefill_request":
+            return _before_prefill(found)
+        return _before_decode(found) if name == "prepare_decode_request" else found
 
 
 def _before_prefill(prepare: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,11 +6,9 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-import ray
 from ray.exceptions import ActorDiedError
-from ray.serve._private import constants
 
-from . import report_formats
+from . import names, report_formats
 from .report_formats import Load, Sample
 
 logger = logging.getLogger(__name__)
@@ -30,7 +28,9 @@ def autoscaling_window(deployment_config: Any) -> AutoscalingWindow | None:
     scaling = deployment_config.autoscaling_config
     if scaling is None:
         return None
-    return AutoscalingWindow(scaling.look_back_period_s, scaling.metrics_interval_s)
+    return AutoscalingWindow(
+        scaling.look_back_period_s, getattr(scaling, "metrics_interval_s", 10.0)
+    )
 
 
 class LoadReporter:
@@ -102,9 +102,7 @@ class LoadReporter:
 
     async def _deliver(self, load: Load) -> None:
         if self._controller is None:
-            self._controller = await asyncio.to_thread(
-                ray.get_actor, constants.SERVE_CONTROLLER_NAME, namespace=constants.SERVE_NAMESPACE
-            )
+            self._controller = await asyncio.to_thread(names.find_controller)
         await report_formats.deliver(self._controller, load)
 
     def _has_load(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from ..routing.balancers.ring import RingLayout, ServeRing
+from . import names
 from .actor_calls import ReplicaActor, run_in_actor
 from .descriptions import (
     DeploymentConfig,
@@ -70,7 +71,7 @@ async def _listen(controller: Any, topics: Iterable[Any]) -> AsyncIterator[dict[
     seen = dict.fromkeys(topics, -1)
     while True:
         answer = controller.listen_for_change.remote(seen)
-        updates = await run_in_actor(controller, _plain_updates, answer)
+        updates = await run_in_actor(controller, _plain_updates, answer, not names.RECOVERY.lost)
         if updates:
             seen = seen | {topic: number for topic, (number, _) in updates.items()}
             yield {topic: value for topic, (_, value) in updates.items()}
@@ -79,14 +80,16 @@ async def _listen(controller: Any, topics: Iterable[Any]) -> AsyncIterator[dict[
             await asyncio.sleep(0 if updates is None else _RECOVERY_SECONDS)
 
 
-def _plain_updates(controller: Any, answer: Any) -> dict[Any, tuple[int, Any]] | None:
+def _plain_updates(
+    controller: Any, answer: Any, sees_recovery: bool
+) -> dict[Any, tuple[int, Any]] | None:
     """Runs in the controller. Gives each topic's version and value, or None after a timeout."""
     if not isinstance(answer, dict):
         return None
     return {
         topic: (update.snapshot_id, _plain(update.object_snapshot))
         for topic, update in answer.items()
-        if not _is_falsely_empty(controller, topic, update.object_snapshot)
+        if not (sees_recovery and _is_falsely_empty(controller, topic, update.object_snapshot))
     }
 
 
@@ -115,8 +118,8 @@ def _plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
             return kind(value)
     if depth and type(value).__module__.startswith("ray."):
         is_named_tuple = isinstance(value, tuple)
-        names = type(value).__match_args__ if is_named_tuple else getattr(value, "__dict__", ())
-        fields = {n: _plain(getattr(value, n), depth - 1) for n in names if n not in _UNREAD}
+        keys = type(value).__match_args__ if is_named_tuple else getattr(value, "__dict__", ())
+        fields = {n: _plain(getattr(value, n), depth - 1) for n in keys if n not in _UNREAD}
         return SimpleNamespace(**fields)
     if depth and isinstance(value, dict | list | tuple | set):
         items = value.items() if isinstance(value, dict) else value
@@ -125,7 +128,8 @@ def _plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
 
 
 def _route(endpoint_info: Any) -> Route:
-    patterns = tuple(map(_pattern, getattr(endpoint_info, "route_patterns", None) or ()))
+    listed = None if names.ROUTE_TEMPLATES.lost else getattr(endpoint_info, "route_patterns", None)
+    patterns = tuple(map(_pattern, listed or ()))
     return Route(endpoint_info.route, patterns, endpoint_info.app_is_cross_language)
 
 
@@ -174,6 +178,7 @@ def _config(deployment_config: Any) -> DeploymentConfig:
 
 def _ring(options: dict[str, Any]) -> RingLayout:
     """Has Ray's own class read the options. Raises unless its ring then agrees with ours."""
+    names.RING.require()
     from ray.serve._private.common import DeploymentID, ReplicaID
     from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ray.serve._private import constants
-
+from . import names
 from .load_report import LoadReporter, autoscaling_window
 
 
@@ -15,7 +14,7 @@ class ReplicaLoad:
         self._reports_for_itself: Callable[[], bool] = getattr(
             replica._metrics_manager,
             "should_collect_ongoing_requests",
-            lambda: not constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE,
+            lambda: not names.constant("RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE", True),
         )
         self._reporter = LoadReporter(
             (replica._deployment_id.app_name, replica._deployment_id.name),

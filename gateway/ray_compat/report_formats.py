@@ -3,13 +3,6 @@
 from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
-from ray.serve._private import common
-
-_REPORT: Any = getattr(common, "HandleMetricReport", None)
-_FIELDS: dict[str, Any] = _REPORT.__annotations__ if _REPORT else {}
-# A controller accepts a report with the wrong kind of key, and counts it as no load.
-_KEYED_BY_OBJECT = _REPORT is None or "ReplicaID" in str(_FIELDS["metrics"])
-
 
 class Sample(NamedTuple):
     time: float
@@ -26,11 +19,16 @@ class Load(NamedTuple):
 
 
 def deliver(controller: Any, load: Load) -> Awaitable[Any]:
+    from ray.serve._private import common
+
+    report_class = getattr(common, "HandleMetricReport", None)
     deployment_id = common.DeploymentID(name=load.deployment[1], app_name=load.deployment[0])
     replicas = []
     if load.replica_id is not None:
         replica_id = common.ReplicaID(load.replica_id, deployment_id)
-        replicas = [replica_id if _KEYED_BY_OBJECT else replica_id.to_full_id_str()]
+        # A controller accepts a report with the wrong kind of key, and counts it as no load.
+        by_object = not report_class or "ReplicaID" in str(report_class.__annotations__["metrics"])
+        replicas = [replica_id if by_object else replica_id.to_full_id_str()]
     sender = {
         "deployment_id": deployment_id,
         "handle_id": load.reporter_id,
@@ -38,22 +36,24 @@ def deliver(controller: Any, load: Load) -> Awaitable[Any]:
         "actor_id": "gateway",
         "handle_source": common.DeploymentHandleSource.UNKNOWN,
     }
-    send = _send_numbers if _REPORT is None else _send_series
+    send = _send_series if report_class else _send_numbers
     return send(controller, sender, replicas, load)  # type: ignore[no-any-return]
 
 
 def _send_series(controller: Any, sender: dict[str, Any], replicas: list[Any], load: Load) -> Any:
-    series = [common.TimeStampedValue(*sample) for sample in load.series]
-    means = {
+    from ray.serve._private.common import HandleMetricReport, TimeStampedValue
+
+    series = [TimeStampedValue(*sample) for sample in load.series]
+    means: dict[str, Any] = {
         "aggregated_queued_requests": 0.0 if replicas else load.mean,
         "aggregated_metrics": {"running_requests": dict.fromkeys(replicas, load.mean)},
     }
-    report = _REPORT(
+    report = HandleMetricReport(
         **sender,
         queued_requests=[] if replicas else series,
         metrics={"running_requests": dict.fromkeys(replicas, series)},
         timestamp=load.time,
-        **(means if "aggregated_metrics" in _FIELDS else {}),
+        **(means if "aggregated_metrics" in HandleMetricReport.__annotations__ else {}),
     )
     return controller.record_autoscaling_metrics_from_handle.remote(report)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import ray
 
-from . import in_controller_states
+from . import in_controller_states, names
 from .actor_calls import run_in_actor
 from .controller import Controller
 from .descriptions import DeploymentKey
@@ -36,6 +36,8 @@ class ServeStatus(NamedTuple):
 
 
 async def read_status(controller: Controller) -> ServeStatus:
+    if names.STATES.lost:
+        return ServeStatus({}, frozenset())
     found = await run_in_actor(controller._actor, in_controller_states.read_states)
     apps = {}
     for name, app in found["apps"].items():

@@ -2,21 +2,12 @@
 
 from typing import Any
 
-from ray.serve._private import constants
-
+from . import names
 from .adapter import SlotWatcher
 from .hooks import Hooks
 
 
 class SemaphoreSlots:
-    REQUIRED_NAMES = (
-        "_can_accept_request",
-        "_deployment_config.request_router_config",
-        "_semaphore._value",
-        "_semaphore.locked",
-        "max_ongoing_requests",
-    )
-
     def __init__(self, replica: Any) -> None:
         self._replica = replica
         self._semaphore = replica._semaphore
@@ -51,33 +42,25 @@ class SemaphoreSlots:
         await self._semaphore.acquire()
 
     def watch(self, watcher: SlotWatcher) -> None:
-        """Serve has no events for these, so three of the replica's methods are wrapped."""
-        replica = self._replica
-        can_accept, count = replica._can_accept_request, replica.get_num_ongoing_requests
-        shut_down = replica.perform_graceful_shutdown
+        """Serve has no events for these, so three of the replica's methods are observed."""
+        replica, hooks = self._replica, self._hooks
 
-        def can_accept_request(*arguments: Any, **keywords: Any) -> Any:
-            accepted = can_accept(*arguments, **keywords)
+        def on_verdict(_arguments: Any, _keywords: Any, accepted: Any) -> None:
             if accepted:
                 self._router_entering = True
                 watcher.on_router_admitted()
-            return accepted
 
-        def get_num_ongoing_requests() -> Any:
+        def on_count(*_: Any) -> None:
             # Serve calls this for a router's probe, for a rejection, and once after accepting.
             if self._router_entering:
                 self._router_entering = False
             elif self._semaphore.locked():
                 watcher.on_router_waiting(_max_backoff(replica._deployment_config))
-            return count()
 
-        def perform_graceful_shutdown() -> Any:
-            watcher.on_stopping()
-            return shut_down()
-
-        self._hooks.add(replica, "_can_accept_request", can_accept_request)
-        self._hooks.add(replica, "get_num_ongoing_requests", get_num_ongoing_requests)
-        self._hooks.add(replica, "perform_graceful_shutdown", perform_graceful_shutdown)
+        hooks.observe(replica, "_can_accept_request", on_verdict)
+        hooks.observe(replica, "get_num_ongoing_requests", on_count)
+        # It returns a coroutine, so the watcher hears of the shutdown before any of it has run.
+        hooks.observe(replica, "perform_graceful_shutdown", lambda *_: watcher.on_stopping())
 
     def unwatch(self) -> None:
         self._hooks.remove_all()
@@ -85,5 +68,5 @@ class SemaphoreSlots:
 
 def _max_backoff(config: Any) -> float:
     """A deployment's option, or in older releases a variable, or in the oldest a fixed time."""
-    default = getattr(constants, "RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S", 1.0)
-    return getattr(config.request_router_config, "max_backoff_s", default)
+    own: float | None = getattr(config.request_router_config, "max_backoff_s", None)
+    return names.constant("RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S", 1.0) if own is None else own

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, cast
 
+from . import names
 from .adapter import LlmServer
 from .llm_kinds import speaks_rays_protocol
 from .older import llm as older_llm
@@ -25,6 +26,7 @@ class WrappedUserCode:
             return None
         if not older_llm.servers_can_be_called():
             return cast(LlmServer, older_llm.UncallableServer())
+        names.LLM_SERVERS.require()
         # Imported late, because only such a replica has ray.serve.llm's dependencies.
         from .llm_server import RayLlmServer
 

@@ -37,16 +37,6 @@ class WrapperMethods:
     With debug logs on, all go through Serve, which logs each call.
     """
 
-    REQUIRED_NAMES = (
-        "_user_callable_wrapper._call_http_entrypoint.__wrapped__",
-        "_user_callable_wrapper._handle_user_method_result",
-        "_user_callable_wrapper._send_user_result_over_asgi",
-        "_user_callable_wrapper.call_user_method.__wrapped__",
-        "_user_callable_wrapper.event_loop",
-        "_user_callable_wrapper.get_user_method_info",
-        "_user_callable_wrapper.handle_exception",
-    )
-
     def __init__(self, wrapper: Any) -> None:
         self.loop: asyncio.AbstractEventLoop = wrapper.event_loop
         self._wrapper = wrapper

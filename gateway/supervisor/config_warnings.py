@@ -67,6 +67,7 @@ def warnings(config: Config, table: Snapshot, fallbacks: Mapping[str, str]) -> l
     found = [
         f"{name} goes through Serve's proxy, because {why}." for name, why in fallbacks.items()
     ]
+    found += options.losses
     for name in sorted(config.named_apps() - apps.keys() - table.states.keys()):
         nearest = difflib.get_close_matches(name, apps, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else "."

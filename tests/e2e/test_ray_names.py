@@ -1,170 +1,178 @@
-"""Fails, and names it, when a private name that gateway/ray_compat uses has moved in this Ray.
+"""Any one of Ray's private names may go, or change its signature, and the gateway still serves.
 
-The names are read from the source, so there is no list to keep up to date.
+Each case starts a bridge, and so an agent, from which one name is hidden. The cluster, its replica
+and the gateway stay the same throughout.
 """
 
-import ast
-import re
+import copy
+import itertools
 
+import grpc
 import pytest
-import ray
 
-from gateway.ray_compat import version
-from tests.support.process import ROOT
-from tests.support.ray_source import is_private, words_in_ray
+from gateway.ray_compat import names
+from tests.apps import served_by
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
+from tests.support import hidden_names
+from tests.support.cluster import Cluster, free_port
+from tests.support.gateways import TOKEN, Gateway
+from tests.support.hidden_names import PACKAGE, Hidden
+from tests.support.process import eventually
+from tests.support.ray_source import is_private
+from tests.support.watch import status
 
-pytestmark = pytest.mark.smoke
+pytestmark = pytest.mark.skipif(names.IS_OLDER, reason="the declaration describes the newest Ray")
 
-PACKAGE = ROOT / "gateway" / "ray_compat"
-MODULES = {path.stem: ast.parse(path.read_text()) for path in PACKAGE.glob("*.py")}
-TREES = list(MODULES.values())
-# In this one, `replica` and `target_info` are the controller's own records.
-OTHER_MEANINGS = MODULES["in_controller_states"]
-OLDER_TREES = [ast.parse(path.read_text()) for path in PACKAGE.glob("older/*.py")]
-RELEASE = version.release_of(ray.__version__)
-# Outside older/, these are used only after a look has shown that the release is an older one.
-ONLY_IN_OLDER = {
-    "_to_deployment_mode",
-    "record_handle_metrics",
-    "actor_handle",
-    "_get_user_method_info",
-}
-recent = pytest.mark.skipif(RELEASE < (2, 55), reason="this release has older/ in their place")
-# These import only beside vLLM, and `make test-llm` runs them.
-NEEDS_VLLM = ("ray.llm", "ray.serve.llm")
+FEATURES = [feature for feature in names.FEATURES if feature.checked_by_bridge]
+NAMES = [name for feature in FEATURES for name in feature.names]
+KEYS = {"all": "a-key-for-every-model", "limited": "a-key-for-one-model"}
 
 
-def dotted_names(tree):
-    """Such as "self.replica._semaphore.locked"."""
-    names = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {name for name in names if re.fullmatch(r"[\w.]+", name)}
+def is_private_path(path):
+    return any(map(is_private, path.split(".")))
 
 
-def attributes_of(*variables, without=None):
-    """What the source reads from anything that has one of these names."""
-    pattern = re.compile(rf"(?:^|\.)(?:{'|'.join(variables)})\.(.+)")
-    trees = [tree for tree in TREES if tree is not without]
-    matches = (pattern.search(name) for tree in trees for name in dotted_names(tree))
-    found = {match[1] for match in matches if match}
-    assert found
-    return found - ONLY_IN_OLDER
+def all_cases():
+    """Each member, each member that we call, and each private class and module above them."""
+    for name in NAMES:
+        member = name.member.partition(".")[0]
+        yield Hidden(name.owner, member)
+        if name.arguments is not None:
+            yield Hidden(name.owner, member, changed=True)
+        path = name.owner
+        while is_private_path(path):
+            path, _, last = path.rpartition(".")
+            yield Hidden(path, last)
 
 
-def missing(owner, names):
-    absent = []
-    for name in sorted(names):
-        try:
-            value = owner
-            for part in name.split("."):
-                # What an unset option would have cannot be looked at.
-                value = None if value is None else getattr(value, part)
-        except AttributeError:
-            absent.append(name)
-    return absent
+def hides(hidden, name):
+    path = f"{name.owner}.{name.member}."
+    is_used_so = name.arguments is not None or not hidden.changed
+    return is_used_so and path.startswith(f"{hidden.owner}.{hidden.member}.")
 
 
-@recent
-def test_imported_names_exist():
-    absent, checked = [], 0
-    for tree in TREES:
-        for node in ast.walk(tree):
-            module = node.module or "" if isinstance(node, ast.ImportFrom) else ""
-            if module.partition(".")[0] != "ray" or module.startswith(NEEDS_VLLM):
-                continue
-            for alias in node.names:
-                local = f"{alias.asname or alias.name}."
-                uses = [name for name in dotted_names(tree) if name.startswith(local)]
-                uses = [name for name in uses if name.removeprefix(local) not in ONLY_IN_OLDER]
-                names = [alias.name, *(f"{alias.name}.{use.removeprefix(local)}" for use in uses)]
-                found = __import__(module, fromlist=[alias.name])
-                absent += [f"{module}.{name}" for name in missing(found, names)]
-                checked += len(names)
-    assert checked > 20
-    assert absent == []
+class Rig:
+    def __init__(self, cluster, driver, gateway, http, channel):
+        self.cluster, self.driver, self.gateway, self.http = cluster, driver, gateway, http
+        self.echo = EchoStub(channel)
+        (self.replica,) = cluster.replicas("app")
+        self.numbers = itertools.count()
+
+    def hide(self, hidden):
+        """Returns the status, once it is that of a new bridge."""
+        self.number = number = next(self.numbers)
+        self.agent = f"{PACKAGE}{number}"
+        self.log_start = len(self.driver._driver.log)
+        self.in_replica(hidden_names.clear_replica, number)
+        self.driver.call(hidden_names.restart_bridge, number, hidden, self.cluster.address)
+        if not number:
+            self.gateway.wait_until_ready()
+
+        def new_status():
+            now = status(self.gateway)
+            assert f"case {number}" in now["warnings"], self.bridge_log
+            return now
+
+        return eventually(new_status, 30, 0.01)
+
+    @property
+    def bridge_log(self):
+        return self.driver._driver.log[self.log_start :]
+
+    def in_replica(self, function, *arguments):
+        return self.cluster.in_replica(self.replica, function, *arguments)
+
+    def get(self, key="all", path="", **options):
+        headers = {"authorization": f"Bearer {KEYS[key]}"}
+        return self.http.get(f"{self.gateway.url}/app{path}", headers=headers, **options)
+
+    def wait_for_answer(self, **expected):
+        """The worker may have the last table for a moment longer, but no request may fail."""
+
+        def is_as_expected():
+            answer = self.get().raise_for_status().json()
+            if answer["errors"] or answer["items"] != [1, 2]:
+                pytest.fail(str(answer))
+            assert {name: answer[name] for name in expected} == expected, self.bridge_log
+            return True
+
+        eventually(is_as_expected, 15, 0.01)
+
+    def call_grpc(self):
+        metadata = [("application", "app"), ("authorization", f"Bearer {KEYS['all']}")]
+        assert self.echo.Unary(Note(text="a"), metadata=metadata, timeout=30).text == "a"
 
 
-@recent
-def test_the_replica_has_what_the_agent_uses(cluster):
-    names = {
-        *attributes_of("replica", "_replica", without=OTHER_MEANINGS),
-        *(f"_user_callable_wrapper.{name}" for name in attributes_of("wrapper", "_wrapper")),
-        *(f"_metrics_manager.{name}" for name in attributes_of("metrics", "_metrics")),
-        *(f"_semaphore.{name}" for name in attributes_of("_semaphore")),
-        *(f"_deployment_config.{name}" for name in attributes_of("deployment_config")),
+@pytest.fixture(scope="module")
+def rig(http):
+    """It has a cluster of its own, because its bridges put their agents in every replica."""
+    keys = [
+        {"name": "all", "secret_env": "ALL"},
+        {"name": "limited", "secret_env": "LIMITED", "models": ["small"]},
+    ]
+    secrets = {name.upper(): secret for name, secret in KEYS.items()}
+    port = free_port()
+    with Cluster() as cluster:
+        driver = copy.copy(cluster)
+        driver._start_driver()
+        bridges = [f"127.0.0.1:{port}"]
+        with (
+            driver._driver,
+            Gateway(cluster.home, bridges=bridges, config={"keys": keys}, env=secrets) as gateway,
+            grpc.insecure_channel(gateway.grpc) as channel,
+        ):
+            cluster.start_serve().deploy(app=served_by.build)
+            driver.call(hidden_names.start_bridges, port, TOKEN)
+            yield Rig(cluster, driver, gateway, http, channel)
+
+
+def losses(status):
+    return [warning for warning in status["warnings"] if warning.startswith("This Ray")]
+
+
+def test_with_every_name_nothing_is_lost_and_only_declared_names_are_read(rig):
+    assert losses(rig.hide(Hidden())) == []
+    assert rig.in_replica(hidden_names.start_meter, rig.number) is None
+    rig.wait_for_answer(request=rig.agent, call=rig.agent)
+    rig.call_grpc()
+    assert rig.get("limited").status_code == 200
+    eventually(lambda: rig.get() and rig.cluster.demand("app", "ServedBy") > 0)
+
+    read = rig.driver.call(hidden_names.read_seen) | rig.in_replica(hidden_names.read_seen)
+    read |= rig.cluster.in_controller(hidden_names.read_seen)
+    declared = {(name.owner, name.member.partition(".")[0]) for name in NAMES}
+    declared |= {(owner.rpartition(".")[2], member) for owner, member in declared}
+    declared |= {tuple(name.owner.rsplit(".", 1)) for name in NAMES}
+    private = {
+        (owners[0], member)
+        for owners, member, has_private_owner in read
+        if (has_private_owner or is_private(member))
+        and not any((owner, member) in declared for owner in owners)
     }
-    (replica,) = cluster.replicas("probe")
-    assert cluster.in_replica(replica, lambda actor: missing(actor._replica_impl, names)) == []
+    assert len(read) > 100
+    assert private == set()
 
 
-@recent
-def test_the_controller_has_what_the_bridge_uses(cluster):
-    calls = {name.removesuffix(".remote") for name in attributes_of("controller", "_controller")}
-    calls -= {"_actor", *ONLY_IN_OLDER}  # the first is of our own `Controller`
-    calls |= {f"cluster_node_info_cache.{name}" for name in attributes_of("node_cache")}
-    http, grpc = attributes_of("http_options"), attributes_of("grpc_options")
+@pytest.mark.parametrize("hidden", dict.fromkeys(all_cases()), ids=str)
+def test_a_name_costs_only_its_features_and_the_status_names_it(rig, hidden):
+    lost = [each for each in FEATURES if any(hides(hidden, name) for name in each.names)]
+    on_link = not {names.TABLE, names.LINK, names.AUTOSCALING} & set(lost)
 
-    def check(controller):
-        return [
-            *missing(controller, calls),
-            *missing(controller.get_http_config(), http),
-            *missing(controller.get_grpc_config(), grpc),
-        ]
+    now = rig.hide(hidden)
+    told = [text for text in losses(now) if f"{hidden.owner}.{hidden.member}" in text]
+    assert [text.partition(", so ")[2] for text in told] == [f"{each.cost}." for each in lost]
+    (app,) = now["applications"]
+    assert app["via"] == ("link" if on_link else "fallback"), app["fallback_reason"]
 
-    assert cluster.in_controller(check) == []
-
-
-@recent
-def test_what_the_long_poll_sends_has_what_the_bridge_uses():
-    from ray.serve._private import common
-
-    for variable, cls in (
-        ("endpoint_info", common.EndpointInfo),
-        ("target_info", common.DeploymentTargetInfo),
-        ("replica_info", common.RunningReplicaInfo),
-    ):
-        names = attributes_of(variable, f"_{variable}", without=OTHER_MEANINGS)
-        used = {name.partition(".")[0] for name in names}
-        assert used - {*dir(cls), *cls.__dataclass_fields__} == set()
-
-
-def private_attributes(trees):
-    attributes = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-    return {n.attr for n in attributes if is_private(n.attr) and ast.unparse(n.value) != "self"}
-
-
-def test_the_agents_own_check_passes(cluster):
-    def check(actor):
-        from gateway.ray_compat.replica import required_names
-
-        return missing(actor._replica_impl, required_names(actor._replica_impl))
-
-    assert cluster.in_replica(cluster.replicas("probe")[0], check) == []
-
-
-@pytest.mark.skipif(RELEASE != version.OLDEST, reason="only the oldest release needs all of them")
-def test_the_private_attributes_of_the_older_parts_are_in_rays_source():
-    used = private_attributes(OLDER_TREES) - {"_call_http_entrypoint", "_http_method"}
-    assert used
-    assert used - words_in_ray() == set()
-
-
-@recent
-def test_every_other_private_attribute_is_still_in_rays_source():
-    used = private_attributes(TREES) - ONLY_IN_OLDER
-    used -= {"_private", "_method_handlers"}  # a package, and one of grpcio's
-    if ray.__version__.startswith("2.55."):
-        used.discard("_get_connector_backend")  # the agent looks before it uses this one
-    assert used
-    assert used - words_in_ray() == set()
-
-
-@pytest.mark.skipif(RELEASE < version.NEWEST, reason="older releases lack these")
-def test_names_that_are_read_with_a_default_are_still_in_rays_source():
-    """If one of these moved, its default would be used in silence."""
-    calls = [n for tree in TREES for n in ast.walk(tree) if isinstance(n, ast.Call)]
-    names = [n.args[1] for n in calls if ast.unparse(n.func) in ("getattr", "hasattr")]
-    used = {name.value for name in names if isinstance(name, ast.Constant)}
-    used -= {"serves", "origin", "__wrapped__", "__self__", "__func__"}  # our own, and Python's
-    used -= ONLY_IN_OLDER
-    assert len(used) > 5
-    assert used - words_in_ray() == set()
+    if on_link:
+        problem = rig.in_replica(hidden_names.start_meter, rig.number)
+        assert bool(problem) == (names.CALL_TIMING in lost), problem
+        rig.wait_for_answer(request=rig.agent, call=None if names.HANDLES in lost else rig.agent)
+    else:
+        rig.wait_for_answer(request=None)
+    rig.call_grpc()
+    # An application whose models are unknown may have one that this caller must not use.
+    knows_models = not {names.TABLE, names.LLM_APPS} & set(lost)
+    eventually(lambda: rig.get("limited", "/counts").status_code == (200 if knows_models else 403))
+    assert "Traceback" not in rig.bridge_log

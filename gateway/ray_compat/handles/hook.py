@@ -32,8 +32,10 @@ def intercept(interceptor: Interceptor) -> Callable[[], None]:
     """Returns what gives the calls back to Serve."""
     inherited: Any = super(DeploymentHandle, DeploymentHandle)
 
-    def _remote(handle: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return interceptor(handle, args, kwargs) or inherited._remote(handle, args, kwargs)
+    def _remote(handle: Any, *call: Any, **options: Any) -> Any:
+        # Whatever a newer Ray passes besides the call's arguments and keywords, only it can honour.
+        taken = interceptor(handle, *call) if len(call) == 2 and not options else None
+        return taken or inherited._remote(handle, *call, **options)
 
     def method_of(handle: Any, name: str) -> Any:
         """Serve makes a new handle for each `handle.method`, though handles never change."""

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from ray.serve import context as serve_context
 
+from ..hooks import Hooks
+
 # A cancellation needs a few turns of the loop to reach every task, so only recent ones matter.
 _REMEMBERED_CANCELS = 4096
 
@@ -34,18 +36,15 @@ class Parents:
         self._children: dict[str, dict[Child, _Origin]] = {}  # by the parent's internal id
         self._cancelled: dict[str, None] = {}  # internal ids, oldest first
         self._watched: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        on_cancelled = replica._on_request_cancelled
+        Hooks().observe(replica, "_on_request_cancelled", self._on_cancelled_by_serve)
 
-        def on_request_cancelled(metadata: Any, *arguments: Any, **keywords: Any) -> Any:
-            # Serve gives one id to all of a request's calls, so their siblings may share it.
-            cancelled = serve_context._serve_request_context.get()
-            self._remember_cancel(metadata.internal_request_id)
-            for child, (parent, _) in self.family(metadata.internal_request_id):
-                if parent is cancelled or getattr(metadata, "is_direct_ingress", False):
-                    child.cancel()
-            return on_cancelled(metadata, *arguments, **keywords)
-
-        replica._on_request_cancelled = on_request_cancelled
+    def _on_cancelled_by_serve(self, arguments: tuple[Any, ...], *_: Any) -> None:
+        # Serve gives one id to all of a request's calls, so their siblings may share it.
+        metadata, cancelled = arguments[0], serve_context._serve_request_context.get()
+        self._remember_cancel(metadata.internal_request_id)
+        for child, (parent, _task) in self.family(metadata.internal_request_id):
+            if parent is cancelled or getattr(metadata, "is_direct_ingress", False):
+                child.cancel()
 
     def cancel_children(self, internal_id: str) -> None:
         """For a request that an agent runs, which has an id of its own."""

@@ -9,6 +9,8 @@ from ray.serve import batching
 from ray.serve import context as serve_context
 from ray.serve._private.replica_result import ActorReplicaResult
 
+from ..hooks import Hooks
+
 
 def running_calls() -> Callable[[str], Mapping[Any, Any]]:
     """Returns a function from a request's internal id to its calls, each with a `cancel`."""
@@ -26,7 +28,6 @@ def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
     calls: dict[str, dict[int, Any]] = {}
     # Calls start on the routers' thread, and end on one of Ray's own.
     lock = threading.Lock()
-    construct = ActorReplicaResult.__init__
 
     def forget(parent: str, key: int, _result: Any) -> None:
         with lock:
@@ -34,9 +35,8 @@ def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
             if not calls.get(parent):
                 calls.pop(parent, None)
 
-    def construct_and_track(call: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(call, *arguments, **keywords)
-        context = serve_context._serve_request_context.get(None)
+    def track(arguments: tuple[Any, ...], _keywords: Any, _result: Any) -> None:
+        call, context = arguments[0], serve_context._serve_request_context.get(None)
         if is_the_agents(context):
             parent = context._internal_request_id
             with lock:
@@ -47,7 +47,7 @@ def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
         with lock:
             return dict(calls.get(parent, {}))
 
-    ActorReplicaResult.__init__ = construct_and_track
+    Hooks().observe(ActorReplicaResult, "__init__", track)
     return calls_of
 
 

@@ -4,18 +4,15 @@ import asyncio
 import logging
 from typing import Any
 
-from ray.serve._private.constants import SERVE_LOGGER_NAME
 from ray.serve._private.logging_utils import access_log_msg
 
 from ..serve_metrics import ReplicaMetrics
 
-logger = logging.getLogger(SERVE_LOGGER_NAME)
+logger = logging.getLogger("ray.serve")
 
 
 class CountedMetrics(ReplicaMetrics):
     """`CountedSlots` keeps the count of running requests, so this must not."""
-
-    REQUIRED_NAMES: tuple[str, ...] = ()
 
     def record_start(self) -> None:
         pass

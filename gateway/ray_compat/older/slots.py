@@ -20,8 +20,6 @@ def admits_by_count(replica: Any) -> bool:
 class CountedSlots:
     """A slot is one of that count, so Serve also drains it and reports it as a running request."""
 
-    REQUIRED_NAMES = ("_metrics_manager._num_ongoing_requests",)
-
     def __init__(self, replica: Any) -> None:
         self._replica = replica
         self._metrics = replica._metrics_manager
@@ -72,35 +70,23 @@ class CountedSlots:
         self._metrics.dec_num_ongoing_requests()  # through the hooks, which hand the slot over
 
     def watch(self, watcher: SlotWatcher) -> None:
-        replica, metrics = self._replica, self._metrics
-        enter, leave = metrics.inc_num_ongoing_requests, metrics.dec_num_ongoing_requests
-        count, shut_down = replica.get_num_ongoing_requests, replica.perform_graceful_shutdown
+        replica, metrics, hooks = self._replica, self._metrics, self._hooks
 
-        def on_enter() -> None:
-            enter()
+        def on_enter(*_: Any) -> None:
             self._router_entering = True
             watcher.on_router_admitted()
 
-        def on_leave() -> None:
-            leave()
-            self._hand_over()
-
-        def on_count() -> Any:
+        def on_count(*_: Any) -> None:
             # Serve calls this for a router's probe, before each admission, and once after it.
             if self._router_entering:
                 self._router_entering = False
             elif self.is_full:
                 watcher.on_router_waiting(_MAX_BACKOFF)
-            return count()
 
-        def on_shut_down() -> Any:
-            watcher.on_stopping()
-            return shut_down()
-
-        self._hooks.add(metrics, "inc_num_ongoing_requests", on_enter)
-        self._hooks.add(metrics, "dec_num_ongoing_requests", on_leave)
-        self._hooks.add(replica, "get_num_ongoing_requests", on_count)
-        self._hooks.add(replica, "perform_graceful_shutdown", on_shut_down)
+        hooks.observe(metrics, "inc_num_ongoing_requests", on_enter)
+        hooks.observe(metrics, "dec_num_ongoing_requests", lambda *_: self._hand_over())
+        hooks.observe(replica, "get_num_ongoing_requests", on_count)
+        hooks.observe(replica, "perform_graceful_shutdown", lambda *_: watcher.on_stopping())
 
     def unwatch(self) -> None:
         self._hooks.remove_all()

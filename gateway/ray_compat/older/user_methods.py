@@ -20,12 +20,6 @@ def needs_the_proxy(wrapper: Any) -> bool:
 
 
 class DirectMethods:
-    REQUIRED_NAMES = (
-        "_user_callable_wrapper._call_func_or_gen",
-        "_user_callable_wrapper._send_user_result_over_asgi",
-        "_user_callable_wrapper._user_code_event_loop",
-    )
-
     def __init__(self, wrapper: Any) -> None:
         self.loop: asyncio.AbstractEventLoop = wrapper._user_code_event_loop
         self._wrapper = wrapper

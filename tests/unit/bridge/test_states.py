@@ -98,7 +98,8 @@ def test_a_downstream_deployment_is_watched_but_not_sent_to_gateways():
 def test_no_capacity_is_a_reason_to_have_no_replica():
     async def scenario():
         table = table_of(1)
-        table.watch._set_replicas(FIRST, ())
+        table.watch.view.replicas[FIRST] = ()
+        table._replicas_changed(FIRST)
         table.refresh()
         assert table.snapshot.servable_apps() == set()
         tell(table, app0=app(Model=HEALTHY._replace(running=0, target=0, has_no_capacity=True)))

@@ -52,10 +52,10 @@ def controller_that_says(*answers, asked=None, replica_states=()):
             }
         return answer
 
-    async def call(function, answer):
+    async def call(function, answer, *others):
         if isinstance(answer, Exception):
             raise answer
-        sent = pickle.dumps(function(inside, answer))
+        sent = pickle.dumps(function(inside, answer, *others))
         assert __name__.encode() not in sent
         return pickle.loads(sent)
 
