@@ -1,0 +1,23 @@
+"""Where somebody else started Serve, the warning names each port that goes round the guards."""
+
+from gateway.config.schema import Config
+from gateway.control.records import ClusterOptions, ServeProxy
+from gateway.supervisor.guard_warnings import warnings
+
+PROXY = ServeProxy(
+    http_port=8000,
+    grpc_port=9000,
+    moved={"10.0.0.2": (8001, 9000)},
+    open_ports=(("0.0.0.0", "8000"), ("::", "9000"), ("::", "31500-32500")),
+)
+GUARDED = Config.model_validate({"keys": [{"name": "a", "sha256": "ab" * 32}]})
+
+
+def test_every_port_is_named():
+    (warning,) = warnings(GUARDED, ClusterOptions(proxy=PROXY))
+    assert "0.0.0.0:8000 and [::]:9000 and [::]:31500-32500 and port 8001 of 10.0.0.2 " in warning
+
+
+def test_there_is_no_warning_without_guards_or_without_ports():
+    assert not list(warnings(Config(), ClusterOptions(proxy=PROXY)))
+    assert not list(warnings(GUARDED, ClusterOptions()))
