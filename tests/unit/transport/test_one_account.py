@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -11,6 +12,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 import gateway
+from gateway.config.limits import Limits
 from gateway.control.records import ClusterOptions, ServeProxy
 from gateway.control.snapshot import Snapshot
 from gateway.transport import buffers
@@ -111,6 +113,33 @@ async def test_of_24_large_calls_on_one_connection_only_those_that_fit_are_read(
             assert client.ended == set(streams[2:])
             assert served.buffers.request_bytes <= 64 * MIB
         await until(served.is_idle)
+
+
+@on_linux
+@on_a_loop
+async def test_while_memory_is_tight_two_large_messages_are_read_at_a_time(monkeypatch):
+    monkeypatch.setattr(clients, "_ALERT_FOR_SECONDS", 3600)
+    monkeypatch.setattr(clients, "_MAX_TURN_SECONDS", 3600)
+    request = framed(Note(data=bytes(MIB)).SerializeToString())
+    async with echo_gateway(slots=1, max_queued_bytes="1MiB") as served:
+        first = served.stub.Unary(Note(text="wait"))
+        await until(lambda: served.slots.load)
+        assert await code_of(served.stub.Unary(Note(data=bytes(2 * MIB)))) == "RESOURCE_EXHAUSTED"
+        first.cancel()
+        await until(lambda: served.is_idle() and served.clients._tight_until)
+        senders = [RawGrpc(served.port, window=2 * MIB) for _ in range(24)]
+        for sender in senders:
+            sender.send(sender.open("Unary"), request[:60_000])
+        await until(lambda: len(served.clients.relayed) == 24)
+        assert (await served.stub.Unary(Note(text="small"))).text == "small"
+        assert sum(len(each.reading) for each in served.clients.connections.values()) == 2
+        served.buffers.limits = Limits()  # The rest may queue.
+        with ThreadPoolExecutor(24) as threads:
+            for sender in senders:
+                threads.submit(sender.send, 1, request[60_000:], end=True)
+            await until(lambda: all(sender.received == len(request) for sender in senders), 30)
+        for sender in senders:
+            sender.close()
 
 
 @pytest.mark.parametrize(

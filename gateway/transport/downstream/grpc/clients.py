@@ -18,13 +18,19 @@ TOO_MANY_CALLS = Failure(
     Reason.OVERLOADED, "Request dropped because the gateway has too many gRPC calls open.", 1
 )
 
-# Every connection is looked at each second. After the process has grown or a request was shed, an
-# alert follows, in which the connections that are being read are looked at far more often.
+# Every connection is looked at each second. After the process has grown, and while memory is
+# tight, there is an alert, in which the connections that are being read are looked at more often.
+# Memory is tight after a request was shed, or the process grew with half of the budget in use.
 _LOOK_SECONDS = 1.0
 _GROWTH = 4 * MIB
 _CALM_SECONDS, _ALERT_SECONDS = 0.02, 0.002
 _ALERT_FOR_SECONDS = 0.25
+_TRIM_SECONDS = 0.05
 _PAUSE_PER_SOCKET = 0.00005  # several times what it costs to look at one
+# A read cannot be paused. So while memory is tight, a new call waits for the next look, and if its
+# message then proves large, until few others are being read.
+_LARGE_READS = 2
+_MAX_TURN_SECONDS = 5.0
 _SOCKETS_PER_TURN = 256
 _MIN_BUILTIN_CALLS = 16
 
@@ -37,6 +43,8 @@ class Clients:
         self.builtin: dict[OpenCall, None] = {}  # oldest first
         self._buffers = buffers
         self._laggards: list[WaitingCall] = []  # the last look found them without a request
+        self._tight_until = 0.0  # 0 while memory is not tight
+        self._turns: dict[asyncio.Future[None], tuple[Connection, float]] = {}  # with since when
         self._watch: asyncio.Task[None] | None = None
 
     def open_relayed(self, context: Context) -> tuple[OpenCall, Failure | None]:
@@ -45,6 +53,9 @@ class Clients:
         if len(self.relayed) >= self._buffers.limits.max_grpc_calls and not self._make_room():
             return call, TOO_MANY_CALLS
         self.relayed.add(call)
+        if self._tight_until:
+            call.turn = asyncio.get_running_loop().create_future()
+            self._turns[call.turn] = self.connections[call.peer], time.monotonic()
         return call, None
 
     def open_builtin(self, context: Context) -> OpenCall:
@@ -89,35 +100,54 @@ class Clients:
     async def _watch_connections(self) -> None:
         buffers, memory = self._buffers, resident_bytes() or 0
         due, pause = time.monotonic() + _LOOK_SECONDS, _CALM_SECONDS
-        shed, alert_until, must_trim = buffers.requests_shed, 0.0, False
+        shed, alert_until, trimmed_at = buffers.requests_shed, 0.0, 0.0
         while self.connections:
             await asyncio.sleep(pause)
             now, pause = time.monotonic(), _CALM_SECONDS
             has_grown = (resident_bytes() or 0) > memory + _GROWTH
-            has_shed, shed = shed != buffers.requests_shed, buffers.requests_shed
-            if has_grown or has_shed:
+            is_half_full = 2 * buffers.request_bytes > buffers.max_request_bytes
+            if shed != buffers.requests_shed or (has_grown and is_half_full):
+                shed, self._tight_until = buffers.requests_shed, now + _ALERT_FOR_SECONDS
+            if has_grown or self._tight_until:
                 alert_until = now + _ALERT_FOR_SECONDS
             if is_due := now >= due:
                 due = now + _LOOK_SECONDS
             elif now >= alert_until:
                 continue
-            is_half_full = 2 * buffers.request_bytes > buffers.max_request_bytes
-            is_tight = has_shed or (has_grown and is_half_full)
-            if is_tight or (is_due and must_trim):
-                # New messages would fill freed memory without showing as growth. grpcio may free
-                # a message a little later, so this is done once more.
+            if self._tight_until and now > trimmed_at + _TRIM_SECONDS:
+                # Otherwise new messages would fill freed memory, and not show as growth.
                 return_freed_memory()
-                must_trim = is_tight
+                trimmed_at = now
             memory = resident_bytes() or 0
             # Those that come meanwhile are left for the next look, as the search may miss them.
-            connections = [item for item in self.connections.items() if is_due or item[1].reading]
+            waiting = {connection for connection, _ in self._turns.values()}
+            connections = [
+                (peer, connection)
+                for peer, connection in self.connections.items()
+                if is_due or connection.reading or connection in waiting
+            ]
             if now < alert_until:
                 pause = _ALERT_SECONDS + len(connections) * _PAUSE_PER_SOCKET
             try:
                 await self._look(connections)
             except Exception:
                 logger.exception("Could not check the gRPC connections.")
-        self._watch = None
+            self._give_turns(now, [connection for _, connection in connections])
+        self._watch, self._tight_until = None, 0.0
+
+    def _give_turns(self, looked_at: float, connections: list[Connection]) -> None:
+        if looked_at > self._tight_until:
+            self._tight_until = 0.0
+        busy = sum(len(c.reading) for c in connections if c.bulk_at > looked_at - _MAX_TURN_SECONDS)
+        for turn, (connection, since) in list(self._turns.items()):
+            if self._tight_until and looked_at - since < _MAX_TURN_SECONDS and not turn.done():
+                is_large = connection.bulk_at > since
+                if since > looked_at or (is_large and busy >= _LARGE_READS):
+                    continue
+                busy += is_large
+            del self._turns[turn]
+            if not turn.done():
+                turn.set_result(None)
 
     async def _look(self, connections: list[tuple[str, Connection]]) -> None:
         await self._find_sockets(connections)

@@ -5,6 +5,7 @@ way is measured from outside: the bytes that the kernel has counted, less those 
 That is known for a connection and not for a call, so its waiting calls share the result.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -28,6 +29,8 @@ BUILTIN_TOO_LARGE = Failure(
 _MAX_UNFINISHED_BUILTIN = MIB
 # Frames and TLS records add to each message: about this much, and under a hundredth of its size.
 _FRAMING = 64
+# Most of what a client may send before it is asked, and so the sign of a large message.
+_BULK = 48 * KIB
 
 
 class WaitingCall(Protocol):
@@ -74,6 +77,7 @@ class Connection:
         self.socket: Socket | None = None
         self.calls = 0
         self.bytes_received = 0  # as of the last look
+        self.bulk_at = -math.inf  # when a look last found that much of a message had come
         self.reading: dict[WaitingCall, int] = {}  # with `bytes_received` when each read began
         self.writing: dict[WaitingCall, int] = {}  # with the message's size
         self._buffers = buffers
@@ -105,6 +109,8 @@ class Connection:
         gain_out = acked - self._bytes_acked - self._whole_out
         self._bytes_acked, self.bytes_received = acked, received
         self._whole_in = self._whole_out = 0
+        if gain_in >= _BULK:
+            self.bulk_at = now
 
         since_oldest_read = received - next(iter(self.reading.values()), received)
         most = len(self.reading) * self._buffers.limits.max_grpc_message

@@ -40,6 +40,7 @@ class OpenCall:
         "received",
         "relay",
         "sent",
+        "turn",
     )
 
     def __init__(
@@ -55,6 +56,7 @@ class OpenCall:
         self.relay: Holder | None = None  # it counts the response, until `finish`
         self.is_builtin = self.is_over = False
         self.may_be_quiet = False  # between requests, as a bidirectional stream may
+        self.turn: asyncio.Future[None] | None = None  # its first read waits for this
         self.inflates = True
         self.received = self.sent = 0
         self._connection = connection
@@ -70,6 +72,8 @@ class OpenCall:
 
     async def read(self) -> Any:
         """The next message, or `grpc.aio.EOF`."""
+        if self.turn is not None:
+            await self.turn
         connection, size = self._connection, 0
         connection.reading[self] = connection.bytes_received
         try:
