@@ -15,7 +15,7 @@ from .admission import Admission
 from .bootstrap import Bootstrap
 from .call import AgentContext, Call, logger
 from .forks import close_in_forks
-from .llm.model import Model
+from .llm.model import ModelBackend
 from .mailbox import Mailbox
 from .peer import Peer
 from .standby import Standby
@@ -31,7 +31,7 @@ class Agent:
     def __init__(
         self,
         adapter: ReplicaAdapter,
-        model: Model,
+        model: ModelBackend,
         sock: socket.socket,
         identity: tuple[str, str] | None,
     ) -> None:

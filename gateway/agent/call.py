@@ -21,7 +21,7 @@ from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
 from ..wire.messages import MessageDecoder
 from .backlog import Backlog
 from .bootstrap import GrpcMethod
-from .llm.model import Model
+from .llm.model import ModelBackend
 
 logger = logging.getLogger("ray.serve")  # so that errors reach the replica's own log
 
@@ -60,7 +60,7 @@ class AgentContext:
     """What calls need from their agent."""
 
     adapter: ReplicaAdapter
-    model: Model
+    model: ModelBackend
     post: Callable[["Call"], None]  # has the system loop call `take_reply`
     flush: Callable[[], None] | None  # does so at once; only if user code shares that loop
     grpc_methods: Mapping[str, GrpcMethod] = field(default_factory=dict)

@@ -16,9 +16,9 @@ from gateway.filters.key_fetches import KeyFetches, KeyWaitFilter
 from gateway.filters.keys import Keyring
 from gateway.filters.open_streams import OpenStreams
 from gateway.filters.verdicts import UnknownKey
+from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
-from gateway.proxy.networks import client_host
 from gateway.proxy.route import RouteConfig
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gateway.base.request import GRPC, HTTP, Header, Request
 from gateway.config import schema
-from gateway.proxy import hosts
+from gateway.proxy.headers import authority
 
 
 def read(headers: list[Header], names: Collection[bytes]) -> dict[bytes, bytes]:
@@ -51,7 +51,7 @@ def is_users_own(request: Request, cors: schema.Cors | None) -> bool:
         # Browsers send no Sec-Fetch-Site on a WebSocket, or over plain HTTP.
         scheme, _, host = text.partition("://")
         is_downgrade = scheme != "https" and request.scheme in ("https", "wss")
-        return site is None and not is_downgrade and host == hosts.authority(request).lower()
+        return site is None and not is_downgrade and host == authority(request).lower()
     if site is None:
         return request.protocol == GRPC or not _is_embedded_elsewhere(request)
     # A link, or the way back from signing in, as SameSite=Lax allows.
@@ -65,7 +65,7 @@ def _is_embedded_elsewhere(request: Request) -> bool:
     if referrer is None or request.header(b"upgrade-insecure-requests"):  # sent on navigations
         return False
     host = referrer.decode("latin-1").partition("://")[2].partition("/")[0]
-    return host.lower() != hosts.authority(request).lower()
+    return host.lower() != authority(request).lower()
 
 
 def _cookies(headers: list[Header]) -> list[bytes]:

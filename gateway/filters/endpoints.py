@@ -32,7 +32,7 @@ class Directory:
 
     def visible_apps(self, request: Request) -> dict[str, str]:
         if request.protocol == GRPC and not request.id:
-            self._router.read_headers(request)
+            self._router.headers.read(request)
         self.identify(request)
         routes = filter(None, map(self._router.route, self._router.table.apps))
         return {route.app.route: route.app.name for route in routes if route.is_listed_for(request)}

@@ -10,9 +10,9 @@ from gateway.filters import cookies
 from gateway.filters.cors import CorsFilter
 from gateway.filters.identity import headers_with_tokens
 from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
-from gateway.proxy import hosts
+from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.networks import client_host
+from gateway.proxy.headers import authority, host_name
 from gateway.proxy.route import RouteConfig
 
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ class ForwardAuth:
 
     def question(self, request: Request) -> list[Header]:
         """The client's headers, and what it asked for, under Traefik's names and nginx's."""
-        host, path = hosts.authority(request), request.path
+        host, path = authority(request), request.path
         if request.protocol == GRPC:
             path = request.prefix + request.method
         if self._hosts:
             # A client could otherwise pick the name for which the service's rules are mildest.
-            host = host if hosts.name(request) in self._hosts else self._hosts[0]
+            host = host if host_name(request) in self._hosts else self._hosts[0]
             path = path[len(request.prefix) :] or "/"
         # In one spelling, so that a rule for /admin also holds for /%61dmin.
         uri = quote(request.root_path + path, _PLAIN_IN_PATHS)
@@ -128,7 +128,7 @@ class ForwardAuthFilter(WaitingFilter):
             headers += [header for header in verdict.headers if _dashed(header[0]) in copied]
             # A session that the service has renewed.
             self._cookies = [header for header in verdict.headers if header[0] == b"set-cookie"]
-            self.exchange.router.read_steering(self.request)
+            self.exchange.router.headers.read_steering(self.request)
             self.exchange.resume()
         else:
             headers = [header for header in verdict.headers if header[0] not in _NOT_RETURNED]

@@ -8,7 +8,7 @@ go on working, and a client that repeats one stale key is not guessing.
 from gateway.base.rates import Buckets
 from gateway.base.shared import fingerprint
 from gateway.filters.per_address import address_limit
-from gateway.proxy.networks import subscriber
+from gateway.proxy.client_address import subscriber
 
 PER_SECOND = 1
 BURST = 20

@@ -4,8 +4,8 @@ import functools
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Buckets, HashedLimit
+from gateway.proxy.client_address import client_host, subscriber
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.networks import client_host, subscriber
 
 
 # Only a short cut: the levels are in shared memory. One cache, so its size is not per application.

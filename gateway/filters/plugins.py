@@ -15,9 +15,9 @@ from gateway.config.guards import RESERVED_HEADERS, PluginUse
 from gateway.filters.interrupter import interrupter
 from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
 from gateway.plugin._headers import from_wire, to_wire
+from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
-from gateway.proxy.networks import client_host
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class PluginFilter(WaitingFilter):
             headers = to_wire(self._view.headers)
             if headers != request.headers:
                 request.headers[:] = _with_own(headers, request.headers)
-                self.exchange.router.read_steering(request)
+                self.exchange.router.headers.read_steering(request)
             return True
         # Such as False, which may well be meant as a refusal.
         if not isinstance(result, plugin.Response) or result.status < 200:

@@ -15,7 +15,7 @@ from gateway.llm.servers import ModelServers
 from gateway.llm.usage import UsageTracker
 from gateway.proxy.exchange import Exchange
 from gateway.transport.upstream.request import UpstreamRequest
-from gateway.wire import chunks
+from gateway.wire import model_stream
 
 
 class Attempt:
@@ -65,7 +65,7 @@ class Attempt:
             self._to_server(model.server, body.data, self._downstream)
             return
         self._body = body.data
-        self.usage.steps[chunks.PREFILL_STARTED] = monotonic()
+        self.usage.steps[model_stream.PREFILL_STARTED] = monotonic()
         answer = PrefillAnswer(self._downstream, self._to_decode)
         self._to_server(model.prefill, body.data, answer, leg="prefill")
 
@@ -89,7 +89,7 @@ class Attempt:
     def _to_decode(self, handoff: bytes) -> None:
         assert self.choice is not None
         steps = self.usage.steps
-        steps[chunks.PREFILL_ENDED] = steps[chunks.DECODE_STARTED] = monotonic()
+        steps[model_stream.PREFILL_ENDED] = steps[model_stream.DECODE_STARTED] = monotonic()
         self._end_leg()
         body, self._body = handoff + self._body, b""
         server = self.choice.model.server

@@ -187,6 +187,6 @@ class RootFilter(BodyReader):
             request.headers[:] = headers
             request.prefix, request.path, request.raw_path = "", self._path, self._path.encode()
             request.extra, request.affinity = None, ()
-            exchange.router.read_steering(request)
+            exchange.router.headers.read_steering(request)
             self.hold(len(self.body.data) if self._later else 0)
             exchange.enter(route, self, self.body.data)

@@ -9,7 +9,7 @@ from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
 from gateway.telemetry import llm_metrics
 from gateway.telemetry.recorder import Recorder
-from gateway.wire import chunks
+from gateway.wire import model_stream
 
 _COUNT_NAMES = {
     **dict.fromkeys((b"prompt", b"input"), "input_tokens"),
@@ -19,7 +19,7 @@ _COUNT_NAMES = {
 _USAGE = re.compile(rb'"(%s)_tokens": ?(\d{1,9})\D' % b"|".join(_COUNT_NAMES))
 _USAGE_OVERLAP = 32
 _LONGEST_EVENT = 1024 * 1024
-_STEPS = (chunks.PREFILL_STARTED, chunks.PREFILL_ENDED, chunks.DECODE_STARTED)
+_STEPS = (model_stream.PREFILL_STARTED, model_stream.PREFILL_ENDED, model_stream.DECODE_STARTED)
 
 
 class UsageTracker:
@@ -112,4 +112,4 @@ def _has_token(event: bytes) -> bool:
     except orjson.JSONDecodeError:  # a comment, or `[DONE]`
         return False
     # An ingress that serves Responses or Messages itself sends its tokens as a `delta`.
-    return chunks.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)
+    return model_stream.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 from time import monotonic
 
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
@@ -12,7 +13,6 @@ from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
 from gateway.proxy.filter import F, Filter, FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
-from gateway.proxy.state import CONNECTED, DISPATCHED, ENDED, FILTERING, HELD, RESPONDING
 from gateway.transport.upstream.request import UpstreamRequest, Upstreams
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,21 @@ _LONGEST_TIMEOUT = 10 * 365 * 86400
 # While a filter holds a request, reading stops once this much of its body waits.
 _HELD_BODY = 64 * 1024
 _OUTCOMES = {status: str(status) for status in range(100, 600)}
+
+
+class ExchangeState(Enum):
+    """They follow in this order, though HELD returns to FILTERING. Any may lead to ENDED."""
+
+    FILTERING = auto()  # the filters are reading the request's head
+    HELD = auto()  # one of them is waiting for something
+    CONNECTED = auto()  # it has an upstream, and waits for `start`
+    DISPATCHED = auto()  # it is queued, or in a replica
+    RESPONDING = auto()  # the response's head has left
+    ENDED = auto()
+
+
+# Module names, because looking up an enum's member is slow.
+FILTERING, HELD, CONNECTED, DISPATCHED, RESPONDING, ENDED = ExchangeState
 
 
 def handle(

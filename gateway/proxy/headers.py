@@ -1,4 +1,4 @@
-"""The headers and metadata that steer a request."""
+"""Reads the HTTP headers and gRPC metadata that the gateway itself acts on."""
 
 import itertools
 import math
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from gateway.base.caller import ISSUER_HEADER, NAME_HEADER
 from gateway.base.request import GRPC, Request
-from gateway.proxy import forwarded
+from gateway.proxy.client_address import FORWARDED_HEADERS, TrustedProxies
 
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
-
-_STEERING = (_MODEL, _SESSION, _APPLICATION)
+_STEERING = (_MODEL, _SESSION, _APPLICATION)  # these decide where a request goes
 
 _UUID = "........-....-4...-a...-............ "
 _HEX_DIGITS = b"0123456789abcdef" * 16
@@ -38,11 +37,11 @@ def _request_ids() -> Iterator[str]:
 
 
 class HeaderReader:
-    def __init__(self, session_header: str, proxies: forwarded.TrustedProxies) -> None:
+    def __init__(self, session_header: str, proxies: TrustedProxies) -> None:
         self._proxies = proxies
         self._ids = _request_ids()
         self._always_check_peer = proxies.is_configured
-        both = dict.fromkeys(forwarded.HEADERS, _FORWARDED)
+        both = dict.fromkeys(FORWARDED_HEADERS, _FORWARDED)
         for reserved in (NAME_HEADER, ISSUER_HEADER):
             both |= dict.fromkeys(_spellings(reserved.decode()), _RESERVED)
         self._http = {
@@ -97,19 +96,30 @@ class HeaderReader:
                 request.headers.append((b"x-request-id", request.id.encode()))
 
     def read_steering(self, request: Request) -> None:
-        """Read the model's and the session's id again, after a guard has changed headers."""
+        """Read the model id and the session id again, after a guard has changed headers."""
         roles = self._grpc if request.protocol == GRPC else self._http
         found = {roles[name]: value for name, value in request.headers if name in roles}
         request.model_id = found.get(_MODEL, b"").decode(errors="replace")
         request.session_id = found.get(_SESSION, b"").decode(errors="replace")
 
     def drop_overridden(self, request: Request) -> None:
-        """Of repeated steering headers the last one counts, and a guard might read the first."""
+        """Keep only the last of repeated steering headers, so that guards check the one in use."""
         roles = self._grpc if request.protocol == GRPC else self._http
         found = [(roles[h[0]], h) for h in request.headers if roles.get(h[0]) in _STEERING]
         if len(last := dict(found)) < len(found):
             others = [h for h in request.headers if roles.get(h[0]) not in _STEERING]
             request.headers[:] = [*others, *last.values()]
+
+
+def authority(request: Request) -> str:
+    """The host and port that the client asked for."""
+    if request.protocol == GRPC:
+        return request.authority
+    return (request.header(b"host") or b"").decode("latin-1")
+
+
+def host_name(request: Request) -> str:
+    return authority(request).partition(":")[0].lower().removesuffix(".")
 
 
 def _timeout(text: str) -> float | None:

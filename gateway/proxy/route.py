@@ -9,8 +9,8 @@ from gateway.base.errors import PLAIN_TEXT
 from gateway.base.request import GRPC, Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, ClusterOptions
+from gateway.proxy.client_address import Networks, client_host
 from gateway.proxy.filter import FilterFactory
-from gateway.proxy.networks import Networks, client_host
 from gateway.proxy.table import App
 
 
@@ -60,7 +60,7 @@ class RouteConfig:
         return client_host(request) in allowed and all(host in allowed for host in claimed)
 
     def is_open_to(self, request: Request) -> bool:
-        """Whether it passes the guards that can tell at once. Identify its caller first."""
+        """Whether its caller and address may use the application. Identify the caller first."""
         return self.admits(request.caller) and self.allows_address(request)
 
     def is_listed_for(self, request: Request) -> bool:
@@ -74,12 +74,12 @@ class RouteConfig:
         return min(request.timeout, self._longest_timeout)
 
     def gives_all_time(self, request: Request) -> bool:
-        """Whether its timeout is at least the operator's. A client could choose any short one."""
+        """Whether the client has not shortened the timeout, so that a replica is to blame."""
         own = self._grpc_timeout if request.protocol == GRPC else self._http_timeout
         return own is not None and (request.timeout or 0) >= own
 
     def label(self, request: Request) -> None:
-        """Name the request's application, deployment and route."""
+        """Note the request's application, deployment and route, for metrics and the log."""
         app, info = self.app, request.info
         info.app, info.deployment = app.name, app.pool.name
         if request.protocol == GRPC:
@@ -92,7 +92,7 @@ class RouteConfig:
                 info.route = self._root_path + app.prefix + template
 
     def take_over(self, request: Request) -> None:
-        """Give another route's request the path that it would have under this prefix."""
+        """Move a request here from another application, by replacing its path's prefix."""
         if request.protocol != GRPC:
             old, new = request.prefix, self.app.prefix
             rest = request.path[len(old) :]

@@ -1,30 +1,29 @@
-"""Finds a request's route. A route is built on first use after it has changed."""
+"""Finds a request's route. A route is built on its first use after it has changed."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
-from urllib.parse import unquote
+from typing import TYPE_CHECKING, Protocol
+from urllib.parse import quote, unquote
 
+from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
+from gateway.base.stream import Downstream, Upstream
 from gateway.config.schema import Config
-from gateway.proxy import hosts
-from gateway.proxy.fallback import Fallback
+from gateway.proxy.client_address import TrustedProxies
 from gateway.proxy.filter import FilterFactory
-from gateway.proxy.forwarded import TrustedProxies
-from gateway.proxy.headers import HeaderReader
+from gateway.proxy.headers import HeaderReader, host_name
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.table import OWN_PATHS, App, Table
+from gateway.transport.buffers import BufferAccount
+
+if TYPE_CHECKING:
+    from gateway.transport.upstream.serve_proxy import ProxyClient
 
 MAX_KNOWN_PATHS = 1024
 LONGEST_KNOWN_PATH = 256
 
 
-class Chain(NamedTuple):
-    filters: Sequence[FilterFactory]
-    handlers: Sequence[FilterFactory]  # for a request that another route sends here
-
-
 class ChainBuilder(Protocol):
-    def for_route(self, route: RouteConfig) -> Chain: ...
+    def add_filters(self, route: RouteConfig) -> None: ...
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
         """For requests that belong to no application."""
@@ -37,7 +36,7 @@ class Router:
         self.fallback = Fallback(table)
         self.generation = 0  # rises whenever a route may have changed
         self._routes: dict[str, RouteConfig] = {}
-        # By raw path: the decoded one, and its route. Most requests repeat a few.
+        # Most requests repeat a few paths, so each raw path's decoded form and route are cached.
         self._known_paths: dict[bytes, tuple[str, RouteConfig]] = {}
 
     def configure(self, config: Config, chains: ChainBuilder) -> None:
@@ -48,7 +47,7 @@ class Router:
             proxies = TrustedProxies(names.split(","), is_configured=False)
         else:
             proxies = TrustedProxies(config.trusted_proxies, is_configured=True)
-        self._headers = HeaderReader(options.session_header, proxies)
+        self.headers = HeaderReader(options.session_header, proxies)
         self._hosts = {host: name for name, app in config.apps.items() for host in app.hosts}
         self._config, self._chains = config, chains
         self.unmatched = chains.for_unmatched()
@@ -63,19 +62,9 @@ class Router:
             self._known_paths.clear()
             self.generation += 1
 
-    def read_headers(self, request: Request) -> None:
-        """For a request that is not matched, such as a built-in gRPC call."""
-        self._headers.read(request)
-
-    def read_steering(self, request: Request) -> None:
-        self._headers.read_steering(request)
-
-    def drop_overridden_headers(self, request: Request) -> None:
-        self._headers.drop_overridden(request)
-
     def match(self, request: Request) -> RouteConfig | None:
-        self._headers.read(request)
-        hosted = self._hosts.get(hosts.name(request)) if self._hosts else None
+        self.headers.read(request)
+        hosted = self._hosts.get(host_name(request)) if self._hosts else None
         route: RouteConfig | None
         if request.protocol == GRPC:
             route = self.route(request.grpc_app or hosted or "")
@@ -107,10 +96,16 @@ class Router:
         return route
 
     def _match_host(self, request: Request, app_name: str) -> RouteConfig | None:
-        """Every path under the host is this application's, and no other's while it is away."""
+        """Every path under the host belongs to this application, even while it is not deployed."""
         route = self.route(app_name) if request.raw_path.startswith(b"/") else None
-        if route is not None:
-            hosts.add_prefix(request, route.app.prefix, via_proxy=bool(route.http_fallback))
+        if route is None:
+            return None
+        # The prefix is added, so that filters see one form of path. Behind Serve's proxy an
+        # application puts its prefix in its URLs, so such a path may have it already.
+        prefix = route.app.prefix
+        if not (route.http_fallback and (request.path + "/").startswith(prefix + "/")):
+            request.by_host, request.path = True, prefix + request.path
+            request.raw_path = quote(prefix).encode() + request.raw_path
         return route
 
     def route(self, app_name: str) -> RouteConfig | None:
@@ -119,6 +114,43 @@ class Router:
 
     def _build(self, app: App) -> RouteConfig:
         route = RouteConfig(app, self.table.options, self._config)
-        route.filters, route.handlers = self._chains.for_route(route)
+        self._chains.add_filters(route)
         self._routes[app.name] = route
         return route
+
+
+class Fallback:
+    """The way through Serve's own proxy, for a request that the link cannot take."""
+
+    def __init__(self, table: Table) -> None:
+        self.bridge_is_local = False
+        self._table = table
+        self._client: ProxyClient | None = None
+
+    def connect(
+        self, request: Request, downstream: Downstream, reason: str, buffers: BufferAccount
+    ) -> Upstream | Failure:
+        table = self._table
+        hosts = table.options.proxy.reachable_hosts(self.bridge_is_local)
+        if not hosts:
+            message = (
+                f"{request.info.app} needs Serve's proxy, because {reason}, and that proxy is off "
+                "or listens only on another machine's loopback."
+            )
+            return Failure(Reason.UNAVAILABLE, message)
+        # The proxy matches the path again. After a split, that must not take it to a different
+        # application, or to its own list of them all.
+        if request.protocol != GRPC:
+            app = None if request.path in OWN_PATHS else table.match(request.path)
+            if app is None or app.name != request.info.app:
+                return table.not_found(request)
+        if self._client is None:
+            # Imported late: most workers never need the client libraries' memory.
+            from gateway.transport.upstream.serve_proxy import ProxyClient
+
+            self._client = ProxyClient()
+        return self._client.relay(request, downstream, hosts, table.options, buffers)
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()

@@ -1,7 +1,8 @@
 """A worker's copy of the table. A change costs the same whatever the table's size."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
@@ -13,7 +14,6 @@ from gateway.control.records import (
     ReplicaRecord,
 )
 from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, REPLICA, Change
-from gateway.proxy.templates import Templates
 from gateway.routing.context import RoutingContext
 from gateway.routing.pool import Pool, PoolConfig
 from gateway.routing.replica import Endpoint
@@ -21,6 +21,41 @@ from gateway.routing.replica import Endpoint
 # The gateway answers these itself, as Serve's proxy does.
 OWN_PATHS = ("/-/healthz", "/-/routes")
 NO_TABLE = "Route table is not populated yet."
+_PARAMETER = re.compile(r"\{\w+(?::(\w+))?\}")
+_CONVERTERS = {"path": ".*", "int": "[0-9]+", "float": r"[0-9]+(?:\.[0-9]+)?"}
+
+
+class Templates:
+    """An ingress's routes, such as /items/{id}. Metrics use them as labels, in place of paths."""
+
+    def __init__(self, patterns: Iterable[tuple[Sequence[str] | None, str]]) -> None:
+        self._fixed: set[str] = set()
+        self._variable: list[tuple[re.Pattern[str], Sequence[str] | None, str]] = []
+        for methods, template in patterns:
+            if _PARAMETER.search(template):
+                self._variable.append((_compile(template), methods, template))
+            else:
+                self._fixed.add(template)
+
+    def match(self, method: str, path: str) -> str | None:
+        """`path` is what follows the application's prefix."""
+        if path in self._fixed:
+            return path
+        other_method = None
+        for pattern, methods, template in self._variable:
+            if pattern.fullmatch(path):
+                if methods is None or method in methods:
+                    return template
+                other_method = other_method or template
+        return other_method
+
+
+def _compile(template: str) -> re.Pattern[str]:
+    # Literal text and converter names alternate.
+    parts = _PARAMETER.split(template)
+    parts[::2] = map(re.escape, parts[::2])
+    parts[1::2] = (_CONVERTERS.get(name, "[^/]+") for name in parts[1::2])
+    return re.compile("".join(parts))
 
 
 class App:
@@ -38,7 +73,7 @@ class App:
 class Table:
     def __init__(self, context: RoutingContext) -> None:
         self.context = context
-        self.populated = False  # a bridge has been heard
+        self.populated = False  # whether a bridge has sent its table
         self.options = ClusterOptions()
         self.apps: dict[str, App] = {}
         self.deployments: dict[DeploymentKey, DeploymentRecord] = {}

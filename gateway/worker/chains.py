@@ -21,7 +21,6 @@ from gateway.llm.routes import ModelRoutes, normalize_path
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
-from gateway.proxy.router import Chain
 from gateway.proxy.table import Table
 from gateway.telemetry.recorder import Tracer
 from gateway.worker.guards import Guards
@@ -41,7 +40,7 @@ class Chains:
     tracer: Tracer | None
     refuses_plaintext: bool
 
-    def for_route(self, route: RouteConfig) -> Chain:
+    def add_filters(self, route: RouteConfig) -> None:
         name, own, config = route.app.name, route.settings, self.config
         models = ModelRoutes.of(route, config, self.table)
         mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
@@ -56,7 +55,7 @@ class Chains:
         # target may have the same models without the gateway knowing of them.
         model_rights = models.check_rights if models else None
         handler = models.handler if models else None
-        filters = _present(
+        route.filters = _present(
             ServerTimingFilter if self.settings.server_timing else None,
             RefusePlaintextFilter if self.refuses_plaintext else None,
             models.label if models else None,
@@ -73,9 +72,7 @@ class Chains:
         )
         token = partial(hand_over_token, route) if config.jwt else None
         # A split and a mirror look at the caller themselves, before they send a request here.
-        return Chain(
-            filters, handlers=_present(*by_address, token, *by_others, model_rights, handler)
-        )
+        route.handlers = _present(*by_address, token, *by_others, model_rights, handler)
 
     def identify(self, exchange: Exchange) -> Filter | None:
         """A filter that names the caller, before the application is known."""

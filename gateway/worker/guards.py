@@ -64,4 +64,4 @@ class Guards:
 
 
 def _drop_overridden_headers(exchange: Exchange) -> None:
-    exchange.router.drop_overridden_headers(exchange.request)
+    exchange.router.headers.drop_overridden(exchange.request)

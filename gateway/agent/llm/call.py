@@ -5,13 +5,13 @@ import contextlib
 import contextvars
 import json
 import time
-from collections.abc import AsyncGenerator
 from typing import Any, ClassVar
 
 from ...ray_compat.adapter import StepTimes
-from ...wire import chunks
+from ...wire import model_stream
 from ..call import Call
-from .events import DONE, Events, ModelError, as_answer, encode, token_counts
+from .events import DONE, Events, ModelError, as_answer, encode
+from .model import Items, ModelRequest
 
 _METHODS = ("chat", "completions", "embeddings")
 _JSON = (b"content-type", b"application/json")
@@ -23,16 +23,16 @@ _FOR_REMOTE_DECODE = {
     **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
 }
 _STEP_HEADERS = {
-    "prefill_started": chunks.PREFILL_STARTED,
-    "prefill_ended": chunks.PREFILL_ENDED,
-    "decode_started": chunks.DECODE_STARTED,
+    "prefill_started": model_stream.PREFILL_STARTED,
+    "prefill_ended": model_stream.PREFILL_ENDED,
+    "decode_started": model_stream.DECODE_STARTED,
 }
 
 
 class LlmCall(Call):
     """`extra` has the `method` and the `model`.
 
-    When the gateway runs prefill and decode as two calls, `leg` names the phase, and decode's
+    When the gateway runs prefill and decode as two calls, `leg` says which it is, and decode's
     `handoff` is the size of what prefill answered.
     """
 
@@ -47,44 +47,40 @@ class LlmCall(Call):
         return self.extra["method"]  # type: ignore[no-any-return]
 
     async def serve(self) -> None:
-        model = self.context.model
+        model, request_id = self.context.model, self.head.request_id
         self._steps: StepTimes = {}
-        method, phase = self.method_name, self.extra.get("leg", "")
+        method, leg = self.method_name, self.extra.get("leg", "")
         try:
             if method not in _METHODS:
                 raise ModelError(404, f"The gateway's agent does not know the method {method}.")
             if self.head.model_id and not model.has_adapters:
                 message = f"The model {self.extra['model']} does not exist."
                 raise ModelError(404, message, "not_found_error")
-            body = await self._read_request(phase)
+            body = await self._read_request(leg)
             streams = method != "embeddings" and bool(body.get("stream"))
             options = body.get("stream_options")
             events = Events(isinstance(options, dict) and bool(options.get("include_usage")))
             headers = {n.decode("latin-1"): v.decode("latin-1") for n, v in self.head.headers}
-            items = await model.generate(method, body, headers, phase, self._steps)
+            items = await model.generate(ModelRequest(method, body, headers, leg, self._steps))
             async with contextlib.aclosing(items):
                 if streams:
                     await self._stream(items, events, model.batch_seconds)
                 else:
-                    await self._answer(items, phase)
-        except ModelError as error:
-            await self._send_error(error)
-            if error.status >= 500:
-                raise
+                    await self._answer(items, leg)
         except Exception as error:
-            explained = model.explain(error, self.head.request_id)
+            explained = error if isinstance(error, ModelError) else model.explain(error, request_id)
             await self._send_error(explained)
             if explained.status >= 500:
                 raise
 
-    async def _read_request(self, phase: str) -> dict[str, Any]:
+    async def _read_request(self, leg: str) -> dict[str, Any]:
         pieces = []
         while piece := await self.read():
             pieces.append(piece)
         if piece is None:
             raise asyncio.CancelledError
         data = b"".join(pieces)
-        # In the decode phase, prefill's kv_transfer_params come ahead of the client's body.
+        # In the decode leg, prefill's kv_transfer_params come ahead of the client's body.
         cut = self.extra.get("handoff", 0)
         try:
             body: dict[str, Any] = json.loads(data[cut:])
@@ -93,11 +89,11 @@ class LlmCall(Call):
         except ValueError as error:  # The worker only skims a large body.
             raise ModelError(400, f"The request's body is not valid JSON: {error}") from None
         body["model"] = self.extra["model"]
-        if phase:
+        if leg:
             body.setdefault("request_id", self.head.request_id)
-        if phase == "decode":
+        if leg == "decode":
             body["kv_transfer_params"] = json.loads(data[:cut])
-        elif phase == "prefill":
+        elif leg == "prefill":
             body.update(stream=False, max_tokens=1, kv_transfer_params=dict(_FOR_REMOTE_DECODE))
             if "max_completion_tokens" in body:
                 body["max_completion_tokens"] = 1
@@ -105,23 +101,19 @@ class LlmCall(Call):
             body.pop("min_tokens", None)
         return body
 
-    async def _answer(self, items: AsyncGenerator[Any, None], phase: str) -> None:
+    async def _answer(self, items: Items, leg: str) -> None:
         async for item in items:
             if self.finished:
                 raise TypeError("A model must yield one answer to a request that is not streamed.")
             answer = as_answer(item[0] if isinstance(item, list) else item)
-            data = encode(
-                answer.get("kv_transfer_params") if phase == "prefill" else answer
-            ).encode()
-            self.log_fields = token_counts(answer)
+            data = encode(answer.get("kv_transfer_params") if leg == "prefill" else answer).encode()
+            self.log_fields = model_stream.token_counts(answer.get("usage"))
             self._send_head(200, _JSON)
             await self.write(data, False)
         if not self.finished:
             raise TypeError("The model yielded nothing.")
 
-    async def _stream(
-        self, items: AsyncGenerator[Any, None], events: Events, batch_seconds: float
-    ) -> None:
+    async def _stream(self, items: Items, events: Events, batch_seconds: float) -> None:
         try:
             async for item in items:
                 for part in item if isinstance(item, list) else (item,):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...wire.chunks import has_output
+from ...wire.model_stream import EventReader, data_of, has_output, token_counts
 
 DONE = "data: [DONE]\n\n"
 
@@ -76,19 +76,6 @@ def as_answer(item: Any) -> dict[str, Any]:
     return answer
 
 
-def token_counts(answer: dict[str, Any]) -> dict[str, int]:
-    usage = answer.get("usage")
-    if not isinstance(usage, dict):
-        return {}
-    details = usage.get("prompt_tokens_details")
-    counts = {
-        "input_tokens": usage.get("prompt_tokens"),
-        "output_tokens": usage.get("completion_tokens"),
-        "cached_tokens": details.get("cached_tokens") if isinstance(details, dict) else None,
-    }
-    return {name: n for name, n in counts.items() if isinstance(n, int) and 0 <= n < 2**31}
-
-
 def _may_be_invalid(text: str) -> bool:
     """Python's `json.dumps` writes these words for numbers that JSON lacks."""
     return "Infinity" in text or "NaN" in text
@@ -103,7 +90,7 @@ class Events:
         self._wants_usage = wants_usage
 
     def render(self, item: Any) -> str:
-        """May be empty. Raises `ModelError` for an error."""
+        """The events to send for an item, if any. Raises `ModelError` if it is an error."""
         if not isinstance(item, str):
             chunk = as_answer(item)
             return f"data: {encode(chunk)}\n\n" if self._keep(chunk) else ""
@@ -112,22 +99,22 @@ class Events:
             '"prompt_tokens"' in item or '"error"' in item or DONE in item or _may_be_invalid(item)
         ):
             return item
-        return "".join(map(self._render_text, item.split("\n\n")))
+        return "".join(map(self._render_event, EventReader().feed(item.encode(), end_stream=True)))
 
-    def _render_text(self, event: str) -> str:
-        if not event.startswith("data:"):
-            if event and not event.startswith((":", "event:")):
+    def _render_event(self, event: bytes) -> str:
+        text, data = f"{event.decode()}\n\n", data_of(event).decode()
+        if not event.startswith(b"data:"):
+            if event and not event.startswith((b":", b"event:")):
                 raise TypeError("A model must yield dicts, or whole server-sent events.")
-            return event and f"{event}\n\n"
-        data = event[5:].strip()
+            return text if event else ""
         if data == "[DONE]" or not self._keep(chunk := as_answer(json.loads(data))):
             return ""
-        return f"data: {encode(chunk)}\n\n" if _may_be_invalid(data) else f"{event}\n\n"
+        return f"data: {encode(chunk)}\n\n" if _may_be_invalid(data) else text
 
     def _keep(self, chunk: dict[str, Any]) -> bool:
         self.has_output = self.has_output or has_output(chunk)
         if not chunk.get("usage"):
             return True
-        self.counts = token_counts(chunk)
+        self.counts = token_counts(chunk["usage"])
         # Clients that did not ask for usage expect a choice in every chunk.
         return self._wants_usage or bool(chunk.get("choices"))

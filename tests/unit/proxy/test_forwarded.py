@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.base.request import HTTP, Request
-from gateway.proxy.forwarded import TrustedProxies
+from gateway.proxy.client_address import TrustedProxies
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import pytest
 
 from gateway.control.records import AppRecord
-from gateway.proxy.table import Table
-from gateway.proxy.templates import Templates
+from gateway.proxy.table import Table, Templates
 from gateway.routing.context import RoutingContext
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.agent.llm.plain_model import PlainModel
+from gateway.agent.llm.model import ModelRequest, PlainModel
 from tests.unit.agent.replica import on_a_loop
 
 
@@ -59,5 +59,5 @@ async def test_every_form_yields_its_items(chat, threads):
     code = SimpleNamespace(
         instance=SimpleNamespace(chat=chat), runs_sync_in_threads=threads, is_multiplexed=bool
     )
-    items = await PlainModel(code).generate("chat", {}, {}, "", {})
+    items = await PlainModel(code).generate(ModelRequest("chat", {}, {}, "", {}))
     assert [item async for item in items] == [0, 1, 2]

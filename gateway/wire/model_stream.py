@@ -1,0 +1,56 @@
+"""How the worker and the agent both read a model's answer: its events, tokens and usage."""
+
+from typing import Any, Final
+
+# Response headers from the agent to the worker: the seconds since a step of Ray's decode server.
+PREFILL_STARTED: Final = b"x-gateway-prefill-started"
+PREFILL_ENDED: Final = b"x-gateway-prefill-ended"
+DECODE_STARTED: Final = b"x-gateway-decode-started"
+
+
+class EventReader:
+    """Cuts a stream of server-sent events into events, however its bytes are divided."""
+
+    def __init__(self) -> None:
+        self.partial = b""  # the start of an event whose end has not come
+
+    def feed(self, data: bytes, end_stream: bool = False) -> list[bytes]:
+        """The events that `data` completes, each without the blank line that ends it."""
+        events = (self.partial + data.replace(b"\r", b"")).split(b"\n\n")
+        self.partial = b"" if end_stream else events.pop()
+        return events
+
+
+def data_of(event: bytes) -> bytes:
+    """An event's payload. It is empty for a comment."""
+    if event.startswith(b"data:") and b"\n" not in event:
+        return event[5:].strip()
+    return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
+
+
+def has_output(chunk: Any) -> bool:
+    """Whether a chunk holds a token. A chat's first one often holds only the role."""
+    choices = chunk.get("choices") if isinstance(chunk, dict) else None
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict):
+            delta = choice.get("delta")
+            parts = delta.items() if isinstance(delta, dict) else ()
+            if choice.get("text") or any(value for name, value in parts if name != "role"):
+                return True
+    return False
+
+
+def token_counts(usage: Any) -> dict[str, int]:
+    """The valid counts in a `usage` object of any of the APIs, by their names in the access log."""
+    if not isinstance(usage, dict):
+        return {}
+    counts = {}
+    for side, chat_name, detail in (
+        ("input", "prompt", "cached_tokens"),
+        ("output", "completion", "reasoning_tokens"),
+    ):
+        name = f"{chat_name}_tokens" if f"{chat_name}_tokens" in usage else f"{side}_tokens"
+        details = usage.get(f"{name}_details")
+        counts[f"{side}_tokens"] = usage.get(name)
+        counts[detail] = details.get(detail) if isinstance(details, dict) else None
+    return {name: n for name, n in counts.items() if isinstance(n, int) and 0 <= n < 2**31}
