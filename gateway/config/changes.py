@@ -149,8 +149,9 @@ def without_revoked(old: Config, document: Any) -> Config:
     named = {value.lower() for value in _values(document)}
     keys = [k for k in old.keys if {k.sha256, k.secret_env and k.secret_env.lower()} & named]
     jwt = [entry for entry in old.jwt if entry.issuer.lower() in named]
-    # A file with mistakes that names none of them is more likely the wrong file.
-    if not old.has_callers or not (is_valid or keys or jwt):
+    has_section = isinstance(document, dict) and ("keys" in document or "jwt" in document)
+    # A file with mistakes and no trace of any credential is more likely the wrong file.
+    if not old.has_callers or not (is_valid or has_section or keys or jwt):
         return old
     return _kept_closed(old.model_copy(update={"keys": keys, "jwt": jwt}))
 

@@ -71,7 +71,7 @@ def read_bytes(path: str | Path) -> bytes:
 def read_document(path: str, data: bytes) -> Any:
     """The file as plain data that no schema has checked, or None if it cannot be parsed."""
     try:
-        return _plain(_compose(Path(path), data), (), {})
+        return _plain(_compose(Path(path), data), (), {}, is_strict=False)
     except (UserError, Invalid, yaml.YAMLError, RecursionError):
         return None
 
@@ -118,14 +118,17 @@ def _cause(error: yaml.MarkedYAMLError) -> str:
     return ", ".join(filter(None, (error.context, error.problem)))
 
 
-def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
+def _plain(
+    node: yaml.Node, at: Location, lines: dict[Location, int], is_strict: bool = True
+) -> Any:
+    """Unless `is_strict`, a name may have no value, and a repeated one has a list of them."""
     lines.setdefault(at, node.start_mark.line + 1)
     if len(at) > _MAX_DEPTH:
         raise Invalid((at[:2], "is nested too deeply"))
     if len(lines) > _MAX_VALUES:
         raise Invalid(((), f"has over {_MAX_VALUES} values, counting each use of a reference"))
     if isinstance(node, yaml.ScalarNode):
-        if node.style is None and node.value in _NOTHING:
+        if is_strict and node.style is None and node.value in _NOTHING:
             # An emptied `keys:` must not open the gateway unnoticed.
             raise Invalid((at, "has no value; give one, or remove the line"))
         # No schema says what a plug-in's options are, so their spelling does.
@@ -133,7 +136,9 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
             return json.loads(node.value)
         return _scalar(node, at)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, (*at, index), lines) for index, item in enumerate(node.value)]
+        return [
+            _plain(item, (*at, index), lines, is_strict) for index, item in enumerate(node.value)
+        ]
 
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
@@ -142,7 +147,7 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
             raise Invalid((at, "has a list or mapping in place of a name"))
         name = _scalar(key, at)
         if name == "<<":
-            shared = _plain(value, (*at, name), lines)
+            shared = _plain(value, (*at, name), lines, is_strict)
             for part in shared if isinstance(shared, list) else [shared]:
                 if not isinstance(part, dict):
                     raise Invalid(((*at, name), "must refer to a mapping"))
@@ -150,9 +155,10 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
             continue
         place = (*at, name)
         lines[place] = key.start_mark.line + 1
-        if name in own:
+        if is_strict and name in own:
             raise Invalid((place, "appears twice"))
-        own[name] = _plain(value, place, lines)
+        plain = _plain(value, place, lines, is_strict)
+        own[name] = [own[name], plain] if name in own else plain
     return merged | own
 
 

@@ -148,7 +148,7 @@ def test_a_file_written_in_steps_opens_nothing_in_between(path, monkeypatch):
     assert polled(config).app("shop").forward_auth is None
 
 
-@pytest.mark.parametrize("content", [None, "", "keys:\n", "keys: [", "a: 1\na: 2", "other: file"])
+@pytest.mark.parametrize("content", [None, "", "apps:\n", "keys: [", "a: 1\na: 2", "other: file"])
 def test_a_lost_or_foreign_file_changes_nothing(path, content):
     config = start(path, {"keys": [key("a")]})
     path.unlink() if content is None else path.write_text(content)
@@ -192,6 +192,28 @@ def test_the_last_key_ends_and_a_credential_is_still_needed(path, content):
     assert "last" not in names(polled(config))
     assert config.config.has_callers
     assert config.pending()
+
+
+STAYS = yaml.safe_dump({"keys": [key("stays")]})
+
+
+@pytest.mark.parametrize(
+    ("content", "left"),
+    [
+        ("keys:\n", []),
+        ("keys:\n#  - name: goes\n", []),
+        ({"keys": [key("new", priorty="high")]}, []),
+        (STAYS + "apps:\n", ["stays"]),
+        (STAYS + HEAD + HEAD, ["stays"]),
+        (STAYS + yaml.safe_dump({"keys": [key("goes")]}), ["stays", "goes"]),
+    ],
+    ids=["emptied", "commented out", "all replaced", "no value", "repeated", "keys in two lists"],
+)
+def test_a_slip_of_the_hand_keeps_no_removed_key_alive(path, content, left):
+    config = start(path, {"keys": [key("stays"), key("goes")]})
+    save(path, content)
+    assert names(polled(config)) == (left or ["(none)"])
+    assert list(config.pending()) == ["refused"]
 
 
 def test_the_rest_applies_while_something_waits_for_a_restart(path):
