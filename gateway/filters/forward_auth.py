@@ -9,7 +9,13 @@ from gateway.base.stream import Headers
 from gateway.filters import cookies
 from gateway.filters.cors import CorsFilter
 from gateway.filters.identity import headers_with_tokens
-from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
+from gateway.filters.waiting import (
+    AMBIGUOUS_PATH,
+    Tasks,
+    WaitingFilter,
+    has_slash_after_file,
+    is_ambiguous,
+)
 from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.headers import authority, host_name
@@ -41,9 +47,9 @@ class ForwardAuth:
         self.waiting: Tasks = set()
         self._hosts = route.settings.hosts
 
-    def question(self, request: Request) -> list[Header]:
+    def question(self, request: Request, path: str) -> list[Header]:
         """The client's headers, and what it asked for, under Traefik's names and nginx's."""
-        host, path = authority(request), request.path
+        host = authority(request)
         if request.protocol == GRPC:
             path = request.prefix + request.method
         if self._hosts:
@@ -103,11 +109,24 @@ class ForwardAuthFilter(WaitingFilter):
         if sum(name == b"authorization" for name, _ in request.headers) > 1:
             self.exchange.fail(_TWO_CREDENTIALS)
             return None
-        question = auth.question(request)
+        return self.hold(self._ask(), auth.settings.timeout, auth.waiting, self._on_verdict)
+
+    async def _ask(self) -> "Verdict | None":
+        """A path that may mean a file must be admitted both with and without its final slash."""
+        path = self.request.path
+        verdict = await self._ask_about(path)
+        if verdict and verdict.admits and has_slash_after_file(path):
+            for_file = await self._ask_about(path[:-1])
+            if not (for_file and for_file.admits):
+                return for_file
+        return verdict
+
+    async def _ask_about(self, path: str) -> "Verdict | None":
+        auth, request = self._auth, self.request
+        question = auth.question(request, path)
         if request.header(b"cookie") is not None and not self._may_use_cookies():
             question = [header for header in question if header[0] != b"cookie"]
-        asking = auth.client.ask(auth.settings.url, question, request.info.app)
-        return self.hold(asking, auth.settings.timeout, auth.waiting, self._on_verdict)
+        return await auth.client.ask(auth.settings.url, question, request.info.app)
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
         return [*headers, *self._cookies] if self._cookies else headers

@@ -8,12 +8,18 @@ from collections.abc import Collection
 from gateway import plugin
 from gateway.base.errors import HANDLER_FAILED
 from gateway.base.logs import printable
-from gateway.base.request import GRPC, Header, Request
+from gateway.base.request import GRPC, Header
 from gateway.base.stream import Headers
 from gateway.config import plugins
 from gateway.config.guards import RESERVED_HEADERS, PluginUse
 from gateway.filters.interrupter import interrupter
-from gateway.filters.waiting import AMBIGUOUS_PATH, Tasks, WaitingFilter, is_ambiguous
+from gateway.filters.waiting import (
+    AMBIGUOUS_PATH,
+    Tasks,
+    WaitingFilter,
+    has_slash_after_file,
+    is_ambiguous,
+)
 from gateway.plugin._headers import from_wire, to_wire
 from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
@@ -60,7 +66,7 @@ class PluginFilter(WaitingFilter):
         self._loaded = loaded
         self._plugin = instance
         self._call = loaded.interrupter.call
-        self._view = _view_of(self.request)
+        self._view = _view_of(exchange)
         self._awaitable: object = None
         self._has_seen_response = False
 
@@ -142,9 +148,19 @@ class _AmbiguousRequest(plugin.Request):
         return super().__getattribute__(name)
 
 
-def _view_of(request: Request) -> plugin.Request:
+def _may_mean_file(exchange: Exchange) -> bool:
+    """A path that matches none of the application's declared routes may go to a mounted folder."""
+    request, route = exchange.request, exchange.route
+    if route is None or route.app.templates is None or not has_slash_after_file(request.path):
+        return False
+    return route.app.templates.match(request.method, request.path[len(request.prefix) :]) is None
+
+
+def _view_of(exchange: Exchange) -> plugin.Request:
+    request = exchange.request
+    has_ambiguous_path = is_ambiguous(request.path) or _may_mean_file(exchange)
     is_grpc = request.protocol == GRPC
-    view = (_AmbiguousRequest if is_ambiguous(request.path) else plugin.Request)(
+    view = (_AmbiguousRequest if has_ambiguous_path else plugin.Request)(
         "POST" if is_grpc else request.method,
         request.method if is_grpc else request.path[len(request.prefix) :] or "/",
         query=request.query.decode("latin-1"),

@@ -22,8 +22,11 @@ NO_VERDICT = Failure(Reason.UNAVAILABLE, "The request could not be checked in ti
 # Applications disagree on what such a path means. Starlette's StaticFiles resolves // and ..,
 # and other servers take \ for /, drop what follows a semicolon, or ignore a final newline.
 is_ambiguous = re.compile(r"[/\\](\.\.?([/\\;]|$)|[/\\])|[\x00-\x1f]").search
+# StaticFiles also serves /x.txt/ as /x.txt, but /users/ada@example.com/ is an ordinary route.
+has_slash_after_file = re.compile(r"\.[^/.]+/$").search
 AMBIGUOUS_PATH = Failure(
-    Reason.BAD_REQUEST, "The path must not have //, a control character, or . or .. as a segment."
+    Reason.BAD_REQUEST,
+    "The path must not have //, a control character, a . or .. segment, or / after a file's name.",
 )
 _BY_STATUS = {
     400: Reason.BAD_REQUEST,

@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.schema import Config
-from gateway.control.records import ClusterOptions, RoutePattern
+from gateway.control.records import AppRecord, ClusterOptions, RoutePattern
 from gateway.control.snapshot import Snapshot
 from gateway.filters.guessing import BURST
 from gateway.plugin import Plugin, Response
@@ -31,7 +31,7 @@ both_guards = pytest.mark.parametrize("guard", ["forward_auth", "filters"])
 
 
 def is_closed(path):
-    return path.startswith(CLOSED) or path == "/admin"
+    return path.startswith(CLOSED) or path in ("/admin", "/files/x.txt")
 
 
 class ByPath(Plugin):
@@ -74,7 +74,9 @@ def site(tmp_path):
     for name in ("private", "public"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "x").write_text(name)
+    (tmp_path / "x.txt").write_text("private")
     routes = [
+        Route("/users/{name}/", lambda _: PlainTextResponse("public")),
         Mount("/files", StaticFiles(directory=tmp_path)),
         Route("/admin", lambda _: PlainTextResponse("private")),
         Route("/client", lambda request: JSONResponse([request.client.host, request.url.scheme])),
@@ -131,6 +133,21 @@ async def test_no_spelling_of_a_path_gets_round_a_rule(site, guard, via):
                 assert (await get(served, path)).status_code == 403, path
             for path in ("/app/files/public/x", "/app/files/public%2Fx?next=http://a/../b"):
                 assert (await get(served, path)).text == "public", path
+
+
+@both_guards
+@on_uvloop
+async def test_a_final_slash_does_not_get_round_the_rule_for_a_file(site, guard):
+    async with service() as guards:
+        config = {"apps": {"app": getattr(guards, guard)}}
+        async with stack(config=config, app=site) as served:
+            patterns = (RoutePattern(("GET",), "/users/{name}/"), RoutePattern(None, "/files"))
+            record = AppRecord("/app", "Model", patterns=patterns)
+            served.plane.change(Snapshot(None, apps={"app": record}).changes_since())
+            refusal = 403 if guard == "forward_auth" else 400
+            for path in ("/app/files/x.txt/", "/app/files/x.txt%2F"):
+                assert (await get(served, path)).status_code == refusal, path
+            assert (await get(served, "/app/users/ada@example.com/")).text == "public"
 
 
 @pytest.mark.parametrize("settings", [{}, plugin(Witness)], ids=["no guard", "headers only"])
