@@ -14,17 +14,15 @@ import json
 import os
 from functools import partial
 
-from ray import serve
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
 
 from tests.apps.echo_pb2 import Note
-from tests.apps.probe import deployment
 
 
-def _is_for_us(headers, name):
-    return headers.get(name, "").partition(":")[0] == serve.get_replica_context().app_name
+def _is_for(app, headers, name):
+    return headers.get(name, "").partition(":")[0] == app
 
 
 def _write(headers, entry):
@@ -33,10 +31,9 @@ def _write(headers, entry):
             journal.write(json.dumps(entry) + "\n")
 
 
-async def _see(pairs, read_body, **facts):
+async def _see(app, pairs, read_body, **facts):
     headers = dict(pairs)
-    app = serve.get_replica_context().app_name
-    hold = headers["x-hold"].partition(":")[2] if _is_for_us(headers, "x-hold") else None
+    hold = headers["x-hold"].partition(":")[2] if _is_for(app, headers, "x-hold") else None
     if hold:
         _write(headers, {"app": app, "event": "holding"})
         while not os.path.exists(hold):
@@ -44,7 +41,7 @@ async def _see(pairs, read_body, **facts):
     body = await read_body()
     seen = {"app": app, "headers": pairs, "sha256": hashlib.sha256(body).hexdigest(), **facts}
     _write(headers, {**seen, "event": "served"})
-    if _is_for_us(headers, "x-fail"):
+    if _is_for(app, headers, "x-fail"):
         raise ValueError("asked to fail")
     return seen
 
@@ -59,37 +56,49 @@ def _facts(connection):
     }
 
 
-async def _http(request):
-    seen = await _see(request.headers.items(), request.body, **_facts(request))
+async def _http(app, request):
+    seen = await _see(app, request.headers.items(), request.body, **_facts(request))
     return JSONResponse(seen, headers={"access-control-allow-origin": "https://own.example"})
 
 
-async def _websocket(socket):
+async def _websocket(app, socket):
     await socket.accept()
     async for body in socket.iter_bytes():
         read = partial(asyncio.sleep, 0, body)
-        await socket.send_json(await _see(socket.headers.items(), read, **_facts(socket)))
-        if _is_for_us(socket.headers, "x-close"):
+        await socket.send_json(await _see(app, socket.headers.items(), read, **_facts(socket)))
+        if _is_for(app, socket.headers, "x-close"):
             await socket.close()
             return
 
 
+def asgi_app(app):
+    methods = ["GET", "POST", "OPTIONS"]
+    routes = [
+        Route("/{_:path}", partial(_http, app), methods=methods),
+        WebSocketRoute("/{_:path}", partial(_websocket, app)),
+    ]
+    return Starlette(routes=routes)
+
+
 class Witness:
+    def __init__(self, app):
+        self._name = app
+
     async def Unary(self, note, grpc_context):
         pairs = list(grpc_context.invocation_metadata())
-        seen = await _see(pairs, partial(asyncio.sleep, 0, note.data))
+        seen = await _see(self._name, pairs, partial(asyncio.sleep, 0, note.data))
         return Note(text=json.dumps(seen))
 
 
-def witness(**options):
-    """For `Cluster.deploy`."""
+def witness(app, **options):
+    """For `Cluster.deploy`, as the application named `app`."""
 
     def build():
-        methods = ["GET", "POST", "OPTIONS"]
-        routes = [
-            Route("/{_:path}", _http, methods=methods),
-            WebSocketRoute("/{_:path}", _websocket),
-        ]
-        return deployment(serve.ingress(Starlette(routes=routes))(Witness), **options).bind()
+        # Imported here, because the tests that need no Ray use this module too.
+        from ray import serve
+
+        from tests.apps.probe import deployment
+
+        return deployment(serve.ingress(asgi_app(app))(Witness), **options).bind(app)
 
     return build

@@ -18,9 +18,9 @@ from tests.apps.echo_pb2_grpc import EchoStub
 from tests.apps.models import Scripted
 from tests.apps.probe import deployment, probe
 from tests.apps.scripted import PROMPT_TOKENS, text_of
-from tests.e2e.policy.keys import bearer, key
 from tests.e2e.test_websocket import close_frame
 from tests.support import releases
+from tests.support.callers import bearer, key
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
 from tests.support.load import Load

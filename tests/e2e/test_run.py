@@ -11,8 +11,8 @@ import yaml
 from gateway.ray_compat import version
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
-from tests.e2e.policy.keys import bearer, key
 from tests.e2e.test_quick_start import ports_beyond_loopback
+from tests.support.callers import bearer, key
 from tests.support.cluster import ECHO_SERVICER, Cluster, free_port, scratch_home
 from tests.support.gateways import Gateway, status_of
 from tests.support.haproxy import HaproxyMode

@@ -36,7 +36,7 @@ def test_a_cluster_with_ray_use_tls_never_gets_a_plaintext_link(tmp_path):
         return [peer.encrypted for peer in peers]
 
     with Cluster(env) as cluster:
-        cluster.start_serve("Disabled").deploy(outer=witness())
+        cluster.start_serve("Disabled").deploy(outer=witness("outer"))
         # Neither is asked to encrypt.
         with Bridge(cluster) as bridge, Gateway(tmp_path, bridges=[bridge]) as gateway:
             gateway.wait_until_ready()
@@ -62,7 +62,7 @@ def https(tmp_path_factory):
     authority = Authority(folder)
     cert, key = authority.issue("serve")
     with Cluster() as cluster:
-        cluster.start_serve(ssl_certfile=cert, ssl_keyfile=key).deploy(outer=witness())
+        cluster.start_serve(ssl_certfile=cert, ssl_keyfile=key).deploy(outer=witness("outer"))
         with Bridge(cluster) as bridge:
             yield SimpleNamespace(bridge=bridge, authority=authority, folder=folder, key=Path(key))
 

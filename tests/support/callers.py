@@ -1,6 +1,7 @@
 """One way to call `tests.apps.witness` over HTTP, a WebSocket or gRPC, with real clients."""
 
 import contextlib
+import hashlib
 import http.client
 import json
 from typing import NamedTuple
@@ -22,6 +23,19 @@ _STATUSES = {
     "RESOURCE_EXHAUSTED": 429,
 }
 _TIMEOUT = 60
+
+
+def secret(name):
+    return f"sk-{name}-8d1f0c"
+
+
+def key(name, **options):
+    """For the configuration's `keys`. Its secret follows from its name."""
+    return {"name": name, "sha256": hashlib.sha256(secret(name).encode()).hexdigest(), **options}
+
+
+def bearer(name):
+    return {"authorization": f"Bearer {secret(name)}"}
 
 
 class Answer(NamedTuple):

@@ -1,4 +1,4 @@
-"""Steady load on `tests.apps.probe`, to run while something else changes or breaks."""
+"""Steady load on a probe or a witness, to run while something else changes or breaks."""
 
 import hashlib
 import http.client
@@ -113,7 +113,7 @@ class Load:
             detail = repr(error)
         now = time.monotonic()
         if isinstance(answer, dict) and answer.get("sha256") == hashlib.sha256(body).hexdigest():
-            success = Success(now, now - started, url, answer["replica"], answer["version"])
+            success = Success(now, now - started, url, answer.get("replica"), answer.get("version"))
             self.successes.append(success)
         else:
             self.failures.append(Failure(now, now - started, url, status, detail[:300]))

@@ -64,7 +64,7 @@ class Provider(ThreadingHTTPServer):
         self.closing = threading.Event()
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_):

@@ -3,19 +3,27 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import socket
 import threading
 from collections import deque
 from types import SimpleNamespace
 
+import grpc
+
 from gateway.agent.agent import Agent
-from gateway.agent.bootstrap import Bootstrap
+from gateway.agent.bootstrap import Bootstrap, GrpcMethod
 from gateway.agent.llm.model import model_for
 from gateway.ray_compat.adapter import ReplicaAdapter
 from gateway.wire import blocks, frames
 from gateway.wire.handshake import dial, link_key
 
 SECRET = "secret"
+_SHAPES = {"Unary": (0, 0), "ServerStream": (0, 1), "ClientStream": (1, 0), "Bidi": (1, 1)}
+ECHO_METHODS = {
+    f"/gatewaytest.Echo/{name}": GrpcMethod(*map(bool, shape), ("tests.apps.echo_pb2", "Note"))
+    for name, shape in _SHAPES.items()
+}
 HEAD = frames.RequestHead(
     "POST", "/", "id", "", "", (), None, None, "1.1", "http", "", "/", b"/", b"", None
 )
@@ -112,10 +120,31 @@ class ServeMetrics:
         pass
 
 
-class Replica:
-    """`app` is an ASGI application, and `instance` the deployment's object for model calls."""
+def _grpc_entry(instance):
+    """In place of Serve's part of a gRPC call."""
 
-    def __init__(self, app, capacity, user_loop, instance=None, name="replica", lease=600.0):
+    def call(request, argument):
+        method = getattr(instance, request.head.method.rpartition("/")[2])
+        wants_context = "grpc_context" in inspect.signature(method).parameters
+        return method(argument, request.context) if wants_context else method(argument)
+
+    return SimpleNamespace(
+        attach_context=lambda request, context: setattr(request, "context", context),
+        input_stream=lambda messages, _: messages,
+        call_unary=call,
+        call_streaming=call,
+        compression=lambda _: None,
+        status=lambda _: (None, "", ()),
+        explain=lambda _, error: (grpc.StatusCode.INTERNAL, repr(error)),
+    )
+
+
+class Replica:
+    """`app` is an ASGI application, and `instance` the object that takes model and gRPC calls."""
+
+    def __init__(
+        self, app, capacity, user_loop, instance=None, name="replica", lease=600.0, identity=None
+    ):
         self.name = name
         self.slots = Slots(capacity)
         self.metrics = ServeMetrics()
@@ -137,19 +166,19 @@ class Replica:
             ),
             user_code=user_code,
             serve_metrics=self.metrics,
-            grpc=None,
+            grpc=_grpc_entry(instance),
             call_http=app,
             span=None,
             cancel_children=self.cancelled_children.append,
             report_load=lambda take: self.load_samples.append(take()),
         )
         sock = socket.create_server(("127.0.0.1", 0))
-        self.agent = Agent(adapter, model_for(user_code), sock, None)
+        self.agent = Agent(adapter, model_for(user_code), sock, identity)
         self.renew(SECRET, lease)
 
     def renew(self, secret, lease):
         keys = [link_key(secret, self.name)]
-        self.agent.renew(Bootstrap("127.0.0.1", None, keys, None, lease, {}))
+        self.agent.renew(Bootstrap("127.0.0.1", None, keys, None, lease, ECHO_METHODS))
 
     def stop(self):
         self.slots.is_stopping = True

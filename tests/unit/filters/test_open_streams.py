@@ -94,11 +94,10 @@ async def test_a_grpc_stream_ends_with_its_key_unless_it_takes_no_more_messages(
     plane, metadata = Plane(CONFIG), tuple(KEY.items())
     plane.change(Snapshot(ClusterOptions(grpc=rig.ECHO)).changes_since())
     async with (
-        replica_of(None, 4) as replica,
+        replica_of(None, 4, instance=rig.Echo()) as replica,
         rig.listening(plane) as server,
         grpc.aio.insecure_channel(f"127.0.0.1:{server.clients.port}") as channel,
     ):
-        rig.serve_echo(replica)
         add_replica(plane, replica)
         upload = EchoStub(channel).ClientStream(iter([Note()]), metadata=metadata)
         chat = EchoStub(channel).Bidi(metadata=metadata)

@@ -46,7 +46,11 @@ async def listening(plane, engine, certificate=None):
     sock = addresses.listen("127.0.0.1", 0, "--port")
     port, client_tls = sock.getsockname()[1], None
     if engine == "asgi":
-        async with _uvicorn(plane, sock):
+
+        async def app(scope, receive, send):
+            await AsgiDownstream(plane.buffers, scope, receive, send).run(plane.handle)
+
+        async with uvicorn_serving(app, sock):
             yield Target(port), ()
         return
     chosen, _ = engines.create("uvloop" if engine == "tls" else engine, engine == "tls")
@@ -67,11 +71,9 @@ async def listening(plane, engine, certificate=None):
 
 
 @contextlib.asynccontextmanager
-async def _uvicorn(plane, sock):
-    async def app(scope, receive, send):
-        await AsgiDownstream(plane.buffers, scope, receive, send).run(plane.handle)
-
-    config = uvicorn.Config(app, lifespan="off", log_config=None, ws="websockets-sansio")
+async def uvicorn_serving(app, sock):
+    options = {"interface": "asgi3", "lifespan": "off", "ws": "websockets-sansio"}
+    config = uvicorn.Config(app, log_config=None, **options)
     config.load()
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)

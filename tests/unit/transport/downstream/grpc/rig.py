@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from types import SimpleNamespace
 
 import grpc
 
-from gateway.agent import bootstrap
 from gateway.control.records import GrpcMethod, GrpcServices, ReplicaRecord
 from gateway.control.snapshot import Snapshot
 from gateway.transport.downstream.grpc import server
@@ -15,16 +13,10 @@ from gateway.transport.downstream.grpc.aio import AioListener
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.cluster import free_port
-from tests.unit.agent.replica import replica_of
+from tests.unit.agent.replica import ECHO_METHODS, replica_of
 from tests.unit.plane import Plane
 
-_SHAPES = {"Unary": (0, 0), "ServerStream": (0, 1), "ClientStream": (1, 0), "Bidi": (1, 1)}
-ECHO = GrpcServices(
-    {
-        f"/gatewaytest.Echo/{name}": GrpcMethod(*map(bool, shape), ("tests.apps.echo_pb2", "Note"))
-        for name, shape in _SHAPES.items()
-    }
-)
+ECHO = GrpcServices({path: GrpcMethod(*shape) for path, shape in ECHO_METHODS.items()})
 
 
 class Echo:
@@ -43,32 +35,6 @@ class Echo:
     async def Bidi(self, notes):
         async for note in notes:
             yield note
-
-
-def _call(request, argument):
-    return getattr(Echo(), request.head.method.rpartition("/")[2])(argument)
-
-
-# In place of Serve's part of a call.
-ENTRY = SimpleNamespace(
-    attach_context=lambda *_: None,
-    input_stream=lambda messages, _: messages,
-    call_unary=_call,
-    call_streaming=_call,
-    compression=lambda _: None,
-    status=lambda _: (None, "", ()),
-    explain=lambda _, error: (grpc.StatusCode.INTERNAL, repr(error)),
-)
-
-
-def serve_echo(replica):
-    """Gives a `tests.unit.agent.replica.Replica` the Echo service."""
-    context = replica.agent.context
-    context.adapter = dataclasses.replace(context.adapter, grpc=ENTRY)
-    context.grpc_methods = {
-        path: bootstrap.GrpcMethod(shape.client_streams, shape.server_streams, shape.request_class)
-        for path, shape in ECHO.methods.items()
-    }
 
 
 async def _make_aio_listener(find, options):
@@ -92,8 +58,10 @@ async def listening(plane, listener="core", services=ECHO):
 @contextlib.asynccontextmanager
 async def echo_gateway(listener="core", slots=100, services=ECHO, **limits):
     plane = Plane({"limits": limits})
-    async with replica_of(None, slots) as replica, listening(plane, listener, services) as ours:
-        serve_echo(replica)
+    async with (
+        replica_of(None, slots, instance=Echo()) as replica,
+        listening(plane, listener, services) as ours,
+    ):
         record = ReplicaRecord(("app", "Model"), "127.0.0.1", replica.agent.port, slots)
         plane.change([("replica", replica.name, _encoded(record))])
         port, clients, buffers = ours.clients.port, ours.clients, plane.buffers

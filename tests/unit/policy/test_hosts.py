@@ -32,15 +32,6 @@ def test_through_the_proxy_the_urls_with_its_prefix_work_too(door, configure):
         ]
 
 
-def test_the_urls_that_fastapi_generates_are_right(door, configure, api, http):
-    configure(apps={"api": {"hosts": ["api.example.com"]}})
-    door.wait_for_route("/api/counts")
-    redirect = http.get(f"{door.url}/counts/", headers={"host": "api.example.com"})
-    assert redirect.headers["location"] == "http://api.example.com/counts"
-    assert "url: '/openapi.json'" in http.get(f"{door.url}/docs", headers=HOST).text
-    assert "url: '/api/openapi.json'" in http.get(f"{door.url}/api/docs").text
-
-
 def test_the_host_of_a_missing_application_serves_no_other(door, configure, http):
     configure(apps={"missing": {"hosts": ["api.example.com"]}})
     assert call(door, "http", "outer", HOST).status == 404

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.filters.mirror import MAX_COPIES
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import Caller, call
+from tests.support.callers import Caller, bearer, call, key
 from tests.support.process import eventually
 from tests.support.watch import metric
 

@@ -1,8 +1,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import PROTOCOLS, call
+from tests.support.callers import PROTOCOLS, bearer, call, key
 from tests.support.process import eventually
 from tests.support.provider import Signer, key_set
 

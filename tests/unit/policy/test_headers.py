@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import call
+from tests.support.callers import bearer, call, key
 
 CLAIMS = {
     "x-forwarded-for": "198.51.100.1, 203.0.113.9, 10.0.0.7",

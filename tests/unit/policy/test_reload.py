@@ -8,8 +8,7 @@ import signal
 import yaml
 
 from gateway.admin.status_text import render
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import PROTOCOLS, Caller, call
+from tests.support.callers import PROTOCOLS, Caller, bearer, call, key
 from tests.support.gateways import wait_until_gone
 from tests.support.load import Load
 from tests.support.process import eventually
@@ -49,7 +48,7 @@ def test_every_kind_of_reload_drops_nothing(start_gateway, tmp_path):
         "renamed": rename_over,
     }
     with contextlib.ExitStack() as stack:
-        load = stack.enter_context(Load(f"{gateway.url}/probe", headers=bearer("steady")))
+        load = stack.enter_context(Load(f"{gateway.url}/probe/page", headers=bearer("steady")))
         callers = [stack.enter_context(Caller(gateway, protocol)) for protocol in PROTOCOLS]
         previous = "first"
         for name, change in changes.items():

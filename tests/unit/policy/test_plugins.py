@@ -4,8 +4,7 @@ import socket
 import pytest
 import yaml
 
-from tests.e2e.policy.keys import bearer, key, secret
-from tests.support.callers import PROTOCOLS, call
+from tests.support.callers import PROTOCOLS, bearer, call, key, secret
 from tests.support.process import ROOT, eventually
 
 GATE = {"filters": [{"use": "tests.apps.plugins:Gate", "with": {"password": "sesame"}}]}

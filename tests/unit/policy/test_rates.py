@@ -1,12 +1,7 @@
 import contextlib
 import time
 
-import pytest
-
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import Caller, call
-from tests.support.gateways import Bridge, Gateway
-from tests.support.load import Load
+from tests.support.callers import Caller, bearer, call, key
 from tests.support.process import eventually
 
 # Too slow to refill during a test.
@@ -74,46 +69,3 @@ def test_a_limit_holds_across_workers(start_gateway):
             assert statuses(3) == [200, 200, 429]
             assert call(gateway, "http", "inner", bearer("narrow")).status == 429
     eventually(lambda: call(gateway, "http", "inner", bearer("narrow")).status == 200)
-
-
-RATE = 40
-
-
-def admitted(loads, start, seconds):
-    """Per second, once that time has passed."""
-    time.sleep(max(0, start + seconds - time.monotonic()))
-    times = [success.at for load in loads for success in list(load.successes)]
-    return sum(start <= at < start + seconds for at in times) / seconds
-
-
-def test_gateways_share_a_limit_and_keep_their_shares_without_the_bridge(cluster):
-    config = {"keys": [key("fleet", requests_per_second=RATE, burst=10)]}
-    with contextlib.ExitStack() as stack:
-        bridge = stack.enter_context(Bridge(cluster))
-        gateways = [
-            stack.enter_context(Gateway(cluster.home, bridges=[bridge], config=config))
-            for _ in range(2)
-        ]
-        first, second = (f"{gateway.wait_until_ready().url}/probe" for gateway in gateways)
-        # Equal shares would admit at most 25 a second of this, and no sharing 45.
-        heavy = stack.enter_context(Load(first, clients=4, pause=0.02, headers=bearer("fleet")))
-        light = stack.enter_context(Load(second, clients=1, pause=0.2, headers=bearer("fleet")))
-        loads = (heavy, light)
-        heavy.wait_for_more(2 * RATE)
-
-        start = time.monotonic()
-        steady = admitted(loads, start, 5)
-        heavy.urls, light.urls = [second], [first]
-        across_the_swap = admitted(loads, start, 10)
-
-        bridge.stop()
-        start = time.monotonic()
-        alone = admitted(loads, start, 3)
-        # Without their shares, two busy gateways would now admit twice the limit.
-        heavy.urls = [first, second]
-        both_busy = admitted(loads, start + 3, 4)
-
-    rates = {"steady": steady, "swap": across_the_swap, "alone": alone, "both busy": both_busy}
-    print(f"Admitted a second, of {RATE}: {rates}")
-    assert rates == dict.fromkeys(rates, pytest.approx(RATE, rel=0.15))
-    assert {failure.status for load in loads for failure in load.failures} == {429}

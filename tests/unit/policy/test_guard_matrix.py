@@ -6,10 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.policy.keys import bearer, key
-from tests.e2e.policy.test_keys import SPELLINGS
-from tests.support.callers import PROTOCOLS, call
+from tests.support.callers import PROTOCOLS, bearer, call, key
 from tests.support.process import eventually
+from tests.unit.policy.test_keys import SPELLINGS
 
 GUARDS = ["key", "jwt", "allow", "per_address", "forward_auth", "plug-in"]
 _addresses = (f"10.0.{number // 256}.{number % 256}" for number in itertools.count())

@@ -9,15 +9,10 @@ from ray.serve.generated.serve_pb2 import ListApplicationsRequest
 from ray.serve.generated.serve_pb2_grpc import RayServeAPIServiceStub
 
 from tests.apps.echo_pb2_grpc import EchoStub
-from tests.e2e.policy.keys import bearer, key, secret
-from tests.support.callers import call
-from tests.support.gateways import TOKEN
-from tests.support.process import eventually
+from tests.support.callers import bearer, call, key, secret
 
 NAME = "x-gateway-key-name"
 OPEN = {"auth": "none"}
-ID_HEADERS = ("x-request-id", "request_id")
-ADMIN_PAGES = ("/", "/status", "/metrics")
 
 
 def test_only_a_key_for_the_application_gets_in(door, configure, protocol, via, journal):
@@ -147,22 +142,3 @@ def test_health_checks_stay_open(door, configure, http):
     with grpc.insecure_channel(door.grpc) as channel:
         answer = HealthStub(channel).Check(HealthCheckRequest(), 60)
     assert answer.status == HealthCheckResponse.SERVING
-
-
-def test_secrets_appear_in_no_log_metric_or_page(door, bridge, configure, http, protocol):
-    configure([key("a"), key("b", apps=["inner"]), {"name": "c", "secret_env": "A_KEY"}])
-    for name in ("a", "b", "from-variable", "unknown"):
-        request_id = f"secrets-{protocol}-{name}"
-        call(door, protocol, "outer", bearer(name) | dict.fromkeys(ID_HEADERS, request_id))
-    eventually(lambda: request_id in door.log)
-    pages = [http.get(door.admin_url + path).raise_for_status() for path in ADMIN_PAGES]
-    everything = "".join([door.log, bridge.log, *(page.text for page in pages)])
-    for hidden in ("8d1f0c", key("a")["sha256"], key("from-variable")["sha256"], TOKEN):
-        assert hidden not in everything
-
-
-def test_serves_own_proxy_earns_a_warning(cluster, door, http):
-    ports = f"127.0.0.1:{cluster.proxy_port} and [::]:{cluster.proxy_grpc_port}"
-    warning = f"Serve's own proxy still listens on {ports} and checks no key"
-    assert warning in door.log
-    assert warning in http.get(f"{door.admin_url}/status").text

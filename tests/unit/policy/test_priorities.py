@@ -2,8 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.policy.keys import bearer, key
-from tests.support.callers import call
+from tests.support.callers import bearer, call, key
 from tests.support.process import eventually
 
 
