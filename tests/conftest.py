@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.support.policy")
+
 # Files for the scripted models of tests.apps.scripted.
 
 

@@ -1,13 +1,13 @@
-"""The witnesses and the gateway of tests/unit/policy, on the real cluster."""
+"""The witnesses of `tests.support.policy`, on the real cluster."""
 
 import pytest
 
 from tests.apps.witness import witness
 from tests.support.callers import ROUTES
 from tests.support.gateways import TOKEN, Bridge
-from tests.unit.policy.conftest import configure, journal, open_door, protocol, provider
+from tests.support.policy import configure, journal, open_door, protocol, provider, via
 
-__all__ = ["configure", "journal", "protocol", "provider"]
+__all__ = ["configure", "journal", "protocol", "provider", "via"]
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -1,44 +1,119 @@
-"""The policies that depend on what Serve or a real bridge does. tests/unit/policy has the rest."""
+"""The policies that depend on a real bridge, or on how Serve reads paths, metadata and headers.
+
+tests/unit/policy has the rest.
+"""
 
 import contextlib
 import time
 
 import pytest
 
-from tests.support.callers import bearer, call, key
+from tests.support.callers import bearer, call, key, secret
 from tests.support.gateways import TOKEN, Bridge, Gateway
 from tests.support.load import Load
+from tests.support.policy import SPELLINGS, check_that_no_way_gets_round
 from tests.support.process import eventually
-from tests.unit.policy import test_guard_matrix as guards
-from tests.unit.policy import test_headers as headers
-from tests.unit.policy import test_hosts as hosts
-from tests.unit.policy import test_keys as keys
-from tests.unit.policy import test_split_and_mirror as splits
 
 ID_HEADERS = ("x-request-id", "request_id")
 ADMIN_PAGES = ("/", "/status", "/metrics")
 RATE = 40
-
-# Serve's proxy reads paths, metadata and forwarded headers in its own way, so these tests run
-# against the real one too.
-test_paths = keys.test_no_spelling_of_a_path_reaches_a_guarded_application
-test_metadata = keys.test_no_metadata_reaches_a_guarded_application
-test_key_names = keys.test_the_application_gets_the_name_and_not_the_key
-test_trusted_clients = headers.test_a_trusted_proxy_is_believed
-test_untrusted_clients = headers.test_anyone_else_is_not
-test_hosts_prefix = hosts.test_through_the_proxy_the_urls_with_its_prefix_work_too
-test_split_paths = splits.test_the_target_sees_its_own_paths
-test_split_reach = splits.test_a_split_through_the_proxy_reaches_nothing_but_its_target
-
-
-@pytest.fixture
-def via():
-    return "proxy"
+NAME = "x-gateway-key-name"
+OPEN = {"auth": "none"}
+HOST = {"host": "API.example.com:8443"}
+CLAIMS = {
+    "x-forwarded-for": "198.51.100.1, 203.0.113.9, 10.0.0.7",
+    "x-forwarded-proto": "https",
+    "x-forwarded-user": "claimed",
+    "x_forwarded_host": "claimed",
+    "x-real-ip": "claimed",
+    "forwarded": "for=claimed",
+}
 
 
-@pytest.mark.parametrize("via", ["link", "proxy"])
 def test_no_way_gets_round_a_key(door, configure, provider, journal, via):
-    guards.test_no_way_gets_round_a_guard(door, configure, provider, journal, "key", via)
+    check_that_no_way_gets_round("key", door, configure, provider, journal, via)
+
+
+@pytest.mark.parametrize("protocol", ["http", "websocket"])
+def test_no_spelling_of_a_path_reaches_a_guarded_application(door, configure, protocol, via):
+    configure([key("a")], {"outer": OPEN, "narrow": OPEN}, via)
+    paths = SPELLINGS + ["http://elsewhere.invalid/outer/inner/page"] * (protocol == "http")
+    answers = [call(door, protocol, "", path=path) for path in paths]
+    assert {a.seen["app"] if a.seen else a.status for a in answers} == {401, "outer", "narrow"}
+
+
+def test_no_metadata_reaches_a_guarded_application(door, configure, via):
+    configure([key("a")], {"outer": OPEN}, via)
+    assert call(door, "grpc", "outer", {"application": "inner"}).status == 401
+    assert call(door, "grpc", "inner", {"application": "outer"}).seen["app"] == "outer"
+    for name in ("", "Inner", "/outer/inner", "outer,inner"):
+        assert call(door, "grpc", name).status == 404
+    assert call(door, "http", "outer", {"application": "inner"}).seen["app"] == "outer"
+
+
+def test_the_application_gets_the_name_and_not_the_key(door, configure, protocol, via):
+    configure([key("a"), key("b")], {"inner": OPEN}, via)
+    forged = {NAME: "admin", "x_gateway_key-name": "admin"}
+    answer = call(door, protocol, "outer", bearer("a") | {"x-api-key": secret("b")} | forged)
+    assert answer.received(NAME) == ["a"]
+    assert "sk-" not in str(answer.seen)
+    assert "admin" not in str(answer.seen)
+    assert "admin" not in str(call(door, protocol, "inner", forged).seen)
+
+
+def test_a_trusted_proxy_is_believed(door, configure, protocol, via):
+    configure(trusted_proxies=["127.0.0.1", "10.0.0.0/16"], via=via)
+    answer = call(door, protocol, "outer", CLAIMS)
+    assert answer.received("x-forwarded-user") == ["claimed"]
+    if protocol != "grpc":
+        assert answer.seen["client"] == "203.0.113.9"
+        assert answer.seen["scheme"] == {"http": "https", "websocket": "wss"}[protocol]
+
+
+@pytest.mark.parametrize("claims", [CLAIMS, {"x-forwarded-user": "claimed"}], ids=["all", "one"])
+def test_anyone_else_is_not(door, configure, protocol, via, claims):
+    configure(trusted_proxies=["10.0.0.0/16"], via=via)
+    seen = call(door, protocol, "outer", claims).seen
+    for claim in ("claimed", "203.0.113.9", "https", "wss"):
+        assert claim not in str(seen)
+    assert seen.get("client") == (None if protocol == "grpc" else "127.0.0.1")
+
+
+def test_through_the_proxy_the_urls_with_its_prefix_work_too(door, configure):
+    configure(apps={"outer": {"hosts": ["api.example.com"]}}, via="proxy")
+    for path in ("/page", "/outer/page"):
+        seen = call(door, "http", "", HOST, path=path).seen
+        assert (seen["app"], seen["root_path"], seen["path"]) == ("outer", "/outer", "/outer/page")
+
+
+@pytest.mark.parametrize("protocol", ["http", "websocket"])
+@pytest.mark.parametrize(
+    ("source", "target", "path", "own_path"),
+    [
+        ("outer", "inner", "/outer/a%2Fb/c%20d?q=%26", "/outer/inner/a%2Fb/c%20d?q=%26"),
+        ("outer", "inner", "/%6Futer/page", "/outer/inner/page"),
+        ("inner", "narrow", "/outer/inner", "/"),
+        ("narrow", "outer", "/page", "/outer/page"),
+    ],
+)
+def test_the_target_sees_its_own_paths(
+    door, configure, protocol, via, source, target, path, own_path
+):
+    def seen(path):
+        facts = call(door, protocol, "", path=path).seen
+        return [facts[name] for name in ("app", "path", "raw_path", "root_path", "query")]
+
+    configure(apps={source: {"split": {target: 100}}}, via=via)
+    assert seen(path) == seen(own_path)
+    assert seen(path)[0] == target
+
+
+def test_a_split_through_the_proxy_reaches_nothing_but_its_target(door, configure):
+    apps = {"outer": {"auth": "none", "split": {"narrow": 100}}, "narrow": {"auth": "none"}}
+    configure([key("a")], apps, "proxy")
+    assert call(door, "http", "outer").seen["app"] == "narrow"
+    for path in ("/outer/probe", "/outer/outer/inner/page", "/outer/-/routes", "/outer/%2D/routes"):
+        assert call(door, "http", "", path=path).status == 404
 
 
 def test_the_urls_that_fastapi_generates_are_right(door, configure, api, http):
@@ -46,7 +121,7 @@ def test_the_urls_that_fastapi_generates_are_right(door, configure, api, http):
     door.wait_for_route("/api/counts")
     redirect = http.get(f"{door.url}/counts/", headers={"host": "api.example.com"})
     assert redirect.headers["location"] == "http://api.example.com/counts"
-    assert "url: '/openapi.json'" in http.get(f"{door.url}/docs", headers=hosts.HOST).text
+    assert "url: '/openapi.json'" in http.get(f"{door.url}/docs", headers=HOST).text
     assert "url: '/api/openapi.json'" in http.get(f"{door.url}/api/docs").text
 
 

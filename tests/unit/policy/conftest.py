@@ -1,38 +1,17 @@
-"""Witnesses in a stand-in cluster, and one gateway that each test configures for itself.
-
-`inner` lies under `outer`'s prefix. `narrow` has one slot, and the prefix "/".
-"""
+"""The witnesses of `tests.support.policy`, in a stand-in cluster."""
 
 import contextlib
-import itertools
-import signal
 
 import httpx
 import pytest
 
 from tests.apps.witness import Witness, asgi_app
-from tests.support.callers import PROTOCOLS, ROUTES, Journal, bearer, call, key, secret
+from tests.support.callers import ROUTES
 from tests.support.gateways import Gateway
-from tests.support.process import eventually
-from tests.support.provider import Provider
+from tests.support.policy import configure, journal, open_door, protocol, provider, via
 from tests.unit.stand_in import App, StandInCluster
 
-_markers = (f"marker-{number}" for number in itertools.count())
-
-
-@contextlib.contextmanager
-def open_door(folder, bridge):
-    options = {"config": {"keys": [key("first")]}, "env": {"A_KEY": secret("from-variable")}}
-    with Gateway(folder, "--access-log", "json", bridges=[bridge], **options) as door:
-        door.wait_until_ready()
-        for app in ROUTES:
-            eventually(lambda app=app: _answers(door, app) == app)
-        yield door
-        assert "Traceback" not in door.log
-
-
-def _answers(door, app):
-    return (call(door, "http", app, bearer("first")).seen or {}).get("app")
+__all__ = ["configure", "journal", "protocol", "provider", "via"]
 
 
 @pytest.fixture(scope="package")
@@ -78,41 +57,3 @@ def start_gateway(bridge, tmp_path):
 def http():
     with httpx.Client(timeout=60, trust_env=False, verify=False) as client:
         yield client
-
-
-@pytest.fixture
-def configure(door):
-    """Puts a configuration in force. Without keys, it leaves the applications open."""
-
-    def configure(keys=(), apps=None, via="link", **rest):
-        marker = next(_markers)
-        defaults = {"via": via, "auth": "required" if keys else "none"}
-        apps = {"*": defaults, "probe": {"auth": "required", "via": "link"}, **(apps or {})}
-        door.write_config({"keys": [*keys, key(marker)], "apps": apps, **rest})
-        door.send_signal(signal.SIGHUP)
-        eventually(lambda: call(door, "http", "probe", bearer(marker)).status == 200, interval=0.01)
-
-    return configure
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
-
-
-@pytest.fixture(params=PROTOCOLS)
-def protocol(request):
-    return request.param
-
-
-@pytest.fixture(params=["link", "proxy"])
-def via(request):
-    return request.param
-
-
-@pytest.fixture
-def journal(tmp_path):
-    journal = Journal(tmp_path)
-    yield journal
-    journal.release()

@@ -1,37 +1,11 @@
-"""Forwarded headers, CORS, and an application's own limits."""
+"""CORS, and an application's own limits."""
 
 import pytest
 
 from tests.support.callers import bearer, call, key
 
-CLAIMS = {
-    "x-forwarded-for": "198.51.100.1, 203.0.113.9, 10.0.0.7",
-    "x-forwarded-proto": "https",
-    "x-forwarded-user": "claimed",
-    "x_forwarded_host": "claimed",
-    "x-real-ip": "claimed",
-    "forwarded": "for=claimed",
-}
 SITE = "https://app.example.com"
 ALLOW_ORIGIN = "access-control-allow-origin"
-
-
-def test_a_trusted_proxy_is_believed(door, configure, protocol, via):
-    configure(trusted_proxies=["127.0.0.1", "10.0.0.0/16"], via=via)
-    answer = call(door, protocol, "outer", CLAIMS)
-    assert answer.received("x-forwarded-user") == ["claimed"]
-    if protocol != "grpc":
-        assert answer.seen["client"] == "203.0.113.9"
-        assert answer.seen["scheme"] == {"http": "https", "websocket": "wss"}[protocol]
-
-
-@pytest.mark.parametrize("claims", [CLAIMS, {"x-forwarded-user": "claimed"}], ids=["all", "one"])
-def test_anyone_else_is_not(door, configure, protocol, via, claims):
-    configure(trusted_proxies=["10.0.0.0/16"], via=via)
-    seen = call(door, protocol, "outer", claims).seen
-    for claim in ("claimed", "203.0.113.9", "https", "wss"):
-        assert claim not in str(seen)
-    assert seen.get("client") == (None if protocol == "grpc" else "127.0.0.1")
 
 
 def preflight(http, door, origin=SITE, method="POST", headers="Authorization", **more):

@@ -22,16 +22,6 @@ def test_a_split_keeps_the_hosts_paths(door, configure):
     assert mount(call(door, "http", "", HOST, path="/page")) == ["inner", "", "/page", "/page"]
 
 
-def test_through_the_proxy_the_urls_with_its_prefix_work_too(door, configure):
-    configure(apps={"outer": {"hosts": ["api.example.com"]}}, via="proxy")
-    for path in ("/page", "/outer/page"):
-        assert mount(call(door, "http", "", HOST, path=path))[:3] == [
-            "outer",
-            "/outer",
-            "/outer/page",
-        ]
-
-
 def test_the_host_of_a_missing_application_serves_no_other(door, configure, http):
     configure(apps={"missing": {"hosts": ["api.example.com"]}})
     assert call(door, "http", "outer", HOST).status == 404

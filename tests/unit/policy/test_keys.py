@@ -41,16 +41,6 @@ def test_a_key_from_a_variable_guards_every_application(door, configure, protoco
     assert call(door, protocol, "inner").status == 200
 
 
-def test_the_application_gets_the_name_and_not_the_key(door, configure, protocol, via):
-    configure([key("a"), key("b")], {"inner": OPEN}, via)
-    forged = {NAME: "admin", "x_gateway_key-name": "admin"}
-    answer = call(door, protocol, "outer", bearer("a") | {"x-api-key": secret("b")} | forged)
-    assert answer.received(NAME) == ["a"]
-    assert "sk-" not in str(answer.seen)
-    assert "admin" not in str(answer.seen)
-    assert "admin" not in str(call(door, protocol, "inner", forged).seen)
-
-
 def test_the_applications_own_credential_is_passed_on(door, configure, protocol):
     configure([key("a")])
     headers = {"x-api-key": secret("a"), "authorization": "Bearer a-users-own"}
@@ -79,47 +69,6 @@ def test_grpc_is_refused_before_its_first_message(door, configure):
         EchoStub(channel).ClientStream(silence, 60, [("application", "probe")])
     refused.set()
     assert error.value.code() == grpc.StatusCode.UNAUTHENTICATED
-
-
-SPELLINGS = [
-    "/outer/inner",
-    "/outer/inner/",
-    "/outer/inner?/outer",
-    "/outer/%69nner/page",
-    "/outer%2Finner/page",
-    "/outer/inner%2fpage",
-    "/outer/%2569nner/page",
-    "/outer//inner/page",
-    "//outer/inner/page",
-    "/outer/./inner/page",
-    "/outer/x/../inner/page",
-    "/outer/x/%2e%2e/inner/page",
-    "/outer/inner/../page",
-    "/outer/inner;x/page",
-    "/outer/inner%00/page",
-    "/outer/inner%3F/page",
-    "/outer/inner%23/page",
-    "/outer\\inner/page",
-    "/outer/INNER/page",
-    "/-/healthz/../../outer/inner/page",
-]
-
-
-@pytest.mark.parametrize("protocol", ["http", "websocket"])
-def test_no_spelling_of_a_path_reaches_a_guarded_application(door, configure, protocol, via):
-    configure([key("a")], {"outer": OPEN, "narrow": OPEN}, via)
-    paths = SPELLINGS + ["http://elsewhere.invalid/outer/inner/page"] * (protocol == "http")
-    answers = [call(door, protocol, "", path=path) for path in paths]
-    assert {a.seen["app"] if a.seen else a.status for a in answers} == {401, "outer", "narrow"}
-
-
-def test_no_metadata_reaches_a_guarded_application(door, configure, via):
-    configure([key("a")], {"outer": OPEN}, via)
-    assert call(door, "grpc", "outer", {"application": "inner"}).status == 401
-    assert call(door, "grpc", "inner", {"application": "outer"}).seen["app"] == "outer"
-    for name in ("", "Inner", "/outer/inner", "outer,inner"):
-        assert call(door, "grpc", name).status == 404
-    assert call(door, "http", "outer", {"application": "inner"}).seen["app"] == "outer"
 
 
 def test_listings_show_only_what_the_caller_may_use(door, configure, http):

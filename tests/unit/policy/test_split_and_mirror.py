@@ -41,42 +41,12 @@ def test_a_session_stays_with_its_application(door, configure, protocol):
     assert apps("http") == first
 
 
-@pytest.mark.parametrize("protocol", ["http", "websocket"])
-@pytest.mark.parametrize(
-    ("source", "target", "path", "own_path"),
-    [
-        ("outer", "inner", "/outer/a%2Fb/c%20d?q=%26", "/outer/inner/a%2Fb/c%20d?q=%26"),
-        ("outer", "inner", "/%6Futer/page", "/outer/inner/page"),
-        ("inner", "narrow", "/outer/inner", "/"),
-        ("narrow", "outer", "/page", "/outer/page"),
-    ],
-)
-def test_the_target_sees_its_own_paths(
-    door, configure, protocol, via, source, target, path, own_path
-):
-    def seen(path):
-        facts = call(door, protocol, "", path=path).seen
-        return [facts[name] for name in ("app", "path", "raw_path", "root_path", "query")]
-
-    configure(apps={source: {"split": {target: 100}}}, via=via)
-    assert seen(path) == seen(own_path)
-    assert seen(path)[0] == target
-
-
 def test_a_request_stays_unless_its_key_may_use_the_target(door, configure, protocol, via):
     keys = [key("both"), key("one", apps=["outer"])]
     configure(keys, {"outer": {"auth": "none", "split": {"inner": 100}}}, via)
     callers = ({}, bearer("one"), bearer("both"))
     answered = [call(door, protocol, "outer", headers).seen["app"] for headers in callers]
     assert answered == ["outer", "outer", "inner"]
-
-
-def test_a_split_through_the_proxy_reaches_nothing_but_its_target(door, configure):
-    apps = {"outer": {"auth": "none", "split": {"narrow": 100}}, "narrow": {"auth": "none"}}
-    configure([key("a")], apps, "proxy")
-    assert call(door, "http", "outer").seen["app"] == "narrow"
-    for path in ("/outer/probe", "/outer/outer/inner/page", "/outer/-/routes", "/outer/%2D/routes"):
-        assert call(door, "http", "", path=path).status == 404
 
 
 def test_a_missing_target_costs_nothing_and_earns_a_warning(door, configure, http):
