@@ -13,6 +13,7 @@ from ray.llm._internal.serve.core.ingress.ingress import _sanitize_chat_completi
 from ray.llm._internal.serve.core.protocol import RawRequestInfo
 from ray.llm._internal.serve.utils.server_utils import get_response_for_error
 
+from . import names
 from .adapter import InvalidLlmRequest, StepTimes
 
 _REQUESTS: dict[str, TypeAdapter[Any]] = {
@@ -34,6 +35,8 @@ class RayLlmServer:
         mro = type(server).__mro__
         self._orchestrator = next((c for c in mro if c.__name__ == "PDOrchestratorMixin"), None)
         self.runs_prefill = self._orchestrator is not None
+        if self.runs_prefill:
+            names.PREFILL_SERVERS.require()
 
         # Ray's batcher delays the first token too, so the agent batches the later ones itself.
         if batch := getattr(server, "_batch_output_stream", None):  # SGLang's server has none.

@@ -463,7 +463,9 @@ HANDLES = Feature(
     ray._private.serialization.SerializationContext get_and_clear_contained_object_refs()
     """,
 )
-# Only a replica that runs one of these servers can import them. Its failure names the loss.
+
+# In the replicas of ray.serve.llm, which alone can import these. The agent's failure names the loss.
+
 LLM_SERVERS = Feature(
     "the agent does not start in the servers of ray.serve.llm",
     """
@@ -474,7 +476,11 @@ LLM_SERVERS = Feature(
     ray.llm._internal.serve.utils.server_utils get_response_for_error(2)
     ray.llm._internal.serve.core.server.llm_server.LLMServer _llm_config _batch_output_stream(1)
     ray.llm._internal.serve.core.server.llm_server.LLMServer _get_batch_interval_ms()
-    ray.llm._internal.serve.serving_patterns.prefill_decode.pd_server.PDOrchestratorMixin _get_connector_backend
     """,
+    checked_by_bridge=False,
+)
+PREFILL_SERVERS = Feature(
+    "the agent does not start in servers that call prefill themselves",
+    "ray.llm._internal.serve.serving_patterns.prefill_decode.pd_server.PDOrchestratorMixin _get_connector_backend()",
     checked_by_bridge=False,
 )

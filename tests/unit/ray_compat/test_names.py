@@ -36,6 +36,8 @@ NOT_RAYS = {
     *("_replace", "_fields", "_get_running_loop", "_method_handlers"),
     *("_put", "SERVE_CONTROLLER_ACTOR"),
 }
+# How our variables for Serve's records end. Their fields are private too, with no underscore.
+RECORDS = ("_info", "deployment_config")
 LOOK_UPS = ("getattr", "hasattr", "observe", "replace", "constant", "_setting")
 
 
@@ -64,6 +66,8 @@ def private_uses(tree, own):
             if owner in modules and not node.attr.endswith("__"):
                 is_object = owner.startswith("global_")
                 yield node.attr if is_object else f"{modules[owner]}.{node.attr}"
+            elif owner.endswith(RECORDS) and not node.attr.endswith("__"):
+                yield node.attr
             elif is_private(node.attr) and owner != "self" and node.attr not in own:
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(LOOK_UPS):
@@ -96,6 +100,7 @@ def test_every_private_name_in_the_source_is_declared():
         "from ray.serve._private.common import Novelty",
         "from ray.serve._private import constants; constants.NOVELTY",
         "replica._novelty",
+        "replica_info.novelty",
         "getattr(replica, '_novelty', None)",
         "names.constant('RAY_SERVE_NOVELTY', 0)",
         "hooks.observe(replica, '_novelty', print)",
