@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from . import in_actors, in_controller_grpc
+from . import in_actors, in_controller_grpc, names
 
 ray.cloudpickle.register_pickle_by_value(in_actors)
 ray.cloudpickle.register_pickle_by_value(in_controller_grpc)
@@ -84,9 +84,8 @@ class ReplicaActor:
 
     async def _find(self) -> Any:
         """Older releases publish the handle itself."""
-        from ray.serve._private.constants import SERVE_NAMESPACE
-
+        namespace = names.constant("SERVE_NAMESPACE", "serve")
         handle = getattr(self._replica_info, "actor_handle", None)
         return handle or await find_actor(
-            lambda: ray.get_actor(self._replica_info.actor_name, namespace=SERVE_NAMESPACE)
+            lambda: ray.get_actor(self._replica_info.actor_name, namespace=namespace)
         )

@@ -193,7 +193,7 @@ QUIET_LOG = Feature(
 # In the bridge and the controller
 
 CONTROLLER_NAME = Feature(
-    "the bridge looks for Serve's controller under the name that it has had until now",
+    "the bridge looks for Serve's actors under the names that they have had until now",
     "constants SERVE_CONTROLLER_NAME SERVE_NAMESPACE",
 )
 TABLE = Feature(

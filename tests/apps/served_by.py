@@ -1,17 +1,17 @@
-"""A deployment that calls itself through a handle, and tells which agent ran each of the two."""
+"""An ingress that calls a child, and tells which agent ran the request and which the call."""
 
 import logging
 import traceback
 
-from ray import serve
-
 from tests.apps.probe import Probe, deployment
+
+errors = []  # what the replica has logged since they were last taken
 
 
 def build():
-    scaling = {"min_replicas": 1, "max_replicas": 1, "look_back_period_s": 1}
-    options = {"autoscaling_config": scaling | {"metrics_interval_s": 0.2}, "logging_config": {}}
-    return deployment(ServedBy, **options).bind()
+    scaling = {"max_replicas": 1, "look_back_period_s": 1, "metrics_interval_s": 0.2}
+    ingress = deployment(ServedBy, autoscaling_config=scaling, logging_config={})
+    return ingress.bind(deployment(Child).bind())
 
 
 def agent():
@@ -20,27 +20,37 @@ def agent():
     return next((name.partition(".")[0] for name in modules if name.endswith(".agent.call")), None)
 
 
-class ServedBy(Probe):
-    def __init__(self):
-        super().__init__("")
-        self.errors = []
-        self.handle = None
-        logging.getLogger("ray.serve").error = logging.getLogger("asyncio").error = self.note_error
+def note_errors():
+    def note(message, *_, **__):
+        errors.append(f"{message}\n{traceback.format_exc()}")
 
-    def note_error(self, message, *_, **__):
-        self.errors.append(f"{message}\n{traceback.format_exc()}")
+    logging.getLogger("ray.serve").error = logging.getLogger("asyncio").error = note
+
+
+def take_errors():
+    return [errors.pop() for _ in range(len(errors))]
+
+
+class ServedBy(Probe):
+    def __init__(self, child):
+        super().__init__("")
+        self.child, self.streaming = child, child.options(stream=True)
+        note_errors()
 
     async def describe(self, _request):
-        self.handle = self.handle or serve.get_app_handle(serve.get_replica_context().app_name)
         request = agent()
-        # A set is pickled, which takes more of Ray's names than a plain value does.
-        (call,) = await self.handle.call.remote()
-        items = [item async for item in self.handle.options(stream=True).count.remote()]
-        errors, self.errors = self.errors, []
-        return {"request": request, "call": call, "items": items, "errors": errors}
+        call, logged = await self.child.remote()
+        items = [item async for item in self.streaming.count.remote()]
+        return {"request": request, "call": call, "items": items, "errors": logged + take_errors()}
 
-    async def call(self):
-        return {agent()}
+
+class Child:
+    def __init__(self):
+        note_errors()
+
+    async def __call__(self):
+        # A tuple is pickled, which takes more of Ray's names than a plain value does.
+        return agent(), take_errors()
 
     async def count(self):
         yield 1

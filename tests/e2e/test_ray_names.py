@@ -1,7 +1,11 @@
 """Any one of Ray's private names may go, or change its signature, and the gateway still serves.
 
-Each case starts a bridge, and so an agent, from which one name is hidden. The cluster, its replica
+Each case starts a bridge, and so agents, from which names are hidden. The cluster, its replicas
 and the gateway stay the same throughout.
+
+Names that cost the same features are hidden together: code that works without them all works
+without any one of them. That each one is noticed by itself needs no cluster. The slow suite also
+takes them to the cluster one by one.
 """
 
 import copy
@@ -33,30 +37,39 @@ def is_private_path(path):
     return any(map(is_private, path.split(".")))
 
 
-def all_cases():
+def single_cases():
     """Each member, each member that we call, and each private class and module above them."""
+    cases = {}
     for name in NAMES:
-        member = name.member.partition(".")[0]
-        yield Hidden(name.owner, member)
+        path = f"{name.owner}.{name.member.partition('.')[0]}"
+        cases[path, False] = None
         if name.arguments is not None:
-            yield Hidden(name.owner, member, changed=True)
-        path = name.owner
-        while is_private_path(path):
-            path, _, last = path.rpartition(".")
-            yield Hidden(path, last)
+            cases[path, True] = None
+        while is_private_path(path := path.rpartition(".")[0]):
+            cases[path, False] = None
+    return [Hidden(path, changed=changed) for path, changed in cases]
 
 
-def hides(hidden, name):
-    path = f"{name.owner}.{name.member}."
-    is_used_so = name.arguments is not None or not hidden.changed
-    return is_used_so and path.startswith(f"{hidden.owner}.{hidden.member}.")
+def features_lost(hidden):
+    def is_hidden(name):
+        is_used_so = name.arguments is not None or not hidden.changed
+        return is_used_so and hidden.covers(f"{name.owner}.{name.member}")
+
+    return tuple(each for each in FEATURES if any(map(is_hidden, each.names)))
+
+
+def joint_cases():
+    groups = {}
+    for hidden in single_cases():
+        groups.setdefault((features_lost(hidden), hidden.changed), []).extend(hidden.paths)
+    return [Hidden(*paths, changed=changed) for (_, changed), paths in groups.items()]
 
 
 class Rig:
     def __init__(self, cluster, driver, gateway, http, channel):
         self.cluster, self.driver, self.gateway, self.http = cluster, driver, gateway, http
         self.echo = EchoStub(channel)
-        (self.replica,) = cluster.replicas("app")
+        self.replicas = cluster.replicas("app")
         self.numbers = itertools.count()
 
     def hide(self, hidden):
@@ -64,7 +77,7 @@ class Rig:
         self.number = number = next(self.numbers)
         self.agent = f"{PACKAGE}{number}"
         self.log_start = len(self.driver._driver.log)
-        self.in_replica(hidden_names.clear_replica, number)
+        self.in_replicas(hidden_names.clear_replica, number)
         self.driver.call(hidden_names.restart_bridge, number, hidden, self.cluster.address)
         if not number:
             self.gateway.wait_until_ready()
@@ -80,8 +93,8 @@ class Rig:
     def bridge_log(self):
         return self.driver._driver.log[self.log_start :]
 
-    def in_replica(self, function, *arguments):
-        return self.cluster.in_replica(self.replica, function, *arguments)
+    def in_replicas(self, function, *arguments):
+        return [self.cluster.in_replica(each, function, *arguments) for each in self.replicas]
 
     def get(self, key="all", path="", **options):
         headers = {"authorization": f"Bearer {KEYS[key]}"}
@@ -133,13 +146,13 @@ def losses(status):
 
 def test_with_every_name_nothing_is_lost_and_only_declared_names_are_read(rig):
     assert losses(rig.hide(Hidden())) == []
-    assert rig.in_replica(hidden_names.start_meter, rig.number) is None
+    assert rig.in_replicas(hidden_names.start_meter, rig.number) == [None, None]
     rig.wait_for_answer(request=rig.agent, call=rig.agent)
     rig.call_grpc()
     assert rig.get("limited").status_code == 200
     eventually(lambda: rig.get() and rig.cluster.demand("app", "ServedBy") > 0)
 
-    read = rig.driver.call(hidden_names.read_seen) | rig.in_replica(hidden_names.read_seen)
+    read = rig.driver.call(hidden_names.read_seen).union(*rig.in_replicas(hidden_names.read_seen))
     read |= rig.cluster.in_controller(hidden_names.read_seen)
     declared = {(name.owner, name.member.partition(".")[0]) for name in NAMES}
     declared |= {(owner.rpartition(".")[2], member) for owner, member in declared}
@@ -154,20 +167,38 @@ def test_with_every_name_nothing_is_lost_and_only_declared_names_are_read(rig):
     assert private == set()
 
 
-@pytest.mark.parametrize("hidden", dict.fromkeys(all_cases()), ids=str)
+@pytest.mark.parametrize("hidden", single_cases(), ids=str)
+def test_each_name_is_noticed_by_itself(hidden):
+    scope = {"__name__": names.__name__, "__package__": names.__package__}
+    hidden_names.load(scope, names.__file__, hidden)
+    lost = features_lost(hidden)
+    assert lost
+    for feature in lost:
+        assert hidden.paths[0] in scope["FEATURES"][names.FEATURES.index(feature)].lost
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        *joint_cases(),
+        *(pytest.param(h, marks=pytest.mark.slow, id=f"only {h}") for h in single_cases()),
+    ],
+    ids=str,
+)
 def test_a_name_costs_only_its_features_and_the_status_names_it(rig, hidden):
-    lost = [each for each in FEATURES if any(hides(hidden, name) for name in each.names)]
+    lost = features_lost(hidden)
     on_link = not {names.TABLE, names.LINK, names.AUTOSCALING} & set(lost)
 
     now = rig.hide(hidden)
-    told = [text for text in losses(now) if f"{hidden.owner}.{hidden.member}" in text]
-    assert [text.partition(", so ")[2] for text in told] == [f"{each.cost}." for each in lost]
+    told = [text.partition(", so ") for text in losses(now)]
+    assert [cost for _, _, cost in told] == [f"{each.cost}." for each in lost]
+    assert all(hidden.covers(cause.split()[-1]) for cause, _, _ in told)
     (app,) = now["applications"]
     assert app["via"] == ("link" if on_link else "fallback"), app["fallback_reason"]
 
     if on_link:
-        problem = rig.in_replica(hidden_names.start_meter, rig.number)
-        assert bool(problem) == (names.CALL_TIMING in lost), problem
+        for problem in rig.in_replicas(hidden_names.start_meter, rig.number):
+            assert bool(problem) == (names.CALL_TIMING in lost), problem
         rig.wait_for_answer(request=rig.agent, call=None if names.HANDLES in lost else rig.agent)
     else:
         rig.wait_for_answer(request=None)

@@ -1,4 +1,4 @@
-"""Runs the gateway's code as if Ray had dropped or changed one name. Ray itself is untouched.
+"""Runs the gateway's code as if Ray had dropped or changed some names. Ray itself is untouched.
 
 In gateway/ray_compat, each import from Ray and each read of an attribute is rewritten to pass
 through `see`. A bridge that is loaded in this way ships an agent that is loaded in the same way.
@@ -19,7 +19,6 @@ from enum import Enum
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 from ray.actor import ActorHandle
 from ray.remote_function import RemoteFunction
@@ -34,19 +33,31 @@ PACKAGE = "serve_gateway_case_"
 seen = set()
 
 
-class Hidden(NamedTuple):
-    owner: str = ""
-    member: str = ""
-    changed: bool = False  # it is still there, and needs one more argument
+class Hidden:
+    """Paths of Ray's that are gone or, with `changed`, that need one more argument."""
+
+    def __init__(self, *paths, changed=False):
+        self.paths, self.changed = paths, changed
+        self.owners = {}  # by member: modules' paths, and classes' names
+        for path in paths:
+            owner, _, member = path.rpartition(".")
+            self.owners.setdefault(member, set()).update((owner, owner.rpartition(".")[2]))
+
+    def __repr__(self):
+        return f"Hidden(*{self.paths}, changed={self.changed})"
 
     def __str__(self):
-        return f"{self.owner}.{self.member}" + " changed" * self.changed
+        others = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return self.paths[0] + others + " changed" * self.changed
+
+    def has(self, thing, name):
+        return name in self.owners and not self.owners[name].isdisjoint(owners_of(thing))
 
     def is_gone(self, thing, name):
-        return name == self.member and not self.changed and self.is_owner(thing)
+        return not self.changed and self.has(thing, name)
 
-    def is_owner(self, thing):
-        return bool({self.owner, self.owner.rpartition(".")[2]} & set(owners_of(thing)))
+    def covers(self, path):
+        return any(f"{path}.".startswith(f"{hidden}.") for hidden in self.paths)
 
 
 def owners_of(thing):
@@ -63,19 +74,19 @@ def see(hidden, thing, name, *default):
     if hidden.is_gone(thing, name):
         if default:
             return default[0]
-        raise AttributeError(f"{hidden} is hidden")
+        raise AttributeError(f"{name} is hidden")
     value = getattr(thing, name, *default)
     if value is importlib.import_module:
         return functools.partial(import_module, hidden)
-    if name == hidden.member and hidden.changed and hidden.is_owner(thing):
+    if hidden.changed and hidden.has(thing, name):
         return with_another_argument(value)
-    if name in ("__dict__", "__match_args__") and value and hidden.is_gone(thing, hidden.member):
-        return {key: getattr(thing, key) for key in value if key != hidden.member}
+    if name in ("__dict__", "__match_args__") and any(hidden.is_gone(thing, k) for k in value):
+        return {key: getattr(thing, key) for key in value if not hidden.is_gone(thing, key)}
     return value
 
 
 def see_and_note(hidden, thing, name):
-    if not hidden.member and (owners := owners_of(thing)) and not name.endswith("__"):
+    if not hidden.paths and (owners := owners_of(thing)) and not name.endswith("__"):
         cls = thing if isinstance(thing, type) else type(thing)
         home = thing.__name__ if isinstance(thing, ModuleType) else cls.__module__
         is_pythons = name == "value" if isinstance(thing, Enum) else thing is sys.stderr
@@ -88,8 +99,8 @@ def has(hidden, thing, name):
 
 
 def import_module(hidden, path):
-    if f"{path}.".startswith(f"{hidden}."):
-        raise ModuleNotFoundError(f"{hidden} is hidden")
+    if hidden.covers(path) and not hidden.changed:
+        raise ModuleNotFoundError(f"{path} is hidden")
     return importlib.import_module(path)
 
 
@@ -192,7 +203,7 @@ class Bridges:
         installer.agent_package = sampler.agent_package = lambda: package
         # A worker would keep its link to a replica that it knows, and so stay with the last agent.
         read = long_poll._replica
-        long_poll._replica = lambda info: read(info)._replace(id=f"replica-{number}")
+        long_poll._replica = lambda info: read(info)._replace(id=f"{read(info).id}-{number}")
         assert driver.resolve_address(address) == address
         driver.hide_serve_info_logs()
         settings = ClusterSettings(link_handles=("all",))
