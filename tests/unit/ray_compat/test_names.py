@@ -66,9 +66,9 @@ def private_uses(tree, own):
             if owner in modules and not node.attr.endswith("__"):
                 is_object = owner.startswith("global_")
                 yield node.attr if is_object else f"{modules[owner]}.{node.attr}"
-            elif owner.endswith(RECORDS) and not node.attr.endswith("__"):
-                yield node.attr
-            elif is_private(node.attr) and owner != "self" and node.attr not in own:
+            elif (owner.endswith(RECORDS) and not node.attr.endswith("__")) or (
+                is_private(node.attr) and owner != "self" and node.attr not in own
+            ):
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(LOOK_UPS):
             for text in (str(a.value) for a in node.args[:2] if isinstance(a, ast.Constant)):
