@@ -1,8 +1,10 @@
 """Observes methods of Serve's objects where Serve has no event, without ever failing them."""
 
 import functools
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 logger = logging.getLogger("ray.serve")
@@ -28,6 +30,23 @@ class Hooks:
             except Exception:
                 self.report_failure(name)
             return result
+
+        self.replace(owner, name, hook)
+
+    def surround(
+        self, owner: Any, name: str, context: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Await each call of the async method inside a new `context()`."""
+        method = getattr(owner, name)
+
+        async def inside(call: Awaitable[Any]) -> Any:
+            with context():
+                return await call
+
+        @functools.wraps(method)
+        def hook(*arguments: Any, **keywords: Any) -> Any:
+            result = method(*arguments, **keywords)
+            return inside(result) if inspect.isawaitable(result) else result
 
         self.replace(owner, name, hook)
 

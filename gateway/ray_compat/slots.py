@@ -42,7 +42,7 @@ class SemaphoreSlots:
         await self._semaphore.acquire()
 
     def watch(self, watcher: SlotWatcher) -> None:
-        """Serve has no events for these, so three of the replica's methods are observed."""
+        """Serve has no events for these, so four of the replica's methods are observed."""
         replica, hooks = self._replica, self._hooks
 
         def on_verdict(_arguments: Any, _keywords: Any, accepted: Any) -> None:
@@ -61,6 +61,7 @@ class SemaphoreSlots:
         hooks.observe(replica, "get_num_ongoing_requests", on_count)
         # It returns a coroutine, so the watcher hears of the shutdown before any of it has run.
         hooks.observe(replica, "perform_graceful_shutdown", lambda *_: watcher.on_stopping())
+        hooks.surround(replica, "reconfigure", watcher.reconfiguring)
 
     def unwatch(self) -> None:
         self._hooks.remove_all()

@@ -1,5 +1,6 @@
 """The gateway gives a request to a replica that Serve would, and at a time when Serve would."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,9 @@ from tests.apps.probe import deployment, probe
 from tests.apps.routers import WithStats, only_in_the_cluster
 from tests.e2e.test_fallback import came_through_the_proxy
 from tests.support.process import eventually
-from tests.support.watch import application
+from tests.support.watch import application, metric
+
+QUEUED = "ray_serve_deployment_queued_queries"
 
 
 def test_sessions_stay_where_rays_ring_puts_them(cluster, deploy, gateway, http, ray_version):
@@ -59,3 +62,46 @@ def test_routing_stats_that_the_bridge_cannot_import(cluster, deploy, gateway, h
     eventually(lambda: cluster.in_controller(listed))
     eventually(lambda: http.get(f"{gateway.url}/stats").json()["version"] == "2")
     assert not came_through_the_proxy(http.get(f"{gateway.url}/stats"))
+
+
+@pytest.mark.smoke
+def test_requests_wait_while_the_only_replica_is_reconfigured(
+    cluster, deploy, gateway, http, tmp_path
+):
+    loading, loaded = tmp_path / "loading", tmp_path / "loaded"
+
+    class Reloading:
+        async def reconfigure(self, model):
+            self.model = "half-loaded"
+            if model == "new":
+                loading.touch()
+                while not loaded.exists():
+                    await asyncio.sleep(0.02)
+            self.model = model
+
+        async def __call__(self):
+            return self.model
+
+    def with_config(model):
+        """Only under one code version does Serve keep the replica."""
+        app = deployment(Reloading, user_config=model, max_ongoing_requests=2)
+        app._version = "1"
+        return app.bind()
+
+    deploy(reloading=lambda: with_config("old"))
+    url = f"{gateway.url}/reloading"
+    assert http.get(url).text == "old"
+    deploy(wait=False, reloading=lambda: with_config("new"))
+    eventually(loading.exists, interval=0.01)
+    with ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(http.get, url) for _ in range(8)]
+        try:
+            eventually(
+                lambda: (
+                    any(answer.done() for answer in answers)
+                    or metric(gateway, QUEUED, application="reloading") == 8
+                )
+            )
+        finally:
+            loaded.touch()
+    assert [answer.result().text for answer in answers] == ["new"] * 8

@@ -87,6 +87,7 @@ class CountedSlots:
         hooks.observe(metrics, "dec_num_ongoing_requests", lambda *_: self._hand_over())
         hooks.observe(replica, "get_num_ongoing_requests", on_count)
         hooks.observe(replica, "perform_graceful_shutdown", lambda *_: watcher.on_stopping())
+        hooks.surround(replica, "reconfigure", watcher.reconfiguring)
 
     def unwatch(self) -> None:
         self._hooks.remove_all()

@@ -23,6 +23,7 @@ def replica_with(capacity):
         _deployment_config=SimpleNamespace(max_ongoing_requests=capacity),
         get_num_ongoing_requests=lambda: "count",
         perform_graceful_shutdown=lambda: "drained",
+        reconfigure=lambda: None,
     )
 
 

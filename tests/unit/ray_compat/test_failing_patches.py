@@ -34,9 +34,14 @@ def test_serve_admits_counts_and_stops_though_the_watcher_of_slots_fails(slots_c
         _can_accept_request=echo,
         get_num_ongoing_requests=echo,
         perform_graceful_shutdown=echo,
+        reconfigure=echo,
     )
     slots = slots_class(replica)
-    slots.watch(SimpleNamespace(on_router_admitted=fail, on_router_waiting=fail, on_stopping=fail))
+    slots.watch(
+        SimpleNamespace(
+            on_router_admitted=fail, on_router_waiting=fail, on_stopping=fail, reconfiguring=fail
+        )
+    )
     methods = [m for o in (replica, metrics) for m in vars(o).values() if hasattr(m, "__wrapped__")]
     assert len(methods) >= 3
     for method in methods * 2:

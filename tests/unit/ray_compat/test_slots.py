@@ -16,6 +16,7 @@ def replica_with(capacity):
         _can_accept_request=lambda _: not semaphore.locked(),
         get_num_ongoing_requests=lambda: "count",
         perform_graceful_shutdown=lambda: "drained",
+        reconfigure=lambda: None,
     )
 
 
