@@ -1,119 +1,13 @@
-"""Signals, crashes of the gateway's own processes, and its replacement."""
+"""A gateway's own processes, beside a real bridge. tests/unit/process has signals and crashes."""
 
-import signal
-import socket
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
-import httpx
 import psutil
 import pytest
 
-from tests.apps.echo_pb2 import Note
-from tests.apps.echo_pb2_grpc import EchoStub
-from tests.support.gateways import status_of, wait_until_gone
-from tests.support.load import Load
+from tests.support.authority import Authority
+from tests.support.gateways import Gateway, status_of
 from tests.support.process import eventually
-
-ENDLESS = "/probe/stream?count=100000&pause=0.1"
-PROBE = [("application", "probe")]
-
-
-def refuses_connections(port):
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", port)) != 0
-
-
-def test_sigterm_drains_in_order(start_gateway, gateway, http):
-    leaving = start_gateway("--drain-delay", 3, "--workers", 2)
-    leaving.wait_for(lambda: "Try " in leaving.log)
-    states = []
-    with ThreadPoolExecutor() as pool, grpc.insecure_channel(leaving.grpc) as channel:
-        channel.subscribe(states.append)
-        held = pool.submit(http.post, f"{leaving.url}/probe?gate=drain&tag=drain")
-        go_on = pool.submit(held.result)
-
-        def notes():
-            yield Note(text="before")
-            go_on.result()
-            yield Note(text="after")
-
-        call = EchoStub(channel).Bidi(notes(), metadata=PROBE, timeout=60)
-        assert next(call).text == "BEFORE"
-        eventually(lambda: http.get(f"{gateway.url}/probe/counts").json().get("drain started"))
-
-        signalled_at = time.monotonic()
-        leaving.send_signal(signal.SIGTERM)
-        eventually(lambda: status_of(f"{leaving.admin_url}/ready") == 503)
-        assert status_of(f"{leaving.url}/probe") == 200
-        assert status_of(f"{leaving.admin_url}/live") == 200
-        eventually(lambda: status_of(f"{leaving.url}/-/healthz") == 503)
-
-        eventually(lambda: refuses_connections(leaving.port))
-        assert time.monotonic() - signalled_at >= 3
-        # Only GOAWAY takes a channel out of READY while its call goes on.
-        eventually(lambda: states[-1] != grpc.ChannelConnectivity.READY)
-        assert leaving.running
-
-        http.get(f"{gateway.url}/probe/open?name=drain")
-        assert held.result().status_code == 200
-        assert [note.text for note in call] == ["AFTER"]
-    assert leaving.wait() == 0
-    assert "Traceback" not in leaving.log
-
-
-def test_ctrl_c_skips_the_delay_and_the_deadline_cuts_streams(start_gateway, http):
-    leaving = start_gateway("--drain-delay", 600, "--drain-timeout", 1)
-    with http.stream("GET", leaving.url + ENDLESS) as response:
-        leaving.send_signal(signal.SIGINT)
-        with pytest.raises(httpx.TransportError):
-            response.read()
-    assert leaving.wait() == 0
-
-
-def test_a_second_signal_stops_at_once(start_gateway, http):
-    leaving = start_gateway("--drain-delay", 600, "--drain-timeout", 600)
-    children = leaving.descendants()
-    with http.stream("GET", leaving.url + ENDLESS):
-        leaving.send_signal(signal.SIGTERM)
-        eventually(lambda: status_of(f"{leaving.admin_url}/ready") == 503)
-        leaving.send_signal(signal.SIGTERM)
-        leaving.wait()
-    wait_until_gone(children)
-
-
-def test_a_crashed_worker_is_replaced_with_back_off(start_gateway):
-    gateway = start_gateway()
-    for pause in ("0.1", "0.2", "0.4"):
-        (worker,) = eventually(gateway.workers)
-        worker.kill()
-        eventually(lambda: f"Starting another in {pause} s" in gateway.log)  # noqa: B023
-    # The port stays open meanwhile, so a new client only waits.
-    assert httpx.post(f"{gateway.url}/probe", timeout=60, trust_env=False).status_code == 200
-    gateway.wait_until_ready()
-
-
-def test_no_child_outlives_a_killed_supervisor(start_gateway):
-    gateway = start_gateway("--workers", 2)
-    eventually(lambda: len(gateway.workers()) == 2)
-    children = gateway.descendants()
-    gateway.send_signal(signal.SIGKILL)
-    wait_until_gone(children)
-
-
-def test_replacing_a_gateway_loses_nothing(start_gateway, gateway):
-    old = start_gateway("--drain-delay", 2)
-    with Load(f"{old.url}/probe?sleep=0.05") as load:
-        load.wait_for_more()
-        old.send_signal(signal.SIGTERM)
-        eventually(lambda: status_of(f"{old.admin_url}/ready") == 503)
-        load.urls = [f"{gateway.url}/probe"]
-        assert old.wait() == 0
-        load.wait_for_more()
-    assert load.failures == []
 
 
 @pytest.mark.smoke
@@ -126,8 +20,14 @@ def test_a_gateway_with_bridges_never_imports_ray(gateway, bridge, http):
     assert not any(map(has_ray, [psutil.Process(gateway.pid), *gateway.descendants()]))
 
 
-def test_files_in_the_working_directory_do_not_hide_modules(start_gateway, tmp_path):
-    for name in ("gateway", "random"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    gateway = start_gateway(command=[Path(sys.executable).with_name("gateway")], cwd=tmp_path)
-    assert status_of(f"{gateway.url}/probe") == 200
+def test_a_new_worker_starts_with_the_last_good_certificate(cluster, tmp_path):
+    authority = Authority(tmp_path)
+    cert, key = authority.issue("server")
+    with Gateway(tmp_path, cluster=cluster, config={"tls": {"cert": cert, "key": key}}) as gateway:
+        (worker,) = gateway.wait_until_ready().workers()
+        Path(cert).write_bytes(Path(cert).read_bytes()[:100])
+        gateway.wait_for(lambda: "needs a PEM certificate" in gateway.log)
+        worker.kill()
+        eventually(lambda: [new for new in gateway.workers() if new.pid != worker.pid])
+        gateway.wait_until_ready()
+        assert status_of(f"{gateway.url}/probe") == 200

@@ -5,6 +5,7 @@ It needs a token, on the releases of Ray that have them.
 
 import contextlib
 import itertools
+import os
 import random
 import secrets
 import shutil
@@ -22,7 +23,9 @@ from tests.support.process import Process, environment, eventually
 ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
 
 # Below the range from which the kernel gives out ports, so none is taken before its owner starts.
-_PORTS = range(21000, 30000)
+# Each of pytest-xdist's processes has its own part, so that no two pick the same port.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(21000 + _PROCESS, 30000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 _ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
 
 

@@ -1,13 +1,9 @@
 """The witnesses of `tests.support.policy`, in a stand-in cluster."""
 
-import contextlib
-
-import httpx
 import pytest
 
 from tests.apps.witness import Witness, asgi_app
 from tests.support.callers import ROUTES
-from tests.support.gateways import Gateway
 from tests.support.policy import configure, journal, open_door, protocol, provider, via
 from tests.unit.stand_in import App, StandInCluster
 
@@ -39,21 +35,3 @@ def _witnesses(encrypt=False):
 def door(bridge, tmp_path_factory):
     with open_door(tmp_path_factory.mktemp("door"), bridge) as door:
         yield door
-
-
-@pytest.fixture
-def start_gateway(bridge, tmp_path):
-    """Takes the arguments of `Gateway`, and returns one that is ready."""
-    with contextlib.ExitStack() as stack:
-
-        def start(*arguments, **options):
-            gateway = Gateway(tmp_path, *arguments, bridges=[bridge], **options)
-            return stack.enter_context(gateway).wait_until_ready()
-
-        yield start
-
-
-@pytest.fixture(scope="package")
-def http():
-    with httpx.Client(timeout=60, trust_env=False, verify=False) as client:
-        yield client

@@ -8,8 +8,6 @@ import pytest
 from tests.support.process import eventually, settled
 from tests.support.raw import Connection
 
-pytestmark = pytest.mark.usefixtures("api")
-
 MIB = 2**20
 STRICT = {
     "limits": {
