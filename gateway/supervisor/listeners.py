@@ -30,6 +30,10 @@ class Listeners:
         """Whether only this machine can reach the HTTP ports."""
         return all(addresses.is_loopback(sock.getsockname()[0]) for sock in self.http)
 
+    def describe_grpc(self) -> str:
+        """For the banner. A Serve file can open gRPC to other machines while HTTP stays local."""
+        return ", ".join(addresses.join(*address) for address in self.grpc)
+
     def add(self, wanted: ServeAddresses) -> None:
         """Also listen where a Serve file or `serve.start` says. Call this before workers start."""
         for protocol, address, add in (

@@ -191,7 +191,7 @@ async def _announce(
     reach = "  (this machine only; --host 0.0.0.0 lets others in)" if listeners.is_local else ""
     click.echo(
         f"HTTP    {url}{reach}\n"
-        f"gRPC    {addresses.join(host, settings.grpc_port)}\n"
+        f"gRPC    {listeners.describe_grpc()}\n"
         f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
         f"Try     curl {url}{route}",
         err=True,

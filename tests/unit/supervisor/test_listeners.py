@@ -33,6 +33,12 @@ def test_a_files_address_on_the_gateways_own_port(listeners, host, hosts):
     assert bound(listeners) == [(host, port) for port in ports for host in hosts]
 
 
+def test_the_banner_shows_a_grpc_port_that_a_file_opened_to_others(listeners):
+    port = listeners.grpc[0][1]
+    listeners.add(ServeAddresses(grpc=("0.0.0.0", port)))
+    assert (listeners.is_local, listeners.describe_grpc()) == (True, f"0.0.0.0:{port}")
+
+
 def test_an_address_in_use_leaves_the_gateways_own(listeners, caplog):
     before = bound(listeners)
     with socket.create_server(("127.0.0.2", before[0][1])):
