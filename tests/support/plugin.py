@@ -1,6 +1,7 @@
 """The pytest options and marks that tests/ and loadtest/tests/ share."""
 
 import ctypes.util
+import gc
 import platform
 import shutil
 import sys
@@ -19,6 +20,17 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     text = "Fail, and do not skip, a test that lacks a program, or the git history."
     parser.addoption("--require-programs", action="store_true", help=text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imported modules live for good, and each visit of the garbage collector to them is slow."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _is_installed(name):

@@ -6,6 +6,7 @@ import functools
 import inspect
 import socket
 import threading
+import time
 from collections import deque
 from types import SimpleNamespace
 
@@ -45,11 +46,13 @@ def on_a_loop(test):
     return run
 
 
-async def until(condition, seconds=10):
-    deadline = asyncio.get_running_loop().time() + seconds
+async def until(condition, seconds=30):
+    """The longer it has waited, the less often it looks, because looking costs CPU."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert asyncio.get_running_loop().time() < deadline, "the condition never held"
-        await asyncio.sleep(0.001)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
+        await asyncio.sleep(min(0.001 + waited / 20, 0.01))
     return result
 
 

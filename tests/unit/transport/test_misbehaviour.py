@@ -11,7 +11,9 @@ import logging
 import psutil
 import pytest
 
+from gateway.agent import http_call
 from gateway.transport.downstream import asgi
+from gateway.transport.downstream.grpc import clients
 from gateway.transport.downstream.http1 import connection, server
 from gateway.transport.upstream.fallback import connections, websocket
 from tests.apps.echo_pb2 import Note
@@ -44,12 +46,7 @@ def cases():
                 if engine == "asgi" and name.startswith(SERVERS_OWN[protocol]):
                     continue
                 for via in ("link",) if protocol == "model" else ("link", "proxy"):
-                    is_quick = (engine, via) == ("socketify", "link") or (
-                        (engine, via) in (("uvloop", "proxy"), ("asgi", "link"))
-                        and name in ("stall", "reset")
-                    )
-                    marks = () if is_quick else pytest.mark.slow
-                    yield pytest.param(protocol, name, engine, via, marks=marks)
+                    yield protocol, name, engine, via
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +56,8 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
     monkeypatch.setattr(websocket, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(clients, "_LOOK_SECONDS", 0.03)
+    monkeypatch.setattr(http_call, "_SEND_GRACE", 0.05)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +109,6 @@ async def test_everything_is_released(protocol, name, engine, via, certificate, 
     assert [record.message for record in ours if record.levelno >= logging.ERROR] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("listener", ["core", "aio"])
 @pytest.mark.parametrize("name", GRPC)
 @on_uvloop
