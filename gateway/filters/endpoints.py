@@ -1,4 +1,4 @@
-"""What the gateway says about itself on the traffic ports, and its answer to an unknown route."""
+"""What the gateway says about itself on the traffic ports: its health, and its routes."""
 
 from collections.abc import Callable
 
@@ -53,8 +53,3 @@ class OwnPathsFilter(Filter):
             self.exchange.respond(200, [_JSON], orjson.dumps(self._directory.visible_apps(request)))
         else:
             self.exchange.respond(200 if healthy else 503, [_TEXT], message.encode())
-
-
-class NotFoundFilter(Filter):
-    def on_request_head(self) -> None:
-        self.exchange.fail(self.exchange.router.table.not_found(self.request))

@@ -7,7 +7,6 @@ from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Header, Request
 from gateway.base.stream import Headers
 from gateway.filters import cookies
-from gateway.filters.cors import CorsFilter
 from gateway.filters.identity import headers_with_tokens
 from gateway.filters.waiting import (
     AMBIGUOUS_PATH,
@@ -133,10 +132,9 @@ class ForwardAuthFilter(WaitingFilter):
 
     def _may_use_cookies(self) -> bool:
         """A browser adds the user's session also to requests that another site makes."""
-        # After a split, the rules in force are the source's.
-        in_force, route = self.exchange.find(CorsFilter), self.exchange.route
-        rules = (route.settings.cors if route else None, in_force.cors.config if in_force else None)
-        return any(cookies.is_users_own(self.request, cors) for cors in rules)
+        # After a split, the source's CORS rules count too.
+        routes = filter(None, (self.exchange.route, self.exchange.source))
+        return any(cookies.is_users_own(self.request, route.settings.cors) for route in routes)
 
     def _on_verdict(self, verdict: "Verdict | None") -> None:
         if verdict is None:

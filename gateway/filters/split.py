@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 from gateway.base.request import Request
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig
 from gateway.routing.balancers.ring import stable_hash
 
@@ -39,22 +38,15 @@ class Split:
             point = 100 * self._random()
         return next((name for end, name in self._ranges if point < end), self._ranges[-1][1])
 
-
-class SplitFilter(Filter):
-    def __init__(self, split: Split, exchange: Exchange) -> None:
-        super().__init__(exchange)
-        self._split = split
-
-    def on_request_head(self) -> bool | None:
-        if target := self.target():
-            self.exchange.redirect(target)
-        return None
-
-    def target(self) -> RouteConfig | None:
+    def target(self, exchange: Exchange) -> RouteConfig | None:
         """None to stay at the source, as when the target is missing or closed to this caller."""
-        request = self.request
-        name = self._split.asked_for(request) or self._split.choose(request.session_id)
-        target = self.exchange.router.route(name)
+        request = exchange.request
+        target = exchange.router.route(self.asked_for(request) or self.choose(request.session_id))
         if target and target.app.name != request.info.app and target.is_open_to(request):
             return target
         return None
+
+    def apply(self, exchange: Exchange) -> None:
+        """The filter."""
+        if target := self.target(exchange):
+            exchange.redirect(target)

@@ -1,5 +1,6 @@
 """The model APIs, as filters.
 
-`routes` and `root` say which requests they take. `inference` admits one, `call` tries its models
-in turn, and `answer` writes the response. `responses` and `messages` translate, with no I/O.
+`routes` says which requests belong to them. `request` reads such a request and tries the models
+that `catalog` offers for it, one attempt after another. `call` sends an admitted attempt to its
+model, `stream` writes the answer, and `usage` counts it. `apis` translates, with no I/O.
 """

@@ -1,14 +1,16 @@
-"""A model request's JSON, read with little work in each turn and in memory near its size.
+"""A model request's JSON, and what routing and limits need to know about its prompt.
 
 A small body is parsed whole, by the call that Ray's ingress uses. Of a large one only the fields
 that routing needs are built, because a value in memory can be thirty times its size in JSON.
+Long work is written as generators, so that other requests can run between its steps.
 """
 
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from hashlib import blake2b
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,7 +26,7 @@ Steps = Generator[None, None, T]
 
 SMALL = 512 * 1024
 MAX_VALUES = 400_000
-_WINDOW = 1024 * 1024
+_WINDOW = 256 * 1024  # the bytes that one step scans
 _SETTINGS = ("model", "stream", "max_tokens", "max_completion_tokens", "n")
 _PROMPTS = ("messages", "tools", "prompt")
 _LONGEST_SETTING, _PROMPT_START = 8 * 1024, 128 * 1024
@@ -35,12 +37,21 @@ _skim = msgspec.json.Decoder(
     msgspec.defstruct("Skimmed", [(name, msgspec.Raw, None) for name in _SETTINGS + _PROMPTS])
 ).decode
 
+_SYSTEM_ROLES = ("system", "developer")
+# The bytes that affinity hashes: of a plain prompt, of a chat's first turn, and of a conversation.
+_SHARED_START, _OPENING_START, _OPENING = 256, 1024, 8192
+CHARACTERS_PER_TOKEN = 4
+_NOT_TEXT = frozenset({"role", "type", "image_url", "video_url", "audio_url", "input_audio"})
+_PROMPT_FIELDS = ("messages", "prompt", "input", "tools", "system", "instructions")
+_MEDIA = re.compile(rb'"(?:url|data|image_url)": ?"')
+
 
 @dataclass(frozen=True, slots=True)
 class Body:
     data: bytes
     fields: dict[str, Any]
     is_whole: bool = True  # or `fields` has only the settings, and the start of the prompt
+    error: Failure | None = None  # why it could not be read; an ingress may still accept it
 
     def with_fields(self, **changes: Any) -> "Body":
         fields = self.fields | changes
@@ -55,6 +66,13 @@ NO_BODY = Body(b"", {})
 
 
 def read(data: bytes) -> Steps[Body]:
+    try:
+        return (yield from _read(data))
+    except Refusal as refusal:
+        return Body(data, {}, is_whole=False, error=refusal.failure)
+
+
+def _read(data: bytes) -> Steps[Body]:
     if len(data) <= SMALL:
         return Body(data, _parse(json.loads, data))
     yield
@@ -76,6 +94,8 @@ def read(data: bytes) -> Steps[Body]:
 
 
 def read_whole(body: Body) -> Steps[dict[str, Any]]:
+    if body.error is not None:
+        raise Refusal(body.error)
     if body.is_whole:
         return body.fields
     yield from _count_values(body.data)
@@ -83,7 +103,7 @@ def read_whole(body: Body) -> Steps[dict[str, Any]]:
 
 
 def refuse_two_models(data: bytes) -> Steps[None]:
-    """A server behind an ingress may take the first of two members, or ignore their names' case."""
+    """Refuses a body that names `model` twice, as a server might use the one we did not check."""
     count = 0
     for start in range(0, len(data), _WINDOW):
         count += len(_MODEL_NAME.findall(data, start, start + _WINDOW + _LONGEST_MODEL_NAME))
@@ -136,3 +156,85 @@ def _count_values(data: bytes) -> Steps[None]:
             )
             raise Refusal(Failure(Reason.BODY_TOO_LARGE, message))
         yield
+
+
+# The prompt. The body has not been validated, so any field may have any type.
+
+
+def affinity(body: Mapping[str, Any], size: int) -> tuple[bytes, ...]:
+    """Two keys for `balance: prefix`. Requests with the same key go to the same replica.
+
+    The first stands for the prefix that is most worth finding in a replica's cache. That is the
+    system prompt while it is over half of the request's `size`, and otherwise also the start of
+    the first turn. The second stands for this conversation, and is used if that replica is busy.
+    """
+    messages = body.get("messages")
+    if not isinstance(messages, list):
+        prompt = _dump(body.get("prompt"))
+        return (_key(prompt[:_SHARED_START]), _key(prompt[:_OPENING])) if prompt else ()
+    shared, opening = [_dump(body.get("tools"))], b""
+    for message in messages[:16]:
+        if not isinstance(message, dict):
+            return ()
+        if message.get("role") not in _SYSTEM_ROLES:
+            opening = _dump(message.get("content"))
+            break
+        shared.append(_dump(message.get("content")))
+    system = b"".join(shared)
+    system_key = _key(system)
+    conversation = _key(system_key + opening[:_OPENING])
+    if 2 * len(system) > size:
+        return system_key, conversation
+    return _key(system_key + opening[:_OPENING_START]), conversation
+
+
+def estimate_tokens(body: Body) -> Steps[int]:
+    """The prompt's tokens, before any model has counted them. Images and audio are left out."""
+    if len(body.data) <= SMALL:
+        characters = yield from _count_characters(body.fields)
+    else:
+        characters = yield from _count_bytes_outside_media(body.data)
+    return -(-characters // CHARACTERS_PER_TOKEN)
+
+
+def _count_characters(fields: Mapping[str, Any]) -> Steps[int]:
+    characters = 0
+    pending = [fields.get(name) for name in _PROMPT_FIELDS]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, list):
+            if value and isinstance(value[0], int):
+                characters += len(value) * CHARACTERS_PER_TOKEN
+            else:
+                pending += value
+        elif isinstance(value, dict):
+            pending += [item for name, item in value.items() if name not in _NOT_TEXT]
+        yield
+    return characters
+
+
+def _count_bytes_outside_media(data: bytes) -> Steps[int]:
+    size, at = len(data), 0
+    while at < len(data):
+        if media := _MEDIA.search(data, at, at + _WINDOW + 16):
+            at = max(data.find(b'"', media.end()), media.end())
+            size -= at - media.end()
+        else:
+            at += _WINDOW
+        yield
+    return size
+
+
+def _dump(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value[:SMALL].encode(errors="surrogatepass")
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS) if value else b""
+    except orjson.JSONEncodeError:  # nested too deeply, or not strict JSON
+        return b""
+
+
+def _key(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()

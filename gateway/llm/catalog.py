@@ -1,16 +1,30 @@
-"""The models of one application, and of all: those that the bridge found, and those configured."""
+"""Which models there are, which of them may answer a request, and which deployments serve them.
 
+An application's models are those that the bridge has discovered, and those in the configuration.
+"""
+
+import itertools
+import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from gateway.base.caller import Caller
 from gateway.base.errors import Failure, Reason
+from gateway.base.request import Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, LlmApp
+from gateway.llm.apis import APIS, Api
 from gateway.llm.errors import printable
+from gateway.proxy.table import App, Table
+from gateway.routing.balancers.ring import stable_hash
+from gateway.routing.pool import Pool
 
+FIRST_ITEM_SECONDS = 600.0
 _LONGEST_NAME = 1024
+
+Aliases = Mapping[str, list[str] | dict[str, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +34,14 @@ class ServedModel:
     server: str  # the deployment that gives the answer
     prefill: str | None = None  # the deployment that the gateway calls before it
     discovered: bool = False
-    direct: bool = True  # or through the application's ingress
-    has_adapters: bool = True  # a configured model's replicas decide that
+    direct: bool = True  # False if requests go through the application's ingress
+    has_adapters: bool = True  # for a configured model, only its replicas know
     card: Mapping[str, Any] | None = None  # for the listing, unless only the ingress has it
 
 
 class Catalog:
     models: Mapping[str, ServedModel]
-    duplicates: Sequence[str]  # ids that name two models, and so none
+    duplicates: Sequence[str]  # ids that two models have; requests for them fail
 
     def find(self, name: str) -> ServedModel | None:
         """`name` may be `base:adapter`."""
@@ -48,15 +62,15 @@ class ModelCatalog(Catalog):
         mode = config.app(app).openai
         self.discovered = found is not None
         self.customised = bool(found and found.customised)
-        # Such an ingress may know more models, or other spellings, than the gateway does.
-        self.defers = mode == "ingress" or (self.customised and mode == "auto")
+        # Whether requests go through the ingress, which may know more models than the gateway.
+        self.uses_ingress = mode == "ingress" or (self.customised and mode == "auto")
         models = [
             ServedModel(
                 model.id,
                 app,
                 model.server,
                 discovered=True,
-                direct=not self.defers,
+                direct=not self.uses_ingress,
                 has_adapters=model.has_adapters,
                 card=model.card,
             )
@@ -77,9 +91,11 @@ class ModelCatalog(Catalog):
         self.models = {model.id: model for model in models}
         self.duplicates = [id for id, count in Counter(m.id for m in models).items() if count > 1]
 
-    def may_serve(self, name: str) -> bool:
-        """An ingress that stays in charge, and whose models nobody has named, may have any."""
-        return self.find(name) is not None or (self.defers and not self.models)
+    def may_serve(self, name: Any) -> bool:
+        """An ingress whose models are neither discovered nor configured may have any model."""
+        if not isinstance(name, str):
+            return self.uses_ingress
+        return self.find(name) is not None or (self.uses_ingress and not self.models)
 
 
 class RootCatalog(Catalog):
@@ -102,7 +118,7 @@ class RootCatalog(Catalog):
 
 
 def _sources(apps: list[str], config: Config) -> list[str]:
-    """A canary or a mirror has its source's models, and gets their requests through the source."""
+    """Leaves out the targets of splits and mirrors, which get requests through their source."""
     targets = {
         target
         for app in apps
@@ -121,7 +137,163 @@ def unknown_model(name: str) -> Failure:
     return Failure(Reason.NOT_FOUND, message, param="model")
 
 
-def problems(config: Config, table: Any) -> list[str]:
-    from gateway.llm import problems
+def forbidden_model(caller: Caller, name: str) -> Failure:
+    message = f"{caller.title} may not use the model {printable(name[:_LONGEST_NAME])}."
+    return Failure(Reason.FORBIDDEN, message, param="model")
 
-    return problems.problems(config, table)
+
+class Choice(NamedTuple):
+    name: str  # with any adapter
+    model: ServedModel
+
+
+class Chooser:
+    """Resolves a model's name or an alias for one request, within its caller's rights.
+
+    An alias that is a list gives its models in order. An alias that is a map gives one model, drawn
+    by the shares. Models that the caller may not use are left out first.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        aliases: Aliases,
+        request: Request,
+        is_open: Callable[[ServedModel], bool] = lambda _: True,
+    ) -> None:
+        """`is_open` says whether the request may enter a model's application."""
+        self._catalog = catalog
+        self._aliases = aliases
+        self._request = request
+        self._is_open = is_open
+
+    def choose(self, name: Any) -> list[Choice] | Failure:
+        """The models to try, in order, for a request's `model` field. The list is never empty."""
+        if name is None:
+            ids = [id for id in self._catalog.models if self._choice(id)]
+            if len(ids) != 1:
+                # Only the listing knows which names this caller may see.
+                message = "The request must name a model. GET /v1/models lists them."
+                return Failure(Reason.BAD_REQUEST, message, param="model")
+            choices = [Choice(ids[0], self._catalog.models[ids[0]])]
+        elif not isinstance(name, str):
+            message = "The request's model must be a string."
+            return Failure(Reason.BAD_REQUEST, message, param="model")
+        elif not (choices := self._named(name)):
+            return self._refusal(name)
+        duplicates = self._catalog.duplicates
+        if not (choices := [choice for choice in choices if choice.model.id not in duplicates]):
+            return Failure(Reason.HANDLER_FAILED, "Two models have the id that this request needs.")
+        if len(choices) > 1 and isinstance(shares := self._aliases[name], dict):
+            return [self._draw(name, shares, choices)]
+        return choices
+
+    def usable_aliases(self) -> list[str]:
+        return [alias for alias in self._aliases if self._members(alias)]
+
+    def may_use(self, name: str) -> bool:
+        """The right to a model covers its adapters."""
+        caller = self._request.caller
+        if caller is None or caller.may_use_model(name):
+            return True
+        model = self._catalog.find(name)
+        return model is not None and caller.may_use_model(model.id)
+
+    def _named(self, name: str) -> list[Choice]:
+        if name in self._aliases and any(map(self._catalog.find, self._aliases[name])):
+            return self._members(name)
+        choice = self._choice(name)
+        return [choice] if choice else []
+
+    def _members(self, alias: str) -> list[Choice]:
+        names = self._aliases[alias] if self.may_use(alias) else []
+        if isinstance(names, dict):
+            names = sorted(name for name, share in names.items() if share)
+        return list(filter(None, map(self._choice, names)))
+
+    def _choice(self, name: str) -> Choice | None:
+        model = self._catalog.find(name)
+        if model and self.may_use(name) and self._is_open(model):
+            return Choice(name, model)
+        return None
+
+    def _refusal(self, name: str) -> Failure:
+        """The answer must not reveal whether a model that is closed to the caller exists."""
+        caller, members = self._request.caller, self._aliases.get(name, [name])
+        if caller is None or (self.may_use(name) and any(map(self.may_use, members))):
+            return unknown_model(name)
+        return forbidden_model(caller, name)
+
+    def _draw(self, alias: str, shares: Mapping[str, float], choices: list[Choice]) -> Choice:
+        """A session always draws the same model, in every gateway."""
+        session = self._request.session_id
+        key = f"alias {alias} {session}".encode(errors="replace")
+        point = stable_hash(key) / 2**32 if session else random.random()
+        ends = list(itertools.accumulate(shares[choice.name] for choice in choices))
+        return choices[sum(point * ends[-1] >= end for end in ends[:-1])]
+
+
+class ModelServers:
+    """The deployments behind one application's models, as the table has them now."""
+
+    def __init__(self, app: App, config: Config, table: Table) -> None:
+        self.catalog = ModelCatalog(app.name, app.record.llm, config)
+        self.aliases = config.llm.aliases
+        self.keep_alive = config.llm.keep_alive
+        timeout = app.record.llm.timeout if app.record.llm else None
+        self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
+        self._app = app.name
+        self._has_own_balance = config.app(app.name).balance is not None
+        self._pools = table.pools
+        self._deployments = table.deployments
+        self._templates = app.templates
+        self.apis = {path: self._own_version(api) for path, api in APIS.items()}
+
+    def pool(self, deployment: str) -> Pool | Failure:
+        record = self._deployments.get((self._app, deployment))
+        if why := "it is not deployed" if record is None else record.fallback:
+            message = f"The deployment {deployment} is unavailable, because {why}."
+            return Failure(Reason.UNAVAILABLE, message, retry_after=1)
+        return self._pools[self._app, deployment]
+
+    def needs_ingress(self, model: ServedModel) -> bool:
+        """Ray's ingress can reach a server that the link cannot, as one with a custom router."""
+        if not model.direct or not model.discovered:
+            return not model.direct
+        if isinstance(self.pool(model.server), Failure):
+            return True
+        record = self._deployments[self._app, model.server]
+        return record.router_difference is not None and not self._has_own_balance
+
+    def is_down(self, model: ServedModel) -> bool:
+        """Whether it has no replica, and does not scale up from zero either."""
+        for name in filter(None, (model.server, model.prefill)):
+            record = self._deployments.get((self._app, name))
+            if record is None or record.fallback or record.scales_to_zero:
+                continue
+            if not self._pools[self._app, name].has_usable_replica():
+                return True
+        return False
+
+    def balances_by_prefix(self, model: ServedModel) -> bool:
+        pools = (self._pools.get((self._app, n)) for n in (model.server, model.prefill) if n)
+        return any(pool and pool.balance == "prefix" for pool in pools)
+
+    def loaded_adapters(self, model: ServedModel) -> list[str]:
+        pool = self._pools.get((self._app, model.server))
+        held = {name for r in pool.replicas.values() for name in r.models} if pool else ()
+        return sorted(name for name in held if name.startswith(model.id + ":"))
+
+    def ingress_route(self, method: str, path: str) -> str | None:
+        """The ingress's own route template for this path, if Serve knows of one."""
+        return self._templates.match(method, path) if self._templates else None
+
+    def _own_version(self, api: Api) -> Api:
+        """An API is not translated if the ingress serves it itself."""
+        catalog, route = self.catalog, self.ingress_route("POST", api.path)
+        # A server that is not Ray's may have routes that Serve cannot see.
+        may_have = route or not self._templates
+        is_foreign = catalog.uses_ingress and not catalog.discovered
+        if api.translation is not None and (route == api.path or (is_foreign and may_have)):
+            return replace(api, translation=None, ingress_only=True)
+        return api

@@ -11,10 +11,16 @@ import orjson
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Request
 from gateway.base.stream import Headers
-from gateway.llm.catalog import ServedModel, plain_card, unknown_model
-from gateway.llm.choices import Chooser
-from gateway.llm.endpoints import MODELS_PATH, speaks_anthropic
-from gateway.llm.servers import ModelServers
+from gateway.llm.apis import MODELS_PATH, speaks_anthropic
+from gateway.llm.catalog import (
+    Aliases,
+    Chooser,
+    ModelServers,
+    RootCatalog,
+    ServedModel,
+    plain_card,
+    unknown_model,
+)
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 
@@ -26,17 +32,41 @@ _TOO_LONG = Failure(Reason.HANDLER_FAILED, "The ingress's list of models is too 
 _UNREADABLE = Failure(Reason.HANDLER_FAILED, "The ingress's answer is not a list of models.")
 
 
-def spellings(path: str) -> tuple[str, str]:
+def list_at_root(exchange: Exchange, catalog: RootCatalog, aliases: Aliases, path: str) -> None:
+    def is_listed(model: ServedModel) -> bool:
+        # Only a customised ingress knows who may see its models.
+        own, route = catalog.apps[model.app], exchange.router.route(model.app)
+        is_hidden = own.customised and own.uses_ingress
+        return not is_hidden and route is not None and route.is_listed_for(exchange.request)
+
+    chooser = Chooser(catalog, aliases, exchange.request, is_listed)
+    cards: dict[str, Card] = {}
+    for id, model in catalog.models.items():
+        if id not in catalog.duplicates and is_listed(model):
+            cards[id] = {**plain_card(id), **(model.card or {})}
+            if not model.discovered and (route := exchange.router.route(model.app)):
+                cards |= {name: plain_card(name) for name in route.models.loaded_adapters(model)}
+    cards = {name: card for name, card in cards.items() if chooser.may_use(name)}
+    cards = {alias: plain_card(alias) for alias in chooser.usable_aliases()} | cards
+    if path == MODELS_PATH:
+        _send_listing(exchange, list(cards.values()))
+    elif card := next(filter(None, map(cards.get, _spellings(path))), None):
+        _send_card(exchange, card)
+    else:
+        exchange.fail(unknown_model(_spellings(path)[0]))
+
+
+def _spellings(path: str) -> tuple[str, str]:
     """The ids that a path may mean. As in Ray, `--` may stand for a slash."""
     name = path[len(MODELS_PATH) + 1 :]
     return name, name.replace("--", "/")
 
 
-def send_listing(exchange: Exchange, cards: list[Card]) -> None:
+def _send_listing(exchange: Exchange, cards: list[Card]) -> None:
     exchange.respond(200, [_JSON], orjson.dumps(_listing(exchange.request, cards)))
 
 
-def send_card(exchange: Exchange, card: Card) -> None:
+def _send_card(exchange: Exchange, card: Card) -> None:
     exchange.respond(200, [_JSON], orjson.dumps(_listing(exchange.request, [card])["data"][0]))
 
 
@@ -50,7 +80,7 @@ def _listing(request: Request, cards: list[Card]) -> dict[str, Any]:
 
 
 class ListingFilter(Filter):
-    """For one application."""
+    """Lists one application's models, or edits the list that its ingress sends."""
 
     def __init__(self, servers: ModelServers, path: str, exchange: Exchange) -> None:
         super().__init__(exchange)
@@ -58,7 +88,7 @@ class ListingFilter(Filter):
         self._path = path
         self._chooser = Chooser(servers.catalog, servers.aliases, self.request)
         self._via_proxy = bool(exchange.route and exchange.route.http_fallback)
-        self._defers = servers.catalog.defers or self._via_proxy
+        self._uses_ingress = servers.catalog.uses_ingress or self._via_proxy
         caller = self.request.caller
         self._is_restricted = caller is not None and caller.models is not None
         self._to_add: list[Card] = []  # what the ingress's listing lacks
@@ -98,34 +128,34 @@ class ListingFilter(Filter):
     def _list_models(self) -> None:
         models = self._servers.catalog.models.values()
         aliases: list[Card] = list(map(plain_card, self._chooser.usable_aliases()))
-        if not self._defers and all(map(_is_known_here, models)):
+        if not self._uses_ingress and all(map(_is_known_here, models)):
             cards = [card for model in models for card in self._cards(model)]
-            send_listing(self.exchange, self._usable(cards + aliases))
+            _send_listing(self.exchange, self._usable(cards + aliases))
             return
         configured = [m for m in models if m.direct and not m.discovered and not self._via_proxy]
         self._to_add = [card for model in configured for card in self._cards(model)] + aliases
-        is_foreign = speaks_anthropic(self.request, MODELS_PATH) and not self._defers
-        self._edits = bool(self._to_add) or self._is_restricted or is_foreign
+        reformats = speaks_anthropic(self.request, MODELS_PATH) and not self._uses_ingress
+        self._edits = bool(self._to_add) or self._is_restricted or reformats
         if self._edits:
             self.request.remove_header(b"accept-encoding")
 
     def _show_model(self) -> None:
-        catalog, names = self._servers.catalog, spellings(self._path)
+        catalog, names = self._servers.catalog, _spellings(self._path)
         for name in filter(self._chooser.may_use, names):
             model = catalog.find(name)
             for card in self._cards(model) if model and model.direct else ():
                 if card["id"] == name:
-                    send_card(self.exchange, card)
+                    _send_card(self.exchange, card)
                     return
             if name in self._chooser.usable_aliases():
-                send_card(self.exchange, plain_card(name))
+                _send_card(self.exchange, plain_card(name))
                 return
-            if self._defers or (model and not _is_known_here(model)):
+            if self._uses_ingress or (model and not _is_known_here(model)):
                 return
         self.exchange.fail(unknown_model(names[0]))
 
     def _usable(self, cards: list[Card]) -> list[Card]:
-        """Of two cards with one id, the first."""
+        """The cards that the caller may use. Of two with one id, the first is kept."""
         kept: dict[str, Card] = {}
         for card in cards:
             if self._chooser.may_use(card["id"]):

@@ -1,71 +1,94 @@
-"""Which of an application's requests belong to the model APIs, and the filters for those."""
+"""Which requests belong to the model APIs, under an application's prefix and at the root.
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+The methods that take an exchange are filter factories. worker/chains.py puts them in order.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
 from urllib.parse import parse_qs, quote
-from weakref import WeakKeyDictionary
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import HTTP, Request
+from gateway.base.stream import Headers
 from gateway.config import schema
 from gateway.filters.cors import Cors, CorsFilter, is_preflight
-from gateway.filters.split import SplitFilter
-from gateway.llm import endpoints
-from gateway.llm.catalog import ModelCatalog
-from gateway.llm.choices import Chooser, forbidden_model
-from gateway.llm.endpoints import ENDPOINTS, Endpoint
-from gateway.llm.inference import InferenceFilter
-from gateway.llm.listing import ListingFilter
-from gateway.llm.servers import ModelServers
-from gateway.llm.split import ModelSplitFilter
-from gateway.llm.unserved import UnservedFilter
+from gateway.filters.split import Split
+from gateway.llm.apis import APIS, api_path, error_format, is_listing, template_of
+from gateway.llm.body import Body
+from gateway.llm.catalog import (
+    Choice,
+    Chooser,
+    ModelServers,
+    RootCatalog,
+    ServedModel,
+    forbidden_model,
+)
+from gateway.llm.errors import Refusal, printable
+from gateway.llm.listing import ListingFilter, list_at_root
+from gateway.llm.request import Attempt, ModelFilter
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import Router
 from gateway.proxy.table import Table
+
+_OPEN = Cors(schema.Cors.model_construct(origins=["*"]))
+_NO_CREDENTIAL = Failure(
+    Reason.NO_KEY, "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+)
+_NO_MODELS = Failure(Reason.FORBIDDEN, "No application with models is open to this request.")
+_CROSS_ORIGIN = Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed.")
 
 
 class ModelRoutes:
-    """Its methods that take an exchange are filter factories."""
+    """The model APIs under one application's prefix."""
 
-    def __init__(self, route: RouteConfig, config: schema.Config, servers: ModelServers) -> None:
-        self._app = route.app
-        self._config = config
-        self._servers = servers
-        self._endpoints = {path: self._own_version(each) for path, each in ENDPOINTS.items()}
-        self._targets = WeakKeyDictionary[RouteConfig, ModelCatalog]()  # of its split
-        # Open, as Ray's ingress is.
-        self._cors = Cors(
-            schema.Cors.model_construct(origins=["*"], credentials=servers.catalog.discovered)
-        )
+    def __init__(self, route: RouteConfig, servers: ModelServers, split: Split | None) -> None:
+        self._servers, self._catalog, self._split = servers, servers.catalog, split
+        self._own_cors = Cors(route.settings.cors) if route.settings.cors else None
+        # CORS is open by default, as in Ray's ingress.
+        credentials = servers.catalog.discovered
+        self._open_cors = Cors(schema.Cors.model_construct(origins=["*"], credentials=credentials))
 
     @classmethod
-    def of(cls, route: RouteConfig, config: schema.Config, table: Table) -> "ModelRoutes | None":
-        """None for an application that has no models."""
+    def of(
+        cls, route: RouteConfig, config: schema.Config, table: Table, split: Split | None
+    ) -> "ModelRoutes | None":
+        """Also sets `route.models`. None for an application that has no models."""
         servers = ModelServers(route.app, config, table)
         catalog = servers.catalog
-        has_models = catalog.models or catalog.discovered or catalog.defers
-        return cls(route, config, servers) if has_models else None
+        if not (catalog.models or catalog.discovered or catalog.uses_ingress):
+            return None
+        route.models = servers
+        return cls(route, servers, split)
 
     def label(self, exchange: Exchange) -> None:
-        """Comes first, so that spans have the route and refusals have the API's shape."""
-        self._claim(exchange.request)
+        """Comes first, so that spans have the route and refusals have the API's envelope."""
+        request = exchange.request
+        if (path := api_path(request)) is not None:
+            request.error_format = error_format(request, path)
+            if template := template_of(path):
+                request.info.route = request.root_path + request.prefix + template
 
     def default_cors(self, exchange: Exchange) -> Filter | None:
-        request = exchange.request
-        path = self._claim(request)
-        # An ingress that stays in charge has its own rules.
-        if path is None or self._servers.catalog.defers or not endpoints.template_of(path):
+        request, path = exchange.request, api_path(exchange.request)
+        # An ingress that gets the requests has its own rules.
+        if path is None or self._catalog.uses_ingress or not template_of(path):
             return None
-        is_ours = request.method == ("POST" if path in ENDPOINTS else "GET")
-        return CorsFilter(self._cors, exchange) if is_ours or is_preflight(request) else None
+        is_ours = request.method == ("POST" if path in APIS else "GET")
+        return CorsFilter(self._open_cors, exchange) if is_ours or is_preflight(request) else None
+
+    def check_origin(self, exchange: Exchange) -> None:
+        """For an attempt from the root, where every preflight passes because it names no model."""
+        origin, cors = exchange.request.header(b"origin"), self._own_cors
+        if origin is not None and (not cors.allows(origin) if cors else self._catalog.uses_ingress):
+            exchange.fail(_CROSS_ORIGIN)
 
     def check_rights(self, exchange: Exchange) -> None:
         """Holds a caller to its `models`. The model in a body is checked when that is read."""
-        request, catalog = exchange.request, self._servers.catalog
+        request, catalog = exchange.request, self._catalog
         if (caller := request.caller) is None or caller.models is None:
             return
-        self._claim(request)
         may_use = Chooser(catalog, self._servers.aliases, request).may_use
         query = parse_qs(request.query.decode("latin-1"))
         for name in filter(None, (request.model_id, *query.get("model", ()))):
@@ -77,82 +100,165 @@ class ModelRoutes:
             message = f"{caller.title} may not use every model here, which this route needs."
             exchange.fail(Failure(Reason.FORBIDDEN, message))
 
-    def splitting(self, split: Callable[[Exchange], SplitFilter]) -> FilterFactory:
-        def make(exchange: Exchange) -> Filter | None:
-            request, plain = exchange.request, split(exchange)
-            path = endpoints.api_path(request)
-            if path is not None and endpoints.is_listing(path):
-                return None  # The source has every model that a client can reach here.
-            if request.method != "POST" or path not in ENDPOINTS:
-                return plain
-            if (target := plain.target()) is None:
-                return None
-            if target not in self._targets:
-                app = target.app
-                self._targets[target] = ModelCatalog(app.name, app.record.llm, self._config)
-            return ModelSplitFilter(exchange, self._servers, target, self._targets[target])
+    def split_and_serve(self, exchange: Exchange) -> Filter | None:
+        """The last filter for a request that matches this application."""
+        request, split = exchange.request, self._split
+        # A listing stays here, and a request for a model is split when its model is known.
+        stays = _names_a_model(request) or is_listing(api_path(request))
+        if split and not stays and (target := split.target(exchange)):
+            exchange.redirect(target)
+            return None
+        return self.serve(exchange, (self.split_attempt,) if split else ())
 
-        return make
+    def split_attempt(self, attempt: Exchange) -> None:
+        """An attempt moves only to a target that has its model."""
+        assert self._split is not None and isinstance(attempt, Attempt)
+        target = self._split.target(attempt)
+        if target and target.models and target.models.catalog.may_serve(attempt.model_name):
+            attempt.redirect(target)
 
-    def handler(self, exchange: Exchange) -> Filter | None:
-        request = exchange.request
-        path = self._claim(request)
-        if path in ENDPOINTS and request.method == "POST":
-            return InferenceFilter(self._servers, self._endpoints[path], exchange)
-        if path is not None and endpoints.is_listing(path) and request.method == "GET":
+    def serve(
+        self, exchange: Exchange, attempt_filters: Sequence[FilterFactory] = ()
+    ) -> Filter | None:
+        request, path = exchange.request, api_path(exchange.request)
+        # An attempt that a split has moved here needs only this application's guards.
+        if path is None or isinstance(exchange, Attempt):
+            return None
+        if path in APIS and request.method == "POST":
+            return ModelFilter(exchange, path, partial(self._choose, request), attempt_filters)
+        if is_listing(path) and request.method == "GET":
             return ListingFilter(self._servers, path, exchange)
-        if path is not None and not self._ingress_route(request.method, path):
-            return UnservedFilter(exchange)
-        return None
+        return None if self._servers.ingress_route(request.method, path) else _Unserved(exchange)
 
-    def leaves_to_ingress(self, method: str, path: str) -> bool:
-        """Whether an ingress that stays in charge has a route with just this spelling."""
-        return self._servers.catalog.defers and self._ingress_route(method, path) == path
-
-    def _claim(self, request: Request) -> str | None:
-        """The path after the prefix, if it is under /v1. Sets the route and the error format."""
-        path = endpoints.api_path(request)
-        if path is not None:
-            request.error_format = endpoints.error_format(request, path)
-            if template := endpoints.template_of(path):
-                request.info.route = request.root_path + request.prefix + template
-        return path
+    def _choose(self, request: Request, body: Body) -> list[Choice]:
+        """Empty if no model is found, because the ingress or a split's target may still know it."""
+        chooser = Chooser(self._catalog, self._servers.aliases, request)
+        choices = body.error or chooser.choose(body.fields.get("model"))
+        return [] if isinstance(choices, Failure) else choices
 
     def _needs_every_model(self, request: Request) -> bool:
         """Whether it may reach any model, because the gateway cannot tell which one it is for."""
-        path, catalog = endpoints.api_path(request), self._servers.catalog
-        if path is not None:
-            is_listing = endpoints.is_listing(path) and request.method == "GET"
-            return not (is_listing or (path in ENDPOINTS and request.method == "POST"))
+        if (path := api_path(request)) is not None:
+            return not (_names_a_model(request) or (is_listing(path) and request.method == "GET"))
         # An application with configured models may also have pages of its own.
         is_page = request.protocol == HTTP and request.method in ("GET", "HEAD")
-        return not is_page or catalog.discovered or catalog.defers
-
-    def _ingress_route(self, method: str, path: str) -> str | None:
-        return self._app.templates.match(method, path) if self._app.templates else None
-
-    def _own_version(self, endpoint: Endpoint) -> Endpoint:
-        """An ingress that has a translated API's route keeps it."""
-        catalog, route = self._servers.catalog, self._ingress_route("POST", endpoint.path)
-        # A server that is not Ray's may have routes that Serve cannot see.
-        may_have = catalog.defers and not catalog.discovered and (route or not self._app.templates)
-        if endpoint.translation is not None and (route == endpoint.path or may_have):
-            return replace(endpoint, translation=None, ingress_only=True)
-        return endpoint
+        return not is_page or self._catalog.discovered or self._catalog.uses_ingress
 
 
-def normalize_path(config: schema.Config, apps: Iterable[str], exchange: Exchange) -> None:
-    """A filter that lets guards judge a model route in its usual spelling.
+class RootRoutes:
+    """The model APIs at /v1, for requests that match no application."""
+
+    def __init__(self, config: schema.Config) -> None:
+        self._config = config
+        self._catalog = RootCatalog({}, config)
+        self._generation = -1
+
+    def claim(self, exchange: Exchange) -> Filter | None:
+        """Gives 404 outside /v1, and also under /v1 while the cluster has no model."""
+        request, path = exchange.request, api_path(exchange.request)
+        if path is None or not self._current(exchange.router).apps:
+            exchange.fail(exchange.router.table.not_found(request))
+            return None
+        request.error_format = error_format(request, path)
+        request.info.route = template_of(path) or "/v1"
+        return _RootCors(_OPEN, exchange)
+
+    def answer_without_model(self, exchange: Exchange) -> None:
+        """Lets only a request for a model go on, and only if some model is open to it."""
+        request, catalog = exchange.request, self._current(exchange.router)
+        path = api_path(request) or ""
+        if not any(_is_open(exchange, app) for app in catalog.apps):
+            exchange.fail(_NO_CREDENTIAL if self._needs_credential(exchange) else _NO_MODELS)
+        elif request.method == "GET" and is_listing(path):
+            list_at_root(exchange, catalog, self._config.llm.aliases, path)
+        elif _names_a_model(request):
+            request.path, request.raw_path = path, path.encode()
+        else:
+            exchange.fail(_unknown_route(request))
+
+    def serve(self, exchange: Exchange) -> Filter:
+        return ModelFilter(exchange, exchange.request.path, partial(self._choose, exchange))
+
+    def _choose(self, exchange: Exchange, body: Body) -> list[Choice]:
+        catalog = self._current(exchange.router)
+
+        def is_open(model: ServedModel) -> bool:
+            return any(_is_open(exchange, app) for app in catalog.owners[model.id])
+
+        chooser = Chooser(catalog, self._config.llm.aliases, exchange.request, is_open)
+        choices = body.error or chooser.choose(body.fields.get("model"))
+        if not isinstance(choices, Failure):
+            return choices
+        is_hidden = choices.reason is Reason.NOT_FOUND and self._needs_credential(exchange)
+        raise Refusal(_NO_CREDENTIAL if is_hidden else choices)
+
+    def _needs_credential(self, exchange: Exchange) -> bool:
+        routes = filter(None, map(exchange.router.route, self._catalog.apps))
+        return exchange.request.caller is None and any(route.guarded for route in routes)
+
+    def _current(self, router: Router) -> RootCatalog:
+        if self._generation != router.generation:
+            records = {name: app.record for name, app in router.table.apps.items()}
+            self._catalog, self._generation = RootCatalog(records, self._config), router.generation
+        return self._catalog
+
+
+class _RootCors(CorsFilter):
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        # Once the request has reached an application, that application's rules apply.
+        return headers if self.exchange.route else super().on_response_head(status, headers)
+
+
+class _Unserved(Filter):
+    """For another route under /v1. If the ingress lacks it too, its 404 gets the API's envelope."""
+
+    _is_missing = False
+
+    def on_request_head(self) -> None:
+        # A model that is its own ingress often has no handler for HTTP at all.
+        self.request.extra = {"may_lack_handler": True}
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        self._is_missing = status == 404 and self.exchange.failure is None
+        if not self._is_missing:
+            return headers
+        kept = [header for header in headers if not header[0].lower().startswith(b"content-")]
+        return [*kept, (b"content-type", self.request.error_format.content_type)]
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> bytes | None:
+        if not self._is_missing:
+            return data
+        request = self.request
+        return request.error_format.body(_unknown_route(request)) if end_stream else None
+
+
+def normalize_path(apps: Iterable[str], exchange: Exchange) -> None:
+    """A filter that rewrites a model API's path to its usual spelling, for the guards to check.
 
     `apps` are the applications that may get the request. If none has models, the path stays.
     """
-    request, router = exchange.request, exchange.router
-    path, sent = endpoints.api_path(request), request.path[len(request.prefix) :]
-    if path is None or path == sent or not endpoints.template_of(path):
+    request = exchange.request
+    path, sent = api_path(request), request.path[len(request.prefix) :]
+    if path is None or path == sent or not template_of(path):
         return
-    for route in filter(None, map(router.route, apps)):
-        models = ModelRoutes.of(route, config, router.table)
-        if models is not None and not models.leaves_to_ingress(request.method, sent):
+    routes = filter(None, map(exchange.router.route, apps))
+    for servers in filter(None, (route.models for route in routes)):
+        # An ingress that gets the requests may have a route with exactly the spelling sent.
+        if not servers.catalog.uses_ingress or servers.ingress_route(request.method, sent) != sent:
             request.path = request.prefix + path
             request.raw_path = quote(request.path).encode()
             return
+
+
+def _names_a_model(request: Request) -> bool:
+    return request.method == "POST" and api_path(request) in APIS
+
+
+def _is_open(exchange: Exchange, app: str) -> bool:
+    route = exchange.router.route(app)
+    return route is not None and route.is_open_to(exchange.request)
+
+
+def _unknown_route(request: Request) -> Failure:
+    route = printable(f"{request.method} {request.path[:256]}")
+    return Failure(Reason.NOT_FOUND, f"Nothing serves {route}.")

@@ -1,25 +1,36 @@
-"""One answer's timings and token counts, for metrics, the access log and the key's limit."""
+"""An answer's timings and token counts, for metrics, the access log and the caller's limit."""
 
+import json
 import re
+from collections.abc import Mapping
 from time import monotonic
+from typing import Any
 
 import orjson
 
+from gateway.base.caller import Caller
+from gateway.base.errors import Failure, Reason
+from gateway.base.rates import Limit
 from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
+from gateway.llm.errors import Refusal
+from gateway.proxy.exchange import Exchange
 from gateway.telemetry import llm_metrics
 from gateway.telemetry.recorder import Recorder
 from gateway.wire import model_stream
 
-_COUNT_NAMES = {
-    **dict.fromkeys((b"prompt", b"input"), "input_tokens"),
-    **dict.fromkeys((b"completion", b"output"), "output_tokens"),
-    b"cached": "cached_tokens",
-}
-_USAGE = re.compile(rb'"(%s)_tokens": ?(\d{1,9})\D' % b"|".join(_COUNT_NAMES))
-_USAGE_OVERLAP = 32
+# Quotes inside a JSON string are escaped, so a model's text cannot match this.
+_USAGE = re.compile(rb'"usage"\s{0,4}:\s{0,4}(?=\{)')
+_LONGEST_USAGE_KEY, _LONGEST_USAGE = 16, 4096
 _LONGEST_EVENT = 1024 * 1024
 _STEPS = (model_stream.PREFILL_STARTED, model_stream.PREFILL_ENDED, model_stream.DECODE_STARTED)
+_decode_start = json.JSONDecoder().raw_decode
+
+# With no bound on the answer, this many tokens are reserved, or this share of a small limit.
+_USUAL_ANSWER, _MOST_OF_LIMIT = 1024, 0.25
+# A worker that dies settles nothing, so a reservation must drain away in a few minutes.
+_MOST_MINUTES = 5
+_ANSWER_BOUNDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 class UsageTracker:
@@ -31,8 +42,8 @@ class UsageTracker:
         self._arrived_at = arrived_at
         self._first_token_at: float | None = None
         self._events = 0  # from the first token on
-        self._partial = b""
-        self._tail = b""
+        self._reader = model_stream.EventReader()
+        self._tail = b""  # where a usage object may have begun
         self._counts: dict[str, int] = {}
 
     def read_head(self, status: int, headers: Headers) -> Headers:
@@ -53,24 +64,33 @@ class UsageTracker:
         if self._first_token_at is not None:
             self._events += data.count(b"\n\n")
             return
-        *events, partial = (self._partial + data).replace(b"\r", b"").split(b"\n\n")
-        self._partial = partial[:_LONGEST_EVENT]
+        events = self._reader.feed(data)
+        self._reader.partial = self._reader.partial[:_LONGEST_EVENT]
         for index, event in enumerate(events):
             if _has_token(event):
                 self._first_token_at, self._events = monotonic(), len(events) - index
                 return
 
     def read_usage(self, data: bytes) -> None:
-        """For an answer from an ingress, which comes with no counts from the agent."""
+        """Find `usage` in an ingress's answer, without keeping or parsing the rest of it.
+
+        A model's server needs none of this, because its agent reports the counts.
+        """
         data = self._tail + data
-        self._tail = data[-_USAGE_OVERLAP:]
-        if b'_tokens"' in data:
-            self._counts.update((_COUNT_NAMES[name], int(n)) for name, n in _USAGE.findall(data))
+        self._tail = data[-_LONGEST_USAGE_KEY:]
+        for key in _USAGE.finditer(data):
+            text = data[key.end() : key.end() + _LONGEST_USAGE].decode("latin-1")
+            try:
+                self._counts |= model_stream.token_counts(_decode_start(text)[0])
+            except (ValueError, RecursionError):
+                if len(text) < _LONGEST_USAGE:  # Its end is still to come.
+                    self._tail = data[key.start() :]
+                    return
 
     def close(
         self, info: StreamInfo, recorder: Recorder, labels: tuple[str, ...] | None, error: str
     ) -> tuple[int | None, int]:
-        """Record everything, and return the input and output tokens. No labels, no metrics."""
+        """Fill in the log's fields and, with `labels`, the metrics. Returns tokens in and out."""
         now, first = monotonic(), self._first_token_at
         fields = info.log_fields = {**self._counts, **(info.log_fields or {})}
         error = error or str(
@@ -108,8 +128,60 @@ class UsageTracker:
 
 def _has_token(event: bytes) -> bool:
     try:
-        chunk = orjson.loads(event.partition(b"data:")[2])
+        chunk = orjson.loads(model_stream.data_of(event))
     except orjson.JSONDecodeError:  # a comment, or `[DONE]`
         return False
     # An ingress that serves Responses or Messages itself sends its tokens as a `delta`.
     return model_stream.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)
+
+
+def count_usage(exchange: Exchange, model_id: str) -> None:
+    request, count = exchange.request, exchange.upstreams.recorder.count
+    info, caller, fields = request.info, request.caller, request.info.log_fields or {}
+    labels = (info.app, model_id, caller.label if caller else "")
+    status = str(fields.get("stream_error", info.outcome))
+    count(llm_metrics.CALLER_REQUESTS.name, (*labels, status))
+    for kind in ("input", "output", "cached"):
+        if tokens := fields.get(f"{kind}_tokens"):
+            count(llm_metrics.CALLER_TOKENS.name, (*labels, kind), tokens)
+
+
+class Reservation:
+    """One request's part of its caller's tokens a minute.
+
+    At admission the caller is charged for the prompt's estimate and the longest answer, so that
+    requests that arrive together cannot all pass. At the end the real cost replaces that charge.
+    """
+
+    def __init__(
+        self, caller: Caller, limit: Limit, prompt: int, fields: Mapping[str, Any] | None
+    ) -> None:
+        """Raises `Refusal` while the caller is in debt. With no `fields`, nothing is generated.
+
+        Any tokens left are enough, or small requests could keep a large one out for ever.
+        """
+        if wait := limit.wait():
+            message = f"{caller.title} is over its tokens per minute."
+            raise Refusal(Failure(Reason.RATE_LIMITED, message, wait))
+        self._limit = limit
+        self._amount = min(prompt + _answer(fields, limit), _MOST_MINUTES * limit.capacity)
+        limit.charge(self._amount)
+
+    def settle(self, used: int) -> None:
+        self._limit.settle(self._amount, used)
+
+
+def _answer(fields: Mapping[str, Any] | None, limit: Limit) -> int:
+    if fields is None:
+        return 0
+    usual = int(min(_USUAL_ANSWER, _MOST_OF_LIMIT * limit.capacity))
+    bound = next(filter(None, (_count(fields.get(name)) for name in _ANSWER_BOUNDS)), usual)
+    return bound * (_count(fields.get("n")) or 1)
+
+
+def _count(value: Any) -> int:
+    """Servers also take a number that is written as 100.0 or "100"."""
+    try:
+        return max(int(float(value)), 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0

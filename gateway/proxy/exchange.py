@@ -1,4 +1,9 @@
-"""One request from top to bottom: match, filter, connect, dispatch, relay and record."""
+"""One request from top to bottom: match, filter, connect, dispatch, relay and record.
+
+The client's side calls `on_request_body` and `start`, and the upstream calls `on_response_head`
+and `on_response_body`. Either side, a filter or the timer can end the request at any moment, even
+in the middle of one of these calls, so each step checks the state again after it has called out.
+"""
 
 import asyncio
 import logging
@@ -10,7 +15,7 @@ from time import monotonic
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
-from gateway.proxy.filter import F, Filter, FilterChain, FilterFactory
+from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.transport.upstream.request import UpstreamRequest, Upstreams
@@ -56,34 +61,37 @@ class Exchange:
     __slots__ = (
         *("_body_size", "_chain", "_client", "_head", "_held_body"),
         *("_may_start", "_state", "_timer", "ended", "failure", "max_body", "request", "route"),
-        *("body_complete", "router", "started_at", "upstream", "upstreams"),
+        *("body_complete", "router", "source", "started_at", "upstream", "upstreams"),
     )
+    is_recorded = True  # False for a subclass that does only a part of another exchange's work
 
     def __init__(
-        self, router: Router, upstreams: Upstreams, request: Request, client: Downstream
+        self, router: Router, upstreams: Upstreams, request: Request, client: Downstream | None
     ) -> None:
         self.router = router
         self.upstreams = upstreams
         self.request = request
         self.route: RouteConfig | None = None
+        self.source: RouteConfig | None = None  # the route whose split sent the request to `route`
         self.upstream: Upstream | None = None  # a filter may choose it, in place of the route's
         self.failure: Failure | None = None  # why the gateway itself ended the request
         self.max_body: float = math.inf
         self.started_at = monotonic()
         self._state = FILTERING
-        self._client: Downstream | None = client  # None once it has gone
+        self._client = client  # None once it has gone
         self._chain: FilterChain | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._body_size = 0
         self.body_complete = self._may_start = self.ended = False
         self._held_body: tuple[bytes, bool] | None = None  # with whether it is the end
         self._head: tuple[int, Headers] | None = None  # while a filter keeps the body back
-        upstreams.recorder.ongoing[request.protocol] += 1
+        if self.is_recorded:
+            upstreams.recorder.ongoing[request.protocol] += 1
 
     # The request's head
 
     def begin(self, route: RouteConfig | None, filters: Sequence[FilterFactory]) -> None:
-        """Without a route, one of the filters must answer, or redirect the request."""
+        """Without a route, one of the filters must answer the request, or give it an upstream."""
         self.route = route
         if filters:
             self._chain = FilterChain(filters)
@@ -96,30 +104,9 @@ class Exchange:
     def redirect(self, target: RouteConfig) -> None:
         """For a filter: have another application serve the request, if its guards admit it."""
         assert self._chain is not None
-        self.route = target
+        self.source, self.route = self.route, target
         target.take_over(self.request)
         self._chain.replace_rest(target.handlers)
-
-    def enter(self, target: RouteConfig, keep: Filter, body: bytes) -> None:
-        """For a filter that has the whole body: start again, on the target's whole chain."""
-        if self._state is ENDED:
-            return
-        if self._state is RESPONDING or self._chain is None:
-            raise RuntimeError(f"a request that is {self._state.name} cannot start again")
-        if self.upstream is not None:
-            self.upstream.cancel()
-        self.upstream = self._head = None
-        self._chain.restart(keep, target.filters)
-        self._state, self.route, self.max_body = HELD, target, target.max_body
-        target.take_over(self.request)
-        if self._body_size > self.max_body:
-            self._refuse_body()
-        elif self._may_start:
-            self._set_timer(monotonic() - self.started_at)
-        self.resume(body)
-
-    def find(self, kind: type[F]) -> F | None:
-        return self._chain.find(kind) if self._chain else None
 
     def resume(self, body: bytes | None = None) -> None:
         """For the filter that holds the request. One that kept the whole body passes it here."""
@@ -147,7 +134,7 @@ class Exchange:
                 self._state = HELD
                 return
             if not chain.reached:
-                self._chain = None  # Its guards only checked the head, so no later phase has work.
+                self._chain = None  # No factory made a filter, so the later phases have no work.
             self._connect()
         except Exception:
             self._crash()
@@ -174,7 +161,7 @@ class Exchange:
         self.body_complete = end_stream
         if self._body_size > self.max_body:
             self._refuse_body()
-        elif self._chain is not None and (self._chain.sees_bodies or self._state is HELD):
+        elif self._chain is not None and (self._chain.sees_request_body or self._state is HELD):
             self._pass_body(data, end_stream, skip=0)
         elif self.upstream is not None:
             self.upstream.on_request_body(data, end_stream)
@@ -184,10 +171,13 @@ class Exchange:
             return
         self._may_start = True
         if self.request.timeout is not None or (self.route and self.route.has_timeout):
-            self._set_timer(0.0)
+            self.set_timer(0.0)
         self._dispatch()
 
-    def _set_timer(self, elapsed: float) -> None:
+    def set_timer(self, elapsed: float) -> None:
+        """Apply the route's timeout, of which `elapsed` seconds are used. Acts from `start` on."""
+        if not self._may_start or self._state is ENDED:
+            return
         request = self.request
         if self._timer is not None:
             self._timer.cancel()
@@ -251,14 +241,14 @@ class Exchange:
                 headers = chain.response_head(status, headers)
             except Exception:
                 self._crash()
-            if chain.sees_bodies:
+            if chain.sees_response_body:
                 self._head = (status, headers)
                 self.on_response_body(data, end_stream)
                 return
         self._send(status, headers, data, end_stream)
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
-        if self._chain is None or not self._chain.sees_bodies:
+        if self._chain is None or not self._chain.sees_response_body:
             self._send(0, (), data, end_stream)
             return
         try:
@@ -295,7 +285,7 @@ class Exchange:
 
     def report_status(self, status: str) -> None:
         info = self.request.info
-        # The first counts: after one side has closed a WebSocket, the other's code is an echo.
+        # Only the first status is kept, because a WebSocket's second close code is an echo.
         if info.outcome in ("", "101"):
             info.outcome = status
 
@@ -401,4 +391,6 @@ class Exchange:
             if self._held_body is not None:
                 self._drop_held_body()
             chain.end()
-        self.upstreams.recorder.finished(self.request, monotonic() - self.started_at, self.failure)
+        if self.is_recorded:
+            seconds = monotonic() - self.started_at
+            self.upstreams.recorder.finished(self.request, seconds, self.failure)

@@ -6,7 +6,7 @@ the filters in order, and the response in reverse. A filter that was not reached
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Final, TypeVar
+from typing import TYPE_CHECKING, Final
 
 from gateway.base.stream import Headers
 
@@ -17,18 +17,16 @@ logger = logging.getLogger(__name__)
 
 HOLD: Final = True
 
-F = TypeVar("F", bound="Filter")
-
 
 class Filter:
     """Each phase does nothing by default. Any may call the exchange's `respond` or `fail`."""
 
-    sees_bodies: ClassVar[bool] = False  # whether it has either of the phases for a body
-    sees_dispatch: ClassVar[bool] = False
+    # Whether a subclass overrides these phases. The exchange skips those that no filter has.
+    sees_request_body = sees_response_body = sees_dispatch = False
 
     def __init_subclass__(cls) -> None:
-        phases = ("on_request_body", "on_response_body")
-        cls.sees_bodies = any(getattr(cls, name) is not getattr(Filter, name) for name in phases)
+        cls.sees_request_body = cls.on_request_body is not Filter.on_request_body
+        cls.sees_response_body = cls.on_response_body is not Filter.on_response_body
         cls.sees_dispatch = cls.on_dispatch is not Filter.on_dispatch
 
     def __init__(self, exchange: "Exchange") -> None:
@@ -51,37 +49,32 @@ class Filter:
         return headers
 
     def on_response_body(self, data: bytes, end_stream: bool) -> bytes | None:
-        """Return what goes on, or None to keep it back. The head waits for the first that goes."""
+        """Return what goes on, or None to keep it back. The head leaves with the first piece."""
         return data
 
     def on_end(self) -> None:
         """Called exactly once, however the request ended, and before it is recorded."""
 
 
-# Returns None for a request that the filter does not concern.
+# It returns None if the request needs no filter object, as when a check of the head is enough.
 FilterFactory = Callable[["Exchange"], Filter | None]
 
 
 class FilterChain:
-    __slots__ = ("_filters", "_waiting", "reached", "sees_bodies", "sees_dispatch")
+    __slots__ = (
+        *("_filters", "_waiting", "reached"),
+        *("sees_dispatch", "sees_request_body", "sees_response_body"),
+    )
 
     def __init__(self, factories: Sequence[FilterFactory]) -> None:
         self.reached = 0  # how many filters have seen the request's head
-        self.sees_bodies = self.sees_dispatch = False  # whether any of those does
+        # Whether any of those filters has these phases.
+        self.sees_request_body = self.sees_response_body = self.sees_dispatch = False
         self._filters: list[Filter] = []
         self._waiting = iter(factories)
 
     def replace_rest(self, factories: Sequence[FilterFactory]) -> None:
         self._waiting = iter(factories)
-
-    def restart(self, keep: Filter, factories: Sequence[FilterFactory]) -> None:
-        """Every other filter ends, and these follow the one that is kept."""
-        self._filters = [each for each in self._filters if each is not keep]
-        self.end()
-        self._filters, self._waiting, self.reached = [keep], iter(factories), 1
-
-    def find(self, kind: type[F]) -> F | None:
-        return next((each for each in self._filters if isinstance(each, kind)), None)
 
     def request_head(self, exchange: "Exchange") -> bool:
         """Go on from where the chain stopped. Returns whether a filter holds the request."""
@@ -89,8 +82,10 @@ class FilterChain:
             if (made := make(exchange)) is not None:
                 self._filters.append(made)
                 self.reached += 1
-                if made.sees_bodies:
-                    self.sees_bodies = True
+                if made.sees_request_body:
+                    self.sees_request_body = True
+                if made.sees_response_body:
+                    self.sees_response_body = True
                 if made.sees_dispatch:
                     self.sees_dispatch = True
                 if made.on_request_head():

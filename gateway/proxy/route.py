@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 from gateway.base.caller import Caller
@@ -33,10 +34,11 @@ class RouteConfig:
         self.max_body = own.max_body
         self.http_fallback = fallback_reason(app.name, app.record, options, config)
         self.grpc_fallback = fallback_reason(app.name, app.record, options, config, grpc=True)
-        # The whole chain, and the part of it for a request that a split or a mirror sends here:
-        # the application's own guards, and the filters that serve it.
-        self.filters: Sequence[FilterFactory] = ()
-        self.handlers: Sequence[FilterFactory] = ()
+        # worker/chains.py fills in the next four.
+        self.filters: Sequence[FilterFactory] = ()  # for a request that matches this route
+        self.handlers: Sequence[FilterFactory] = ()  # for one that a split or a mirror sends here
+        self.root_filters: Sequence[FilterFactory] = ()  # for an attempt from /v1 at the root
+        self.models: Any = None  # its `ModelServers`, if the application has models
         self._allowed = Networks(own.allow) if own.allow else None
         self._knows_models = options.finds_models
         self._root_path = options.root_path

@@ -75,7 +75,7 @@ CALLER_TOKENS = LlmMetric(
     "Tokens by caller. type is input, output, or cached, which is a part of input.",
     ("application", "model", "caller", "type"),
 )
-FALLBACKS = LlmMetric(
+FAILOVERS = LlmMetric(
     "gateway_model_fallbacks_total",
     "Requests that this model failed, and that went on to their alias's next model.",
     ("application", "model"),
@@ -84,7 +84,7 @@ FALLBACKS = LlmMetric(
 METRICS = (
     CALLER_REQUESTS,
     CALLER_TOKENS,
-    FALLBACKS,
+    FAILOVERS,
     REQUEST_DURATION,
     TIME_TO_FIRST_TOKEN,
     TIME_PER_OUTPUT_TOKEN,

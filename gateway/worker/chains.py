@@ -9,15 +9,15 @@ from gateway.config.schema import Config
 from gateway.config.settings import Settings
 from gateway.filters.authentication import Authenticator, hand_over_token
 from gateway.filters.cors import Cors, CorsFilter
-from gateway.filters.endpoints import Directory, NotFoundFilter, OwnPathsFilter
+from gateway.filters.endpoints import Directory, OwnPathsFilter
 from gateway.filters.mirror import MirrorFilter, Mirrors
 from gateway.filters.plaintext import RefusePlaintextFilter
 from gateway.filters.rate_limit import limit_caller
 from gateway.filters.server_timing import ServerTimingFilter
-from gateway.filters.split import Split, SplitFilter
+from gateway.filters.split import Split
 from gateway.filters.tracing import TracingFilter
-from gateway.llm.root import RootRoutes
-from gateway.llm.routes import ModelRoutes, normalize_path
+from gateway.llm.request import once_per_app
+from gateway.llm.routes import ModelRoutes, RootRoutes, normalize_path
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
@@ -42,43 +42,48 @@ class Chains:
 
     def add_filters(self, route: RouteConfig) -> None:
         name, own, config = route.app.name, route.settings, self.config
-        models = ModelRoutes.of(route, config, self.table)
-        mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
-        default_cors = models.default_cors if models else None
         split = Split(name, own.split, random.random, own.split_header) if own.split else None
-        splitter = partial(SplitFilter, split) if split else None
+        models = ModelRoutes.of(route, config, self.table, split)
+        label = models.label if models else None
         by_address = tuple(self.guards.by_address(route))
-        by_others = tuple(self.guards.by_others(route))
-        if by_others and (models or split or mirrored):
-            by_others = (partial(normalize_path, config, (name, *own.split, *mirrored)), *by_others)
-        # This follows the plug-ins, which may name another model, and precedes a split, whose
-        # target may have the same models without the gateway knowing of them.
-        model_rights = models.check_rights if models else None
-        handler = models.handler if models else None
-        route.filters = _present(
-            ServerTimingFilter if self.settings.server_timing else None,
-            RefusePlaintextFilter if self.refuses_plaintext else None,
-            models.label if models else None,
-            partial(TracingFilter, self.tracer) if self.tracer else None,
+        default_cors = models.default_cors if models else None
+        before_limits = (
             partial(CorsFilter, Cors(own.cors)) if own.cors else default_cors,
             *by_address,
             partial(self.authenticator.check, route) if config.has_callers else None,
-            limit_caller if config.limits_callers else None,
-            *by_others,
-            model_rights,
-            partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None,
-            models.splitting(splitter) if models and splitter else splitter,
-            handler,
         )
-        token = partial(hand_over_token, route) if config.jwt else None
-        # A split and a mirror look at the caller themselves, before they send a request here.
-        route.handlers = _present(*by_address, token, *by_others, model_rights, handler)
+        mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
+        mirror = partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None
+        after_limits = list(self.guards.by_others(route))
+        if after_limits and (models or split or mirrored):
+            after_limits.insert(0, partial(normalize_path, (name, *own.split, *mirrored)))
+        if models:
+            # This follows the plug-ins, which may name another model. It precedes a split, whose
+            # target may have the same models without the gateway knowing of them.
+            after_limits.append(models.check_rights)
+            route.root_filters = _present(
+                *(label, models.check_origin, *before_limits, *after_limits),
+                partial(once_per_app, mirror) if mirror else None,
+                models.split_attempt if split else None,
+            )
+        route.filters = _present(
+            ServerTimingFilter if self.settings.server_timing else None,
+            RefusePlaintextFilter if self.refuses_plaintext else None,
+            label,
+            partial(TracingFilter, self.tracer) if self.tracer else None,
+            *before_limits,
+            limit_caller if config.limits_callers else None,
+            *after_limits,
+            mirror,
+            models.split_and_serve if models else split.apply if split else None,
+        )
+        # A split and a mirror check the caller themselves, before they send a request here.
+        jwt = partial(hand_over_token, route) if config.jwt else None
+        serve = models.serve if models else None
+        route.handlers = _present(label, *by_address, jwt, *after_limits, serve)
 
-    def identify(self, exchange: Exchange) -> Filter | None:
-        """A filter that names the caller, before the application is known."""
-        if not self.config.has_callers:
-            return None
-        # To an open application, a credential that is not ours is no reason to refuse.
+    def _identify_at_root(self, exchange: Exchange) -> Filter | None:
+        # An unknown credential may be meant for an application that checks its own.
         may_refuse = all(app.auth != "none" for app in self.config.apps.values())
         return self.authenticator.identify(exchange, may_refuse)
 
@@ -87,16 +92,19 @@ class Chains:
         return self.authenticator.identify(exchange) if is_listing else None
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
-        root = RootRoutes(self.config, self.identify)
+        root = RootRoutes(self.config)
         return _present(
             ServerTimingFilter if self.settings.server_timing else None,
             self._identify_for_listing if self.config.jwt else None,
             partial(OwnPathsFilter, self.directory),
             RefusePlaintextFilter if self.refuses_plaintext else None,
-            root.label,
-            root.identify,
-            root.handler,
-            NotFoundFilter,
+            root.claim,
+            self._identify_at_root if self.config.has_callers else None,
+            root.answer_without_model,
+            # These run once for a request, however many applications it tries.
+            partial(TracingFilter, self.tracer) if self.tracer else None,
+            limit_caller if self.config.limits_callers else None,
+            root.serve,
         )
 
 

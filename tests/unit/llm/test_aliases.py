@@ -24,7 +24,7 @@ async def test_the_next_model_gets_what_fails_before_its_first_item(api, stream)
         assert response.is_success and '"model":"tiny"' in response.text
         assert "smart" not in response.text
         assert [model for _, model in rig.calls] == ["large", "small", "tiny"]
-        assert rig.counted(llm_metrics.FALLBACKS) == {("two", "large"): 1, ("one", "small"): 1}
+        assert rig.counted(llm_metrics.FAILOVERS) == {("two", "large"): 1, ("one", "small"): 1}
         assert rig.counted(llm_metrics.CALLER_REQUESTS) == {("one", "tiny", "k", "200"): 1}
 
         rig.scripts["tiny"] = {"fail": "raise"}

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp
 from gateway.control.snapshot import Snapshot
-from gateway.llm import prompts, reader, servers
-from gateway.llm.body import Body
-from gateway.llm.catalog import ModelCatalog
-from gateway.llm.choices import Chooser
+from gateway.llm.body import Body, affinity, estimate_tokens
+from gateway.llm.catalog import Chooser, ModelCatalog
 from gateway.llm.problems import problems
+from gateway.llm.request import MAX_BODY
 from gateway.routing.balancers.prefix import PrefixAffinity, pick_by_prefix
 from gateway.routing.balancers.ring import Ring
 from gateway.routing.replica import Endpoint, Replica
@@ -32,11 +31,11 @@ JSON = st.recursive(
 def keys(system, *turns):
     messages = [{"role": "system", "content": system}]
     messages += [{"role": "user", "content": turn} for turn in turns]
-    return prompts.affinity({"messages": messages}, len(orjson.dumps(messages)))
+    return affinity({"messages": messages}, len(orjson.dumps(messages)))
 
 
 def estimate(fields):
-    return finish(prompts.estimate_tokens(Body(orjson.dumps(fields), fields)))
+    return finish(estimate_tokens(Body(orjson.dumps(fields), fields)))
 
 
 def test_a_long_system_prompt_is_the_key_until_the_conversation_outgrows_it():
@@ -50,13 +49,13 @@ def test_a_short_system_prompt_does_not_gather_conversations():
 
 
 def test_plain_prompts_that_start_alike_share_a_key():
-    first, second = (prompts.affinity({"prompt": "x" * 300 + end}, 320) for end in "ab")
+    first, second = (affinity({"prompt": "x" * 300 + end}, 320) for end in "ab")
     assert first[0] == second[0] and first[1] != second[1]
 
 
 @given(st.dictionaries(FIELDS, JSON))
 def test_any_body_has_keys_and_an_estimate(body):
-    assert len(prompts.affinity(body, 10)) in (0, 2)
+    assert len(affinity(body, 10)) in (0, 2)
     assert estimate(body) >= 0
 
 
@@ -156,7 +155,7 @@ def post(plane, body, end_stream=True):
 
 @on_a_loop
 async def test_no_first_item_in_time_is_a_408(monkeypatch):
-    monkeypatch.setattr(servers, "FIRST_ITEM_SECONDS", 0.01)
+    monkeypatch.setattr("gateway.llm.catalog.FIRST_ITEM_SECONDS", 0.01)
     plane = cold_model()
     client = post(plane, b"{}")
     assert plane.pool.queue.size == 1
@@ -165,7 +164,7 @@ async def test_no_first_item_in_time_is_a_408(monkeypatch):
     assert (plane.pool.queue.size, plane.buffers.queued_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize(("size", "code"), [(600, 503), (reader.MAX_BODY + 1, 413)])
+@pytest.mark.parametrize(("size", "code"), [(600, 503), (MAX_BODY + 1, 413)])
 @on_a_loop
 async def test_bodies_that_are_being_read_are_bounded(size, code):
     plane = cold_model(max_queued_bytes=1000)

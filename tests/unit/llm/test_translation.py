@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from gateway.llm import messages, responses
+from gateway.llm.apis import messages, responses
 from gateway.llm.errors import Refusal
 from tests.support.rich_requests import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
 from tests.unit.llm.steps import finish

@@ -1,5 +1,6 @@
 """A model's events as measurements."""
 
+import json
 from pathlib import Path
 from time import monotonic
 from unittest.mock import Mock
@@ -28,6 +29,14 @@ def test_usage_is_found_however_the_stream_is_cut(size):
     data = "".join(map(event, [ROLE, token("a"), USAGE, token('"prompt_tokens": 1,')])).encode()
     tokens, fields = measure(data[at : at + size] for at in range(0, len(data), size))
     assert tokens == (120, 34) and "time_to_first_token_ms" in fields
+
+
+@given(st.integers(1, 200))
+def test_usage_is_found_in_a_whole_answer_of_another_api(size):
+    usage = {"input_tokens": 9, "input_tokens_details": {"cached_tokens": 4}, "output_tokens": 2}
+    data = json.dumps({"output": '"usage": {"input_tokens": 1}', "usage": usage}, indent=1).encode()
+    _, fields = measure(data[at : at + size] for at in range(0, len(data), size))
+    assert fields == {"input_tokens": 9, "cached_tokens": 4, "output_tokens": 2}
 
 
 def test_the_role_is_no_token():

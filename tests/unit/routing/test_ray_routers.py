@@ -20,8 +20,8 @@ from gateway.config.schema import Config
 from gateway.control import codec
 from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp
 from gateway.control.snapshot import parse_changes
+from gateway.llm.catalog import ModelServers
 from gateway.llm.problems import problems
-from gateway.llm.servers import ModelServers
 from gateway.proxy.route import fallback_reason
 from gateway.proxy.table import Table
 from gateway.ray_compat import long_poll

@@ -7,12 +7,18 @@ import orjson
 from msgspec import Meta, Struct
 
 from gateway.base.errors import ErrorFormat, Failure
-from gateway.llm.body import Steps, encode
-from gateway.llm.errors import bad_answer
-from gateway.llm.translation import (
+from gateway.llm.apis.chat import (
+    REASONING,
+    REFUSAL,
+    TOOL_CALL,
+    Block,
     Json,
+    Translator,
     checked,
     content_of,
+    event,
+    function_tool,
+    new_id,
     present,
     start_chat,
     text_part,
@@ -20,15 +26,8 @@ from gateway.llm.translation import (
     tool_result,
     untranslatable,
 )
-from gateway.llm.translator import (
-    REASONING,
-    REFUSAL,
-    TOOL_CALL,
-    Block,
-    Translator,
-    event,
-    new_id,
-)
+from gateway.llm.body import Steps, encode
+from gateway.llm.errors import bad_answer
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -186,7 +185,7 @@ def to_chat(fields: Json) -> Steps[tuple[Json, Json]]:
             messages += yield from _from_user(message)
         else:
             messages.append({"role": "system", "content": content_of(_parts(message.content))})
-    # The model goes on from an assistant's last words.
+    # In Messages, a final assistant's message is the start of the answer.
     if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         chat.update(continue_final_message=True, add_generation_prompt=False)
     for index, tool in enumerate(request.tools or ()):
@@ -261,15 +260,15 @@ def _from_assistant(message: _Assistant) -> Steps[Json]:
 
 def _tool(fields: Json, path: str) -> Json:
     tool: _Tool = checked(fields | {"type": fields.get("type") or "custom"}, _Tool, path)
-    rest = present(description=tool.description, strict=tool.strict)
-    function = {"name": tool.name, "parameters": tool.input_schema, **rest}
-    return {"type": "function", "function": function}
+    return function_tool(
+        tool.name, parameters=tool.input_schema, description=tool.description, strict=tool.strict
+    )
 
 
 def _tool_choice(choice: _ToolChoice) -> Json:
     if choice.type == "tool" and not choice.name:
         raise untranslatable("tool_choice", "with no name")
-    named = {"type": "function", "function": {"name": choice.name}}
+    named = function_tool(choice.name or "")
     parallel = False if choice.disable_parallel_tool_use else None
     return present(tool_choice=_TOOL_CHOICES.get(choice.type, named), parallel_tool_calls=parallel)
 
@@ -314,7 +313,7 @@ class MessagesTranslator(Translator):
 
     def close_events(self, block: Block) -> bytes:
         if block.kind == TOOL_CALL:
-            self._arguments(block.text)  # or an SDK would run the tool with none
+            self._arguments(block.text)  # Raises if broken, or an SDK would run the tool with none.
         return event({"type": "content_block_stop", "index": len(self.blocks) - 1})
 
     def end_events(self) -> bytes:

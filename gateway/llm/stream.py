@@ -1,4 +1,8 @@
-"""Writes a model's answer to the client: as it is or translated, and never silent for long."""
+"""Writes a model's answer to the client, as it is or translated.
+
+The head waits for the model's first item, so that an early error has its own status. A stream that
+stays silent gets a keep-alive instead. Its status is then 200, and any later error is an event.
+"""
 
 import asyncio
 from dataclasses import replace
@@ -6,8 +10,8 @@ from time import monotonic
 
 from gateway.base.errors import Failure
 from gateway.base.stream import Headers
+from gateway.llm.apis.chat import Translator
 from gateway.llm.errors import OPENAI_STREAM, Refusal, bad_answer, model_failure
-from gateway.llm.translator import Translator
 from gateway.proxy.exchange import Exchange
 
 _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
@@ -18,30 +22,33 @@ _ACCOUNT_STEP = 16 * 1024
 
 
 class AnswerWriter:
-    """A holder in the worker's account of memory, for what a translation must keep."""
+    """One for all of a request's attempts. It counts what a translation keeps in memory."""
 
-    def __init__(self, exchange: Exchange, streams: bool, keep_alive: float) -> None:
-        """`streams` is what the client asked for."""
-        self.translator: Translator | None = None
-        self.has_begun = False  # a byte has left
+    def __init__(self, exchange: Exchange) -> None:
+        self._translator: Translator | None = None
+        self._has_begun = False  # a byte has left
         self.is_complete = False
         self._exchange = exchange
-        self._streams = streams
-        self._keep_alive = keep_alive
+        self._streams = False
+        self._keep_alive = self._wrote_at = 0.0
         self._status = 0
         self._headers: Headers = [_EVENT_STREAM]
         self._whole: bytearray | None = None  # an answer that is rewritten once it is all here
         self._held = 0
         self._is_between_events = True
-        self._wrote_at = monotonic()
         self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, translator: Translator | None, streams: bool, keep_alive: float) -> None:
+        """An attempt has started. `streams` is what the client asked for."""
+        self._translator, self._streams, self._keep_alive = translator, streams, keep_alive
+        self._wrote_at = self._wrote_at or monotonic()
         if streams:
-            self._wait(keep_alive)
+            self._wait(self._wrote_at + keep_alive - monotonic())
 
     def on_head(self, status: int, headers: Headers, is_event_stream: bool) -> None:
         self._status = status
         is_good_stream = status == 200 and is_event_stream and self._streams
-        if self.translator is None and not self.has_begun:
+        if self._translator is None and not self._has_begun:
             self._headers = headers
             # A comment would not fit into an answer of a declared length, or a compressed one.
             fixed = (b"content-length", b"content-encoding")
@@ -66,9 +73,9 @@ class AnswerWriter:
                     self._rewrite(bytes(self._whole))
                 else:
                     self._hold(len(self._whole))
-            elif self.translator is not None:
-                self._write(self.translator.feed(data, end_stream), end_stream)
-                self._hold(self.translator.size)
+            elif self._translator is not None:
+                self._write(self._translator.feed(data, end_stream), end_stream)
+                self._hold(self._translator.size)
             else:
                 if data:
                     self._is_between_events = data.endswith(_EVENT_ENDS)
@@ -80,6 +87,7 @@ class AnswerWriter:
         self._exchange.fail(failure)
 
     def close(self) -> None:
+        """An attempt has ended. No keep-alive leaves until the next one begins."""
         self._stop_timer()
         if self._held:
             self._exchange.upstreams.buffers.hold_response(self, 0)
@@ -89,18 +97,18 @@ class AnswerWriter:
             raise Refusal(model_failure(self._status, data))
         if self._status != 200:
             raise bad_answer(f"has the status {self._status}")
-        if self._streams or self.translator is None:
+        if self._streams or self._translator is None:
             raise bad_answer("is not a stream")
-        self._write(self.translator.whole(data), True)
+        self._write(self._translator.whole(data), True)
 
     def _send_error(self, failure: Failure) -> None:
-        """The model's error is its answer, so the response ends in an orderly way."""
+        """Send the model's error, or ours about its answer, and end the response normally."""
         request = self._exchange.request
-        if self.has_begun or self._whole is None:
+        if self._has_begun or self._whole is None:
             info = request.info
             info.log_fields = {**(info.log_fields or {}), "stream_error": failure.http_status}
             assert OPENAI_STREAM.event is not None
-            events = self.translator.fail if self.translator else OPENAI_STREAM.event
+            events = self._translator.fail if self._translator else OPENAI_STREAM.event
             self._write(events(failure), True)
         else:
             self._status = failure.http_status
@@ -108,15 +116,15 @@ class AnswerWriter:
 
     def _write(self, data: bytes, end_stream: bool) -> None:
         self.is_complete = end_stream
-        if self.has_begun:
+        if self._has_begun:
             if data or end_stream:
                 self._wrote_at = monotonic()
                 self._exchange.on_response_body(data, end_stream)
             return
-        self.has_begun, self._wrote_at = True, monotonic()
+        self._has_begun, self._wrote_at = True, monotonic()
         request = self._exchange.request
-        if self.translator is not None and not end_stream:
-            request.error_format = replace(request.error_format, event=self.translator.fail)
+        if self._translator is not None and not end_stream:
+            request.error_format = replace(request.error_format, event=self._translator.fail)
         elif not self._status:
             request.error_format = OPENAI_STREAM
         self._exchange.on_response_head(self._status or 200, self._headers, data, end_stream)
@@ -136,7 +144,7 @@ class AnswerWriter:
         # The loop's timers count in milliseconds, and may fire a little early.
         self._wait(left if left > 0.002 else self._keep_alive)
         if left <= 0.002 and self._is_between_events and self._exchange.is_writable():
-            self._write(self.translator.ping if self.translator else _COMMENT, False)
+            self._write(self._translator.ping if self._translator else _COMMENT, False)
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

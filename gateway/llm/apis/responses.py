@@ -3,16 +3,23 @@
 import time
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from gateway.base.errors import Failure
-from gateway.llm.body import Steps, encode
-from gateway.llm.errors import bad_request, openai_error
-from gateway.llm.translation import (
+from gateway.llm.apis.chat import (
+    REASONING,
+    REFUSAL,
+    TEXT,
+    TOOL_CALL,
+    Block,
     Json,
+    Translator,
     checked,
     content_of,
+    event,
+    function_tool,
     needs_state,
+    new_id,
     present,
     start_chat,
     text_part,
@@ -20,16 +27,8 @@ from gateway.llm.translation import (
     tool_result,
     untranslatable,
 )
-from gateway.llm.translator import (
-    REASONING,
-    REFUSAL,
-    TEXT,
-    TOOL_CALL,
-    Block,
-    Translator,
-    event,
-    new_id,
-)
+from gateway.llm.body import Steps, encode
+from gateway.llm.errors import bad_request, openai_error
 
 # These only tune OpenAI's own service.
 _IGNORED = (
@@ -159,14 +158,12 @@ def to_chat(fields: Json) -> Steps[tuple[Json, Json]]:
         else (yield from _messages(items))
     )
     for tool in request.tools or ():
-        rest = present(parameters=tool.parameters, description=tool.description, strict=tool.strict)
-        function = {"name": tool.name, **rest}
-        chat.setdefault("tools", []).append({"type": "function", "function": function})
+        chat.setdefault("tools", []).append(function_tool(**structs.asdict(tool)))
         yield
     if request.tools:
         choice: Any = request.tool_choice or "auto"
         if isinstance(choice, _NamedTool):
-            choice = {"type": "function", "function": {"name": choice.name}}
+            choice = function_tool(choice.name)
         chat |= present(tool_choice=choice, parallel_tool_calls=request.parallel_tool_calls)
     chat |= present(
         max_tokens=request.max_output_tokens,
@@ -179,7 +176,7 @@ def to_chat(fields: Json) -> Steps[tuple[Json, Json]]:
 
 def _messages(items: list[Json]) -> Steps[list[Json]]:
     messages: list[Json] = []
-    images: list[Json] = []  # from tools; they follow the last of a row of results
+    images: list[Json] = []  # from tools; they go into a user's message after the last result
     for index, fields in enumerate(items):
         path = f"input[{index}]"
         kind = fields.get("type") or ("item_reference" if fields.keys() == {"id"} else "message")
@@ -212,7 +209,7 @@ def _messages(items: list[Json]) -> Steps[list[Json]]:
 
 
 def _turn(messages: list[Json], free: str = "") -> Json:
-    """The assistant's message that gathers one turn's items, with the field `free` still empty."""
+    """The assistant's message for this turn's items. A new one begins if `free` is set in it."""
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(free):
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]

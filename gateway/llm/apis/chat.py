@@ -1,21 +1,33 @@
-"""Reads a chat completion as a row of blocks: reasoning, text, a refusal, or a tool call.
+"""What the translated APIs share: building a chat completion request, and reading its answer.
 
-Each translated API spells those blocks in its own way. There is no I/O here.
+An answer is read as a sequence of blocks: reasoning, text, a refusal, or a tool call. Each API
+writes those blocks in its own form. There is no I/O here.
 """
 
 import json
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, NamedTuple
 
+import msgspec
 import orjson
 
 from gateway.base.errors import Failure
-from gateway.llm.body import encode
-from gateway.llm.errors import Refusal, bad_answer, model_failure
-from gateway.llm.prompts import CHARACTERS_PER_TOKEN
-from gateway.llm.translation import Json
+from gateway.llm.body import CHARACTERS_PER_TOKEN, encode
+from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure
+from gateway.wire.model_stream import EventReader, data_of, token_counts
+
+Json = dict[str, Any]
+
+# These mean the same in chat completions, or are vLLM's additions to it.
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+_PROBLEM = re.compile(r"(.*?)(?: - at `\$(.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 REASONING: Final = "reasoning"
 TEXT: Final = "text"
@@ -24,6 +36,85 @@ TOOL_CALL: Final = "tool call"
 
 # What reading JSON of an unexpected shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError)
+
+
+# The request
+
+
+def checked(value: Any, kind: Any, path: str = "") -> Any:
+    """`value` as an instance of `kind`, or a 400 that names the field at fault."""
+    try:
+        return msgspec.convert(value, kind)
+    except UnicodeEncodeError:
+        raise bad_request("The request holds half of a surrogate pair.", path or None) from None
+    except msgspec.ValidationError as error:
+        match = _PROBLEM.fullmatch(str(error))
+        assert match is not None
+        problem, path = match[1], path + (match[2] or "")
+        if missing := _MISSING.fullmatch(problem):
+            problem, path = "It is required", f"{path}.{missing[1]}"
+        elif path.endswith(".type") and problem.startswith("Invalid value"):
+            raise untranslatable(path.lstrip("."), problem.removeprefix("Invalid value ")) from None
+        path = path.lstrip(".")
+        raise bad_request(f"Invalid {path}: {problem}.", path) from None
+
+
+def untranslatable(path: str, value: str = "") -> Refusal:
+    subject = f"{path} {value[:100]}".rstrip()
+    return bad_request(f"{subject} cannot be translated to the model's chat completions.", path)
+
+
+def needs_state(path: str) -> Refusal:
+    message = f"{path} needs stored state, and the gateway keeps none; send the whole conversation."
+    return bad_request(message, path)
+
+
+def start_chat(fields: Json, known: Collection[str], stateful: Collection[str]) -> Json:
+    """The fields that need no translation. Refuses any other that is set and is not `known`."""
+    chat = {}
+    for name, value in fields.items():
+        if value is None or value is False or name in known:
+            continue
+        if name not in SAMPLING and name != "model":
+            raise needs_state(name) if name in stateful else untranslatable(name)
+        chat[name] = value
+    if checked(fields.get("stream"), bool | None, "stream"):
+        chat.update(stream=True, stream_options={"include_usage": True})
+    return chat
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def content_of(parts: list[Json]) -> str | list[Json]:
+    """Text alone becomes one string, which every model takes."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def tool_result(call_id: str, parts: list[Json]) -> tuple[Json, list[Json]]:
+    """A tool's message, and its images. Chat completions take images only from the user."""
+    text = content_of([part for part in parts if part["type"] == "text"])
+    images = [part for part in parts if part["type"] != "text"]
+    return {"role": "tool", "tool_call_id": call_id, "content": text}, images
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(name: str, **optional: Any) -> Json:
+    """A tool's definition or, with only a name, the choice of that tool."""
+    return {"type": "function", "function": {"name": name, **present(**optional)}}
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+# The answer
 
 
 def new_id(prefix: str) -> str:
@@ -55,7 +146,7 @@ class Block:
 
 
 class Translator:
-    """Reads one chat completion, whole or streamed. A subclass spells it in its own API."""
+    """Reads one chat completion, whole or streamed. A subclass writes it in its own API."""
 
     ping: ClassVar[bytes]
 
@@ -66,14 +157,14 @@ class Translator:
         self.finish_reason: str | None = None
         self.stop_sequence: str | None = None
         self.shows_reasoning = True
-        self.size = 0  # of the text that it keeps
+        self._text_size = 0
         self._estimate = estimate
-        self._usage: Usage | None = None
+        self._reported: dict[str, int] = {}  # the model's own token counts
         self._open: Block | None = None
-        self._waiting: list[Block] = []  # for the end of a tool call that is still open
+        self._waiting: list[Block] = []  # blocks that began while a tool call was still open
         self._calls: dict[Any, Block] = {}
         self._streams = self._has_started = self._is_done = False
-        self._partial = b""
+        self._reader = EventReader()
         self._out: list[bytes] = []
 
     # What a subclass writes
@@ -104,7 +195,14 @@ class Translator:
 
     @property
     def usage(self) -> Usage:
-        return self._usage or Usage(self._estimate, -(-self.size // CHARACTERS_PER_TOKEN))
+        if self._reported:
+            return Usage(*(self._reported.get(f"{kind}_tokens", 0) for kind in Usage._fields))
+        return Usage(self._estimate, -(-self._text_size // CHARACTERS_PER_TOKEN))
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it keeps."""
+        return self._text_size + len(self._reader.partial)
 
     def whole(self, data: bytes) -> bytes:
         """Raises `Refusal` for an answer that is not a chat completion."""
@@ -112,7 +210,7 @@ class Translator:
             answer = json.loads(data)
             choice = answer["choices"][0]
             self._read_choice(choice, choice["message"])
-            self._read_usage(answer.get("usage"))
+            self._reported |= token_counts(answer.get("usage"))
         except _WRONG_SHAPE:
             raise bad_answer("is not a chat completion") from None
         self._finish()
@@ -122,13 +220,9 @@ class Translator:
         """The events for this piece of the model's stream. After a `Refusal`, call `fail`."""
         self._streams = True
         self._start()
-        *lines, partial = (self._partial + data).split(b"\n")
-        self.size += len(partial) - len(self._partial)
-        self._partial = partial
         try:
-            for line in lines:
-                if line.startswith(b"data:"):
-                    self._read_event(line[5:])
+            for each in self._reader.feed(data, end_stream):
+                self._read_event(data_of(each))
         except _WRONG_SHAPE:
             raise bad_answer("is not a stream of chat completion chunks") from None
         if end_stream:
@@ -154,8 +248,8 @@ class Translator:
         return data
 
     def _read_event(self, data: bytes) -> None:
-        if len(data) < 10 and data.strip() in (b"[DONE]", b""):
-            self._is_done = self._is_done or bool(data.strip())
+        if data in (b"[DONE]", b""):
+            self._is_done |= bool(data)
             return
         try:
             chunk = orjson.loads(data)
@@ -168,7 +262,8 @@ class Translator:
             self._read_choice(
                 choices[0], choices[0].get("delta") or choices[0].get("message") or {}
             )
-        self._read_usage(chunk.get("usage"))
+        if usage := chunk.get("usage"):
+            self._reported |= token_counts(usage)
 
     def _read_choice(self, choice: Json, message: Json) -> None:
         text = message.get("reasoning") or message.get("reasoning_content")
@@ -185,16 +280,6 @@ class Translator:
             # vLLM names the stop sequence here, or gives a token's id.
             if isinstance(matched := choice.get("stop_reason"), str):
                 self.stop_sequence = matched
-
-    def _read_usage(self, usage: Mapping[str, Any] | None) -> None:
-        if usage:
-            counts = (
-                usage.get("prompt_tokens"),
-                usage.get("completion_tokens"),
-                (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-                (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"),
-            )
-            self._usage = Usage(*(int(count or 0) for count in counts))
 
     def _add_text(self, kind: str, text: str) -> None:
         block = self._open
@@ -217,7 +302,7 @@ class Translator:
             self._append(block, arguments)
 
     def _begin(self, block: Block) -> None:
-        """Pieces of parallel calls may alternate, but one block must end before the next begins."""
+        """A model may interleave parallel calls, but the APIs allow one open block at a time."""
         is_unnamed = block.kind == TOOL_CALL and not block.name
         if self._waiting or is_unnamed or (self._open and _is_unfinished_call(self._open)):
             self._waiting.append(block)
@@ -228,7 +313,7 @@ class Translator:
         if not isinstance(text, str):
             raise TypeError(text)
         block.pieces.append(text)
-        self.size += len(text)
+        self._text_size += len(text)
         if self._streams and block is self._open:
             self._out.append(self.delta_event(text))
 

@@ -1,0 +1,286 @@
+"""One request for a model, as a list of attempts.
+
+`ModelFilter` holds the request until its body has come, and resolves the body's `model` once into
+the models to try. Each of them gets an `Attempt`: a fresh copy of the request, which passes the
+guards of that model's application and may be moved by its split. An admitted attempt becomes a
+`ModelCall`. If that fails before a byte has left, the next attempt begins.
+
+What happens once for a request stays with the client's exchange: the caller's limits, the
+reservation of tokens, the keep-alives and the record.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+import msgspec
+import orjson
+
+from gateway.base.errors import HANDLER_FAILED, Failure, Reason
+from gateway.base.request import StreamInfo
+from gateway.base.stream import Headers
+from gateway.llm.apis import COUNT_TOKENS
+from gateway.llm.body import NO_BODY, Body, Steps, read
+from gateway.llm.call import ModelCall
+from gateway.llm.catalog import Choice, ModelServers, unknown_model
+from gateway.llm.errors import Refusal
+from gateway.llm.stream import AnswerWriter
+from gateway.llm.usage import Reservation
+from gateway.proxy.exchange import CONNECTED, DISPATCHED, Exchange
+from gateway.proxy.filter import HOLD, Filter, FilterFactory
+from gateway.proxy.route import RouteConfig
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY = 64 * 1024 * 1024
+_TURN_SECONDS = 0.005
+_TOO_LARGE = Failure(
+    Reason.BODY_TOO_LARGE, f"The request's body is over the limit of {MAX_BODY} bytes."
+)
+# While a body is translated it exists as JSON, as values, and as JSON again.
+_COPIES_IN_TRANSLATION = 3
+
+
+class ModelFilter(Filter):
+    """The last filter of the client's exchange. It counts the body in the account of memory."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        path: str,
+        choose: Callable[[Body], list[Choice]],
+        attempt_filters: Sequence[FilterFactory] = (),
+    ) -> None:
+        """`choose` gives the models to try, or raises `Refusal`.
+
+        Under a prefix the request has passed its application's guards already, so an attempt
+        passes only `attempt_filters`. At the root it passes its application's `root_filters`.
+        """
+        super().__init__(exchange)
+        self.choices: list[Choice] = []  # the models that have not been tried yet
+        self.body = NO_BODY  # as the client sent it; kept while an attempt may need it
+        self.writer = AnswerWriter(exchange)
+        self.dispatched_to: set[str] = set()  # the applications that have had an attempt
+        self.hung_up = False  # the client has left, and has asked that the work go on
+        self._path = path
+        self._choose = choose
+        self._own_route = exchange.route
+        self._attempt_filters = attempt_filters
+        info = self.request.info
+        self._labels = (info.app, info.deployment, info.route)
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._attempt: Attempt | None = None
+        self._call: ModelCall | None = None
+        self._reservation: Reservation | None = None
+
+    def on_request_head(self) -> bool:
+        if (self.request.length or 0) > MAX_BODY:
+            self.exchange.fail(_TOO_LARGE)
+        return HOLD
+
+    def on_request_body(self, data: bytes, end_stream: bool) -> None:
+        self._pieces.append(data)
+        self._size += len(data)
+        if self._size > MAX_BODY:
+            self.exchange.fail(_TOO_LARGE)
+            return
+        self._hold(self._size, queued=True)
+        if end_stream:
+            self._work(self._resolve())
+
+    def on_dispatch(self) -> None:
+        if (attempt := self._attempt) is not None:
+            self.dispatched_to.add(attempt.app)
+            attempt.on_dispatch()
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        # No other model is tried once a head has left.
+        self.choices, self.body = [], NO_BODY
+        self._hold(0)
+        caller = self.request.caller
+        if caller is not None and caller.tokens is not None:
+            ours = caller.tokens.headers(b"tokens")
+            names = {name for name, _ in ours}
+            headers = [*(header for header in headers if header[0].lower() not in names), *ours]
+        return self._attempt.filter_head(status, headers) if self._attempt else headers
+
+    def on_end(self) -> None:
+        attempt, call = self._attempt, self._call
+        self._attempt = self._call = None
+        self._pieces, self.body = [], NO_BODY
+        self._hold(0)
+        self.writer.close()
+        try:
+            used = call.finish() if call else 0
+            if self._reservation is not None:
+                self._reservation.settle(used)
+        finally:
+            if attempt is not None:
+                attempt.close()
+
+    def shed(self, failure: Failure) -> None:
+        self.exchange.fail(failure)
+
+    def on_admitted(self, attempt: "Attempt") -> None:
+        self._work(self._call_model(attempt))
+
+    def fail_over(self, status: int) -> None:
+        """The running attempt has failed with `status`, and `choices` is not empty."""
+        failed, self._attempt, self._call = self._attempt, None, None
+        assert failed is not None
+        self.writer.close()
+        # The request's record keeps the time that has passed, and limits that are paid stay paid.
+        request, info = self.request, failed.request.info
+        times = (info.queue_seconds, info.replica_seconds)
+        request.info = StreamInfo(*self._labels, info.outcome, "", *times)
+        request.charged, self.exchange.request = failed.request.charged, request
+        info.outcome = str(status)  # for the plug-ins of the failed attempt
+        failed.close()
+        # In the loop's next turn, because a pool or a link is in the middle of its own work.
+        asyncio.get_running_loop().call_soon(self._work, self._next_attempt())
+
+    def _resolve(self) -> Steps[None]:
+        data, self._pieces = b"".join(self._pieces), []
+        self.body = yield from read(data)
+        self.choices = self._choose(self.body)
+        yield from self._next_attempt()
+
+    def _next_attempt(self) -> Steps[None]:
+        choice, route = None, self._own_route
+        while self.choices and (choice is None or route is None):
+            choice = self.choices.pop(0)
+            # An application may have been deleted, or have lost its models, since the choice.
+            route = self._own_route or self.exchange.router.route(choice.model.app)
+            route = route if route and route.models else None
+        if route is None:
+            raise Refusal(unknown_model(self.body.fields.get("model") or "for this request"))
+        # While a guard decides, the attempt counts the body itself.
+        self._hold(len(self.body.data) if self.choices else 0)
+        yield
+        attempt = self._attempt = Attempt(self, route, choice)
+        if self._own_route is None:
+            route.take_over(attempt.request)
+            attempt.max_body = route.max_body
+        filters = self._attempt_filters if self._own_route else route.root_filters
+        attempt.run(filters, self.body.data)
+
+    def _call_model(self, attempt: "Attempt") -> Steps[None]:
+        """Translate an admitted attempt, reserve its tokens, and send it."""
+        assert attempt.route is not None
+        exchange, body, caller = self.exchange, self.body, self.request.caller
+        servers: ModelServers = attempt.route.models
+        api = servers.apis[self._path]
+        self._hold(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
+        yield
+        call = self._call = ModelCall(self, servers, api)
+        yield from call.prepare(body, attempt.model_name, attempt.is_resolved)
+        if api is COUNT_TOKENS:
+            answer = orjson.dumps({"input_tokens": call.estimate, "estimated": True})
+            exchange.respond(200, [(b"content-type", b"application/json")], answer)
+            return
+        if not self.choices:
+            self.body = NO_BODY
+        self._hold(len(self.body.data))
+        yield
+        if caller is not None and caller.tokens is not None and self._reservation is None:
+            fields = call.body.fields if api.generates else None
+            self._reservation = Reservation(caller, caller.tokens, call.estimate, fields)
+        is_first, exchange.upstream = exchange.upstream is None, call
+        if is_first:
+            exchange.resume(b"")
+        else:
+            call.start()
+            self.on_dispatch()
+
+    def _hold(self, size: int, queued: bool = False) -> None:
+        """Going over the budget ends the request, so a `yield` or a return must follow growth."""
+        self.exchange.upstreams.buffers.hold_request(self, size, queued)
+
+    def _work(self, steps: Steps[None]) -> None:
+        """Run `steps` in short turns of the loop, and stop if the request ends."""
+        exchange, pause_at = self.exchange, monotonic() + _TURN_SECONDS
+        try:
+            while not exchange.ended:
+                next(steps)
+                if monotonic() > pause_at:
+                    asyncio.get_running_loop().call_soon(self._work, steps)
+                    return
+        except StopIteration:
+            pass
+        except Refusal as refusal:
+            exchange.fail(refusal.failure)
+        except Exception:
+            logger.exception("Could not read a request for a model.")
+            exchange.fail(HANDLER_FAILED)
+
+
+class Attempt(Exchange):
+    """One model's try at a request: a copy of the request, with a chain of filters of its own.
+
+    It has no client and no upstream. What its filters answer goes to the client's exchange, and
+    the head of that exchange's response passes its filters. While it runs, the client's exchange
+    has its request and its route, so the timeout and the record are the attempt's.
+    """
+
+    __slots__ = ("_parent", "app", "is_resolved", "model_name", "owner")
+    is_recorded = False
+
+    def __init__(self, owner: ModelFilter, route: RouteConfig, choice: Choice | None) -> None:
+        parent, sent = owner.exchange, owner.request
+        request = msgspec.structs.replace(sent, headers=list(sent.headers))
+        super().__init__(parent.router, parent.upstreams, request, None)
+        self.owner, self.app = owner, route.app.name
+        self.model_name = choice.name if choice else owner.body.fields.get("model")
+        self._parent, self.is_resolved = parent, choice is not None
+        self.route = parent.route = route
+        parent.request = request
+
+    def run(self, filters: Sequence[FilterFactory], body: bytes) -> None:
+        """Ends in the owner's `on_admitted`, unless a filter answers the request."""
+        self.begin(self.route, filters)
+        self._parent.set_timer(monotonic() - self._parent.started_at)
+        self.on_request_body(body, True)
+        self._may_start = True
+        self._dispatch()
+
+    def on_dispatch(self) -> None:
+        if self._chain is not None:
+            self._chain.dispatch()
+
+    def filter_head(self, status: int, headers: Headers) -> Headers:
+        return self._chain.response_head(status, headers) if self._chain else headers
+
+    def close(self) -> None:
+        self._end()
+
+    # What an exchange does for its filters
+
+    def redirect(self, target: RouteConfig) -> None:
+        self._parent.route = target
+        super().redirect(target)
+
+    def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> None:
+        if not self.ended:
+            self._parent.respond(status, headers, body)
+
+    def fail(self, failure: Failure) -> None:
+        if not self.ended:
+            self._parent.fail(failure)
+
+    shed = fail
+
+    def _connect(self) -> None:
+        self._state = CONNECTED
+
+    def _dispatch(self) -> None:
+        if self._state is CONNECTED:
+            self._state = DISPATCHED
+            self.owner.on_admitted(self)
+
+
+def once_per_app(factory: FilterFactory, attempt: Exchange) -> Filter | None:
+    """Skips a filter, such as a mirror, if an earlier attempt went to the same application."""
+    assert isinstance(attempt, Attempt)
+    return None if attempt.app in attempt.owner.dispatched_to else factory(attempt)
