@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import click
 import pytest
 
-from loadtest import cost, report
-from loadtest.clients import MeasurementError, Sample, parse_h2load, parse_wrk, percentile
-from loadtest.crowd import GAVE_UP, Answer, served_rate
-from loadtest.promises import Kill, charge
-from loadtest.ratios import Target, judge, judge_all, median_interval
-from loadtest.rows import ROWS, targets
-from loadtest.turns import take_turns
+from loadtest.benchmarks import cost
+from loadtest.benchmarks.chaos import Kill, charge
+from loadtest.benchmarks.saturation import GAVE_UP, Answer, served_rate
+from loadtest.harness import report
+from loadtest.harness.clients import MeasurementError, Sample, parse_h2load, parse_wrk, percentile
+from loadtest.harness.ratios import Target, judge, judge_all, median_interval
+from loadtest.harness.rows import ROWS, targets
+from loadtest.harness.turns import take_turns
 from tests.support.haproxy import count_sessions
 from tests.support.load import Failure
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from loadtest import cost, idle_links, table
-from loadtest.clients import Http
-from loadtest.contenders import Arena
+from loadtest.benchmarks import cost, table
+from loadtest.harness import idle_links
+from loadtest.harness.clients import Http
+from loadtest.harness.contenders import Arena
 
 pytestmark = pytest.mark.slow
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from loadtest import apps, chart, clients, report, usage
-from loadtest.clients import Http
-from loadtest.contenders import LABELS, Arena
-from loadtest.ratios import judge_all
-from loadtest.rows import ROWS, SERVE, Row, targets
-from loadtest.turns import take_turns
+from loadtest.harness import apps, chart, clients, report, usage
+from loadtest.harness.clients import Http
+from loadtest.harness.contenders import LABELS, Arena
+from loadtest.harness.ratios import judge_all
+from loadtest.harness.rows import ROWS, SERVE, Row, targets
+from loadtest.harness.turns import take_turns
 
 
 def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -42,7 +42,7 @@ def _own_rows(options: Mapping[str, Any]) -> dict[str, Row]:
     }
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--rows", type=_some_of(ROWS), default=",".join(ROWS), metavar="NAMES")
 @click.option("--contenders", type=_some_of(LABELS), default=",".join(LABELS), metavar="NAMES")
 @click.option("--rounds", type=click.IntRange(1), default=3)
@@ -89,7 +89,3 @@ def main(rows: list[str], contenders: list[str], rounds: int, seconds: int, **ow
     if chart.draw(samples, chosen, picture := report.RESULTS / "compare.png"):
         click.echo(f"Wrote {picture}", err=True)
     report.require_right_answers(samples, problems)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Streams from a paced engine through the gateway, in each API, and through its peers.
 
-It needs the environment that `make test-llm` makes: .venv-llm/bin/python -m loadtest.llm
+It needs the environment that `make test-llm` makes: .venv-llm/bin/python -m loadtest llm
 """
 
 import asyncio
@@ -14,9 +14,9 @@ import aiohttp
 import click
 import uvloop
 
-from loadtest import report, usage
-from loadtest.clients import percentile
-from loadtest.llm_servers import CHAT, MESSAGES, RESPONSES, TITLES, Server, Servers
+from loadtest.harness import report, usage
+from loadtest.harness.clients import percentile
+from loadtest.harness.llm_servers import CHAT, MESSAGES, RESPONSES, TITLES, Server, Servers
 from tests.apps.paced import TOKEN
 
 _TOKEN = f'"{TOKEN}"'.encode()
@@ -97,7 +97,7 @@ def _table(results: dict[str, list[Round]]) -> str:
     return report.table([*head, "Tokens a CPU-second, over the first row's"], lines)
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--streams", type=click.IntRange(1, 4096), default=256)
 @click.option("--tokens", type=click.IntRange(2, 10_000), default=100, help="In each chat.")
 @click.option("--gap-ms", type=click.FloatRange(1, 1000), default=25.0, help="Between tokens.")
@@ -125,7 +125,3 @@ def main(
     click.echo(f"\n{report.machine()}.\n\n{_table(results)}")
     saved = {TITLES[name]: list(map(asdict, runs)) for name, runs in results.items()}
     report.save("llm", {"load": asdict(load), "batch_ms": batch_ms, "rounds": saved})
-
-
-if __name__ == "__main__":
-    main()

@@ -6,17 +6,17 @@ from functools import partial
 
 import click
 
-from loadtest import apps, chart, clients, report
-from loadtest.clients import Http, MeasurementError
-from loadtest.composed_apps import ITEMS
-from loadtest.contenders import LABELS, Arena
-from loadtest.ratios import Target, judge_all
-from loadtest.rows import Row
-from loadtest.turns import take_turns
+from loadtest.harness import apps, chart, clients, report
+from loadtest.harness.clients import Http, MeasurementError
+from loadtest.harness.composed_apps import ITEMS
+from loadtest.harness.contenders import LABELS, Arena
+from loadtest.harness.ratios import Target, judge_all
+from loadtest.harness.rows import Row
+from loadtest.harness.turns import take_turns
 from tests.apps.composed import tally
 
 _CONTENDERS = ("gateway", "stock", "haproxy")
-_APPS = {"steps": "loadtest.composed_apps:app", "recommender": "examples.recommender:app"}
+_APPS = {"steps": "loadtest.harness.composed_apps:app", "recommender": "examples.recommender:app"}
 # Worked out from the example's seeds with NumPy alone.
 _RECOMMENDED = b'{"items":[11982,24657,17277,44697,27050]}'
 
@@ -59,7 +59,7 @@ def _count_calls(arena: Arena, app_names: list[str]) -> Counter[str]:
     return counts
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--row", "rows", type=click.Choice(list(ROWS)), multiple=True, default=list(ROWS))
 @click.option(
     "--contender", "names", type=click.Choice(_CONTENDERS), multiple=True, default=_CONTENDERS
@@ -90,7 +90,3 @@ def main(rows: list[str], names: list[str], rounds: int, seconds: int) -> None:
     if chart.draw(samples, chosen, picture := report.RESULTS / "composed.png"):
         click.echo(f"Wrote {picture}", err=True)
     report.require_right_answers(samples, problems)
-
-
-if __name__ == "__main__":
-    main()

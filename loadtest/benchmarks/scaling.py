@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from loadtest import apps, clients, report
-from loadtest.clients import Http
-from loadtest.contenders import Arena
-from loadtest.ratios import Target, judge_all
-from loadtest.rows import Row
-from loadtest.turns import take_turns
+from loadtest.harness import apps, clients, report
+from loadtest.harness.clients import Http
+from loadtest.harness.contenders import Arena
+from loadtest.harness.ratios import Target, judge_all
+from loadtest.harness.rows import Row
+from loadtest.harness.turns import take_turns
 
 _COUNTS = (1, 2, 4, 8)
 # Serve's default. There are more clients than slots, so the workers compete for them.
@@ -51,7 +51,7 @@ _TARGETS.append(
 )
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option("--seconds", type=click.IntRange(1), default=3, help="Of each measurement.")
 def main(rounds: int, seconds: int) -> None:
@@ -78,7 +78,3 @@ def main(rounds: int, seconds: int) -> None:
     method = f"Medians of {rounds} rounds of {seconds} s."
     report.publish("scaling", samples, judge_all(_TARGETS, samples), titles, _LABELS, method)
     report.require_right_answers(samples, problems)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The servers that `loadtest.llm` compares. Each has the same paced engine behind it."""
+"""The servers that `loadtest llm` compares. Each has the same paced engine behind it."""
 
 import sys
 import tempfile
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from loadtest import usage
+from loadtest.harness import usage
 from tests.apps import paced, ray_llm
 from tests.apps.probe import deployment
 from tests.support.cluster import Cluster, free_port

@@ -15,9 +15,9 @@ from typing import Any
 import click
 import psutil
 
-from loadtest import usage
-from loadtest.apps import start_serve
-from loadtest.clients import Address, Load, MeasurementError, Sample, TooFewAnswers
+from loadtest.harness import usage
+from loadtest.harness.apps import start_serve
+from loadtest.harness.clients import Address, Load, MeasurementError, Sample, TooFewAnswers
 from tests.support.cluster import Cluster, free_port
 from tests.support.gateways import Bridge, Gateway, status_of
 from tests.support.haproxy import HaproxyMode
@@ -34,9 +34,9 @@ LABELS = {
 # Or the controller would replace a proxy that is only slow, on a machine that is kept busy.
 _PATIENCE = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "60" for check in ("READY", "HEALTH")}
 _UVICORN_ARGUMENTS = {
-    "plain": ["loadtest.handlers:plain", "--no-access-log", "--lifespan=off"],
-    "fastapi": ["loadtest.handlers:api", "--no-access-log"],
-    "defaults": ["loadtest.handlers:api"],
+    "plain": ["loadtest.harness.handlers:plain", "--no-access-log", "--lifespan=off"],
+    "fastapi": ["loadtest.harness.handlers:api", "--no-access-log"],
+    "defaults": ["loadtest.harness.handlers:api"],
 }
 
 

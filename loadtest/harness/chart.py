@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from loadtest.contenders import LABELS
-from loadtest.ratios import Samples
-from loadtest.report import machine, number
-from loadtest.rows import Row
+from loadtest.harness.contenders import LABELS
+from loadtest.harness.ratios import Samples
+from loadtest.harness.report import machine, number
+from loadtest.harness.rows import Row
 
 _COLOURS = {"gateway": "#1565c0", "haproxy": "#78838d", "stock": "#78838d", "uvicorn": "#cfd5da"}
 _UNITS = {

@@ -14,10 +14,10 @@ from typing import Any
 
 import click
 
-from loadtest.clients import Sample
-from loadtest.ratios import Outcome, Samples, Target
+from loadtest.harness.clients import Sample
+from loadtest.harness.ratios import Outcome, Samples, Target
 
-RESULTS = Path(__file__).with_name("results")
+RESULTS = Path(__file__).parents[1] / "results"
 METRICS = {"rate": "req/s", "p50_ms": "median", "p99_ms": "p99"}
 
 

@@ -17,12 +17,12 @@ from typing import Any
 
 import click
 
-from loadtest import apps, clients, report, usage
-from loadtest.clients import Load, MeasurementError
-from loadtest.contenders import Arena, Contender
-from loadtest.interleaving import interleave
-from loadtest.ratios import median_interval
-from loadtest.rows import ROWS
+from loadtest.harness import apps, clients, report, usage
+from loadtest.harness.clients import Load, MeasurementError
+from loadtest.harness.contenders import Arena, Contender
+from loadtest.harness.ratios import median_interval
+from loadtest.harness.rows import ROWS
+from loadtest.harness.turns import interleave
 from tests.support import releases
 
 # A title, the load, and the kind of gateway.
@@ -114,7 +114,7 @@ def tabulate(costs: Costs, revision: str) -> str:
     return report.table(head, lines)
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--against", "revision", metavar="REV", required=True, help="A git revision.")
 @click.option("--case", "cases", type=click.Choice(list(_CASES)), multiple=True, default=[*_CASES])
 @click.option("--starts", type=click.IntRange(1), default=3, help="Of all processes.")
@@ -138,7 +138,3 @@ def main(revision: str, cases: Sequence[str], starts: int, rounds: int, seconds:
     measured = [{"case": case, "process": name, "starts": v} for (case, name), v in costs.items()]
     results = {"method": method, "against": revision, "costs": measured}
     report.save("cost", results).with_suffix(".md").write_text(text)
-
-
-if __name__ == "__main__":
-    main()

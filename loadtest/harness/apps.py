@@ -11,7 +11,7 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
-from loadtest import handlers
+from loadtest.harness import handlers
 from tests.support.cluster import ECHO_SERVICER
 
 SERVICERS = [

@@ -7,27 +7,120 @@ import asyncio
 import contextlib
 import os
 import random
+import statistics
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import click
 import psutil
 
-from loadtest import mix, report
-from loadtest.clients import percentile
-from loadtest.promises import Kill, charge
-from loadtest.soak import MemoryLog
+from loadtest.harness import mix, report
+from loadtest.harness.clients import percentile
 from tests.apps.composed import tally
 from tests.apps.probe import Probe, deployment
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
-from tests.support.load import Load
+from tests.support.load import Failure, Load
 from tests.support.process import eventually
 from tests.support.watch import status
+
+# Which failures a killed process excuses. docs/reliability.md states the promises.
+
+# A request that is sent this soon after a kill can still meet the dying process.
+_NOTICE_SECONDS = 1.0
+# The status that a client may see, where None is a broken connection.
+_EXCUSED = {"replica": 500, "worker": None}
+
+
+@dataclass
+class Kill:
+    victim: str
+    at: float
+    # How many requests the victim can have held.
+    may_cost: int
+    cost: list[Failure] = field(default_factory=list)
+
+    def excuses(self, failure: Failure) -> bool:
+        return (
+            len(self.cost) < self.may_cost
+            and (self.victim, failure.status) in _EXCUSED.items()
+            and failure.at - failure.seconds - _NOTICE_SECONDS <= self.at <= failure.at
+            # A request must fail promptly, not hang.
+            and failure.at - self.at < 5
+        )
+
+
+def charge(failures: Iterable[Failure], kills: Sequence[Kill]) -> list[Failure]:
+    """Add each failure to the cost of a kill that excuses it. Returns the others."""
+    unexcused: list[Failure] = []
+    for failure in failures:
+        cause = next((kill for kill in kills if kill.excuses(failure)), None)
+        (cause.cost if cause else unexcused).append(failure)
+    return unexcused
+
+
+# Follows the workers' memory through a long run, and judges whether it is flat.
+
+MB = 10**6
+# Clients that hold megabytes come and go, so only a larger rise than theirs is a trend.
+_FLAT_MB = 16
+
+
+class MemoryLog:
+    def __init__(self, workers: Sequence[psutil.Process]) -> None:
+        self.readings: list[tuple[float, float, int]] = []  # seconds, MB, descriptors
+        self._workers = workers
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._read, daemon=True)
+
+    def __enter__(self) -> "MemoryLog":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def rows(self, count: int = 10) -> list[tuple[str, str, str, str]]:
+        """For each part of the run: its end, the median and highest MB, and the descriptors."""
+        return [
+            (
+                f"{part[-1][0]:.0f}",
+                f"{statistics.median(reading[1] for reading in part):.0f}",
+                f"{max(reading[1] for reading in part):.0f}",
+                f"{statistics.median(reading[2] for reading in part):.0f}",
+            )
+            for part in self._parts(count)
+        ]
+
+    def problems(self) -> list[str]:
+        if not all(worker.is_running() for worker in self._workers):
+            return ["A worker ended during the soak."]
+        # The first quarter is the warm-up.
+        _, early, _, late = (statistics.median(r[1] for r in part) for part in self._parts(4))
+        if late - early > _FLAT_MB * len(self._workers):
+            return [f"The workers' memory rose from {early:.0f} to {late:.0f} MB."]
+        return []
+
+    def _parts(self, count: int) -> list[list[tuple[float, float, int]]]:
+        size = len(self.readings)
+        parts = (self.readings[n * size // count : (n + 1) * size // count] for n in range(count))
+        return [part for part in parts if part]
+
+    def _read(self) -> None:
+        start = time.monotonic()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while not self._stop.wait(0.25):
+                memory = sum(worker.memory_info().rss for worker in self._workers) / MB
+                descriptors = sum(worker.num_fds() for worker in self._workers)
+                self.readings.append((time.monotonic() - start, memory, descriptors))
+
 
 # More clients than slots, so that there is always a queue for a kill to upset.
 _REPLICAS, _SLOTS, _WORKERS, _CLIENTS = 3, 4, 2, 16
@@ -147,7 +240,7 @@ def _wait_for_release(system: System) -> list[str]:
     return []
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--seconds", type=click.IntRange(10, 3600), default=90, help="Of killing.")
 @click.option("--seed", type=int, help="Repeat a run's order of kills.")
 @click.option("--engine", default="auto")
@@ -202,7 +295,3 @@ def main(seconds: int, seed: int | None, engine: str, soak: bool) -> None:
     path.with_suffix(".log").write_text(logs)
     if broken:
         raise click.ClickException("\n".join(broken))
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from loadtest.clients import Sample
+from loadtest.harness.clients import Sample
 
 Metric = Literal["rate", "p50_ms", "p99_ms"]
 # A row's name and a contender's.

@@ -1,4 +1,4 @@
--- For wrk with one thread: checks every answer, and prints one line of JSON for loadtest.clients.
+-- For wrk with one thread: checks every answer, and prints one line of JSON for clients.py.
 -- Arguments: connections, a file with the expected answer, "whole" or "part", a file with the body.
 local ffi = require("ffi")
 ffi.cdef [[

@@ -15,9 +15,9 @@ import uvloop
 from gateway.base.request import HTTP, Request
 from gateway.routing.pool import RejectReason
 from gateway.routing.replica import Replica
-from loadtest import idle_links, report, usage
-from loadtest.clients import MeasurementError
-from loadtest.simulated import Simulation, simulate
+from loadtest.harness import idle_links, report, usage
+from loadtest.harness.clients import MeasurementError
+from loadtest.harness.simulated import Simulation, simulate
 
 # Applications, and replicas in each. The target compares the first two.
 _SHAPES = ((10, 10), (1000, 10), (1, 1000))
@@ -90,7 +90,7 @@ async def measure(
     return costs, sizes
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--rounds", type=click.IntRange(1), default=50)
 def main(rounds: int) -> None:
     costs, sizes = asyncio.run(measure(_SHAPES, rounds))
@@ -114,7 +114,3 @@ def main(rounds: int) -> None:
     )
     figures = {"cpu_us": costs, "bytes": sizes, "ratios": ratios, "idle_link_us": link}
     report.save("table", {"shapes": _SHAPES, **figures})
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,12 @@
-"""What `loadtest.compare` measures, and the targets."""
+"""What `loadtest compare` measures, and the targets."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from loadtest.clients import CatBoost, Grpc, Http, Load
-from loadtest.contenders import LABELS
-from loadtest.handlers import EVENTS, TOKENS
-from loadtest.ratios import Metric, Target
+from loadtest.harness.clients import CatBoost, Grpc, Http, Load
+from loadtest.harness.contenders import LABELS
+from loadtest.harness.handlers import EVENTS, TOKENS
+from loadtest.harness.ratios import Metric, Target
 
 ENGINES = ("gateway", "uvloop")
 SERVE = (*ENGINES, "stock", "haproxy")

@@ -9,8 +9,8 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest import report
-from loadtest.prefix_workload import WORKLOADS, CachingModel
+from loadtest.harness import report
+from loadtest.harness.prefix_workload import WORKLOADS, CachingModel
 from tests.apps.probe import deployment
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
@@ -68,7 +68,7 @@ def _measure(
         return results
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.option("--seed", default=1)
 def main(seed: int) -> None:
     with Cluster() as cluster:
@@ -90,7 +90,3 @@ def main(seed: int) -> None:
     head = ["Workload", "Balance", "Workers", "Hit rate", "Times least-load", "Busiest / mean"]
     click.echo(f"\n{report.machine()}. Seed {seed}.\n\n{report.table(head, lines)}")
     report.save("prefix", {"seed": seed, "results": saved})
-
-
-if __name__ == "__main__":
-    main()

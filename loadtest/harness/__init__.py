@@ -1,0 +1,1 @@
+"""What the benchmarks are built from: applications, servers, clients and reports."""
