@@ -28,8 +28,7 @@ from gateway.wire.handshake import Listener, bridge_key
 from tests.apps.echo_pb2 import Note
 from tests.support.gateways import TOKEN
 from tests.unit.agent.replica import replica_of
-from tests.unit.transport.downstream.grpc.rig import ECHO
-from tests.unit.transport.stack import uvicorn_serving
+from tests.unit.rig import ECHO, uvicorn_serving
 
 
 class App(NamedTuple):

@@ -30,7 +30,7 @@ HEAD = frames.RequestHead(
 )
 
 
-def on_a_loop(test):
+def on_a_loop(test, run=asyncio.run):
     """Runs an async test, and fails it if a callback or a task of the loop raised."""
 
     async def checked(*arguments, **keywords):
@@ -40,10 +40,10 @@ def on_a_loop(test):
         assert errors == []
 
     @functools.wraps(test)
-    def run(*arguments, **keywords):
-        asyncio.run(checked(*arguments, **keywords))
+    def blocking(*arguments, **keywords):
+        run(checked(*arguments, **keywords))
 
-    return run
+    return blocking
 
 
 async def until(condition, seconds=30):

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.unit.filters.asking import ADMITTED, TRICKLE, verdict
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import ADMITTED, TRICKLE, Plane, verdict
 
 ONE_EACH = {"per_address": {"requests_per_second": TRICKLE}}
 

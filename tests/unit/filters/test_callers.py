@@ -7,16 +7,9 @@ import pytest
 
 from gateway.control.child_messages import ConfigUpdate
 from gateway.filters import guessing
-from tests.unit.filters.asking import (
-    ADMITTED,
-    SIGNER,
-    TRICKLE,
-    ask,
-    key,
-    plane_with_tokens,
-    verdict,
-)
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.filters.issuer import SIGNER, plane_with_tokens
+from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
 
 
 @pytest.fixture(autouse=True)

@@ -13,17 +13,9 @@ from gateway.filters import guessing, key_fetches
 from gateway.supervisor import providers
 from gateway.supervisor.control_plane import ControlPlane
 from tests.support.provider import Provider, Signer, key_set
-from tests.unit.agent.replica import until
-from tests.unit.filters.asking import (
-    ADMITTED,
-    ISSUER,
-    SOURCE,
-    ask,
-    decided,
-    plane_with_tokens,
-    verdict,
-)
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.filters.issuer import ISSUER, SOURCE, plane_with_tokens
+from tests.unit.rig import ADMITTED, Plane, ask, decided, verdict
 
 
 @pytest.fixture

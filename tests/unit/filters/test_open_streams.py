@@ -16,11 +16,20 @@ from gateway.filters import open_streams
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.provider import key_set
-from tests.unit.agent.replica import replica_of, until
-from tests.unit.filters.asking import SIGNER, SOURCE, ask, issuer, key
-from tests.unit.plane import Plane, on_a_loop
-from tests.unit.transport.downstream.grpc import rig
-from tests.unit.transport.stack import add_replica, all_is_released, on_uvloop, stack
+from tests.unit.agent.replica import on_a_loop, replica_of, until
+from tests.unit.filters.issuer import SIGNER, SOURCE, issuer
+from tests.unit.rig import (
+    ECHO,
+    Echo,
+    Plane,
+    add_replica,
+    all_is_released,
+    ask,
+    grpc_listening,
+    key,
+    on_uvloop,
+    stack,
+)
 
 CONFIG = {"keys": [key("a", expires="2099-01-01"), key("b")], "jwt": [issuer(cookie="token")]}
 KEY, TOKEN = {"x-api-key": "a"}, SIGNER.bearer(exp=4e9)
@@ -90,12 +99,12 @@ async def test_a_grpc_stream_ends_with_its_key_unless_it_takes_no_more_messages(
         await finish.wait()
         return Note(text="done")
 
-    monkeypatch.setattr(rig.Echo, "ClientStream", slow_upload)
+    monkeypatch.setattr(Echo, "ClientStream", slow_upload)
     plane, metadata = Plane(CONFIG), tuple(KEY.items())
-    plane.change(Snapshot(ClusterOptions(grpc=rig.ECHO)).changes_since())
+    plane.change(Snapshot(ClusterOptions(grpc=ECHO)).changes_since())
     async with (
-        replica_of(None, 4, instance=rig.Echo()) as replica,
-        rig.listening(plane) as server,
+        replica_of(None, 4, instance=Echo()) as replica,
+        grpc_listening(plane) as server,
         grpc.aio.insecure_channel(f"127.0.0.1:{server.clients.port}") as channel,
     ):
         add_replica(plane, replica)

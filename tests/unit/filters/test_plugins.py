@@ -4,8 +4,8 @@ import pytest
 
 from gateway.control.child_messages import ConfigUpdate
 from gateway.filters import waiting
-from tests.unit.filters.asking import ADMITTED, ask, decided
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import ADMITTED, Plane, ask, decided
 
 
 def using(name, **entry):

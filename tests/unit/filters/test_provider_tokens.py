@@ -5,8 +5,9 @@ import time
 import jwt
 import pytest
 
-from tests.unit.filters.asking import ADMITTED, SIGNER, ask, issuer, plane_with_tokens
-from tests.unit.plane import on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.filters.issuer import SIGNER, issuer, plane_with_tokens
+from tests.unit.rig import ADMITTED, ask
 
 KEYCLOAK = "https://sso.example.com/realms/ml"
 DEX = "https://dex.example.com/dex"

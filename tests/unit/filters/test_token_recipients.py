@@ -9,22 +9,10 @@ from gateway.control.child_messages import KeysFetched, ProviderKeys, WantKeys
 from gateway.telemetry import access_log
 from tests.apps.plugins import Faulty
 from tests.support.provider import Provider, Signer, key_set
-from tests.unit.agent.replica import until
-from tests.unit.filters.asking import (
-    ADMITTED,
-    ISSUER,
-    SIGNER,
-    SOURCE,
-    TRICKLE,
-    ask,
-    decided,
-    issuer,
-    key,
-    plane_with_tokens,
-    verdict,
-)
+from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.filters.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
 from tests.unit.llm.rig import serving
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, decided, key, verdict
 
 TOKEN = SIGNER.token()
 CARRIERS = {"authorization": f"Bearer {TOKEN}", "x-api-key": TOKEN, "cookie": f"a=1; token={TOKEN}"}

@@ -9,19 +9,9 @@ from gateway.base.request import WEBSOCKET
 from gateway.control.child_messages import ConfigUpdate, KeysFetched, ProviderKeys, Shares
 from gateway.filters import authentication, tokens
 from tests.support.provider import AUDIENCE, Signer, key_set
-from tests.unit.filters.asking import (
-    ADMITTED,
-    ISSUER,
-    SIGNER,
-    SOURCE,
-    TRICKLE,
-    ask,
-    issuer,
-    key,
-    plane_with_tokens,
-    verdict,
-)
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.filters.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
+from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
 
 CLAIMS = {"iss": ISSUER, "aud": AUDIENCE, "sub": "ada", "exp": 4e9}
 

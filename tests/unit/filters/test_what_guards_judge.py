@@ -19,10 +19,8 @@ from gateway.control.snapshot import Snapshot
 from gateway.filters.guessing import BURST
 from gateway.plugin import Plugin, Response
 from gateway.supervisor.guard_warnings import warnings
-from tests.unit.filters.asking import ADMITTED, TRICKLE, decided, key
 from tests.unit.llm.rig import serving
-from tests.unit.plane import Client, Plane
-from tests.unit.transport.stack import on_uvloop, stack
+from tests.unit.rig import ADMITTED, TRICKLE, Client, Plane, decided, key, on_uvloop, stack
 
 CLOSED = ("/files/private", "/v1/embeddings")
 SITE = "https://app.example.com"

@@ -12,8 +12,7 @@ from gateway.control.records import AppRecord, DeploymentRecord
 from gateway.control.snapshot import Snapshot
 from tests.apps import scripted
 from tests.unit.agent.replica import read_body, replica_of, until
-from tests.unit.plane import Plane
-from tests.unit.transport.stack import add_replica, listening
+from tests.unit.rig import Plane, add_replica, listening
 
 CHAT, RESPONSES, MESSAGES = APIS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 HELLO = [{"role": "user", "content": "Hello"}]

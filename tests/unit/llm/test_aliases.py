@@ -9,7 +9,7 @@ from gateway.telemetry import llm_metrics
 from tests.unit.agent.replica import until
 from tests.unit.llm.rig import APIS, key, serving
 from tests.unit.llm.test_root import found, warnings
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 LLM = {"aliases": {"smart": ["large", "small", "tiny"], "fast": {"small": 75, "large": 25}}}
 

@@ -8,7 +8,7 @@ from gateway.plugin import Plugin, Response
 from tests.unit.agent.replica import until
 from tests.unit.llm.rig import CHAT, serving
 from tests.unit.llm.test_root import found
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 LLM = {"aliases": {"smart": ["large", "small", "tiny"]}}
 FAILS = {"fail": "raise"}

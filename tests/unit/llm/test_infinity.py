@@ -7,8 +7,7 @@ import httpx
 import pytest
 
 from tests.unit.agent.replica import replica_of
-from tests.unit.plane import Plane
-from tests.unit.transport.stack import add_replica, listening, on_uvloop
+from tests.unit.rig import Plane, add_replica, listening, on_uvloop
 
 
 class Model:

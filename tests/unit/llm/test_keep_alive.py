@@ -9,7 +9,7 @@ import pytest
 from tests.support.conversations import anthropic_sdk, openai_sdk
 from tests.unit.agent.replica import until
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, RESPONSES, serving
-from tests.unit.transport.stack import add_replica, on_uvloop
+from tests.unit.rig import add_replica, on_uvloop
 
 LLM = {"keep_alive": "20ms", "aliases": {"smart": ["large", "small"]}}
 PINGS = {CHAT: ": keep-alive", RESPONSES: ": keep-alive", MESSAGES: "event: ping"}

@@ -13,7 +13,7 @@ from tests.unit.agent.replica import until
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, key, request_for, serving
 from tests.unit.llm.steps import finish
 from tests.unit.llm.test_root import found
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 LIMITED = [key("k", tokens_per_minute=600)]
 KEY = [(b"x-api-key", b"k")]

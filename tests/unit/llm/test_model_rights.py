@@ -10,7 +10,7 @@ from gateway.llm.body import SMALL
 from gateway.plugin import Plugin
 from tests.unit.llm.rig import APIS, CHAT, HELLO, Server, key, serving
 from tests.unit.llm.test_root import found
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 MODELS = {"app": ["small", "large"]}
 KEYS = [key("some", models=["small"]), key("every", models=["small", "large"])]

@@ -11,7 +11,7 @@ from gateway.llm.problems import problems
 from gateway.telemetry import llm_metrics
 from tests.support.conversations import CONVERSATIONS, anthropic_sdk
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, RESPONSES, key, serving
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 
 def found(*ids, **fields):

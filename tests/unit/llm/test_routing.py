@@ -18,8 +18,9 @@ from gateway.llm.request import MAX_BODY
 from gateway.routing.balancers.prefix import PrefixAffinity, pick_by_prefix
 from gateway.routing.balancers.ring import Ring
 from gateway.routing.replica import Endpoint, Replica
+from tests.unit.agent.replica import on_a_loop
 from tests.unit.llm.steps import finish
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.rig import Plane
 
 FIELDS = st.sampled_from(["messages", "prompt", "input", "tools", "role", "content"])
 JSON = st.recursive(

@@ -11,7 +11,8 @@ from gateway.base.request import GRPC, HTTP, WEBSOCKET
 from gateway.base.stream import BadResponse
 from gateway.control.child_messages import ConfigUpdate
 from gateway.proxy.filter import HOLD, Filter
-from tests.unit.plane import Client, Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import Client, Plane
 
 PHASES = ["request_head", "request_body", "dispatch", "response_head", "response_body", "end"]
 

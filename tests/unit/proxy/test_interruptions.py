@@ -8,7 +8,7 @@ import pytest
 from gateway.control.records import ClusterOptions
 from gateway.control.snapshot import Snapshot
 from tests.unit.agent.replica import read_body, until
-from tests.unit.transport.stack import all_is_released, on_uvloop, stack
+from tests.unit.rig import all_is_released, on_uvloop, stack
 
 BODY = json.dumps({"model": "m", "prompt": "x" * 200_000, "stream": True}).encode()
 EVENT = b'data: {"choices": []}\n\n'

@@ -3,8 +3,8 @@
 from gateway.control.child_messages import ConfigUpdate
 from gateway.control.records import AppRecord
 from gateway.proxy.router import LONGEST_KNOWN_PATH, MAX_KNOWN_PATHS
-from tests.unit.filters.asking import ADMITTED, key, verdict
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import ADMITTED, Plane, key, verdict
 
 
 def matched(plane, path, host=b"any"):

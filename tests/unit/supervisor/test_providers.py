@@ -10,8 +10,7 @@ from gateway import cli
 from gateway.config.callers import Jwt, Key
 from gateway.supervisor import demand, providers
 from tests.support.provider import Provider, Signer, key_set
-from tests.unit.agent.replica import until
-from tests.unit.plane import on_a_loop
+from tests.unit.agent.replica import on_a_loop, until
 
 
 @pytest.fixture

@@ -19,8 +19,7 @@ from tests.apps import target
 from tests.support import misbehaviour
 from tests.support.misbehaviour import BINARY, MIB, frame, push
 from tests.unit.agent.replica import until
-from tests.unit.plane import Plane
-from tests.unit.transport.stack import all_is_released, on_uvloop, stack
+from tests.unit.rig import Plane, all_is_released, on_uvloop, stack
 
 SMALL = {"max_queued_bytes": "1MiB", "max_grpc_message": "1MiB", "max_websocket_message": "4MiB"}
 

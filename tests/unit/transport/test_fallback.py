@@ -7,8 +7,7 @@ import pytest
 
 from gateway.base.request import WEBSOCKET
 from tests.unit.agent.replica import until
-from tests.unit.plane import Plane
-from tests.unit.transport.stack import on_uvloop, use_proxy
+from tests.unit.rig import Plane, on_uvloop, use_proxy
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 

@@ -20,8 +20,7 @@ from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour, misbehaviour
 from tests.support.authority import Authority
 from tests.unit.agent.replica import until
-from tests.unit.transport.downstream.grpc.rig import echo_gateway
-from tests.unit.transport.stack import ENGINES, all_is_released, on_uvloop, stack
+from tests.unit.rig import ENGINES, all_is_released, echo_gateway, on_uvloop, stack
 
 PATIENT = {"stall_timeout": 600, "header_timeout": 600, "response_buffer": "64KiB"}
 STRICT = PATIENT | {"stall_timeout": 0.2, "header_timeout": 5, "keep_alive": 0.2}

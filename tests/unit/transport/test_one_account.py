@@ -20,11 +20,17 @@ from gateway.transport.downstream.grpc import clients
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed
-from tests.unit.agent.replica import until
-from tests.unit.plane import Plane, on_a_loop
-from tests.unit.transport.downstream.grpc.rig import echo_gateway, listening
+from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.rig import (
+    Plane,
+    all_is_released,
+    echo_gateway,
+    grpc_listening,
+    on_uvloop,
+    stack,
+    use_proxy,
+)
 from tests.unit.transport.downstream.grpc.test_limits import code_of, half_send_once_asked
-from tests.unit.transport.stack import all_is_released, on_uvloop, stack, use_proxy
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's byte counts")
 SIZES = ("max_queued_bytes", "max_grpc_message", "max_websocket_message")
@@ -43,7 +49,7 @@ async def test_grpc_calls_to_a_busy_proxy_share_the_budget():
     with socket.create_server(("127.0.0.1", 0)) as busy:  # It accepts no connection.
         proxy = ServeProxy(("127.0.0.1",), grpc_port=busy.getsockname()[1])
         plane.change(Snapshot(ClusterOptions(proxy=proxy)).changes_since())
-        async with listening(plane) as server:
+        async with grpc_listening(plane) as server:
             async with grpc.aio.insecure_channel(f"127.0.0.1:{server.clients.port}") as channel:
                 for count in range(1, 9):
                     calls.append(EchoStub(channel).Unary(note))

@@ -10,7 +10,7 @@ from gateway.wire import blocks
 from tests.apps import target
 from tests.support.misbehaviour import MIB
 from tests.unit.agent.replica import until
-from tests.unit.transport.stack import all_is_released, on_uvloop, stack
+from tests.unit.rig import all_is_released, on_uvloop, stack
 
 pytestmark = pytest.mark.parametrize("engine", ["socketify", "uvloop"])
 

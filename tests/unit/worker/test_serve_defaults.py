@@ -5,7 +5,8 @@ import pytest
 from gateway.control.child_messages import TableUpdate
 from gateway.control.records import ClusterOptions, ReplicaRecord
 from gateway.control.snapshot import Snapshot
-from tests.unit.plane import Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import Plane
 
 
 @pytest.mark.parametrize(("limits", "gives_up"), [({}, False), ({"queue_timeout": 60}, True)])

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.transport.downstream.engines.socketify import SocketifyEngine
 from tests.unit.agent.replica import until
-from tests.unit.transport.stack import on_uvloop
+from tests.unit.rig import on_uvloop
 
 
 class Writer(asyncio.Protocol):

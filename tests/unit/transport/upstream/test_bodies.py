@@ -13,7 +13,8 @@ from gateway.routing.replica import Endpoint
 from gateway.transport.buffers import BufferAccount
 from gateway.transport.upstream.request import UpstreamRequest, Upstreams
 from gateway.wire import frames
-from tests.unit.plane import Client, Plane, on_a_loop
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import Client, Plane
 
 sizes = pytest.mark.parametrize("size", [0, 1, 4096, 4097])
 

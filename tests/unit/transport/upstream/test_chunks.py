@@ -4,7 +4,7 @@ import pytest
 
 from gateway.wire import frames
 from tests.unit.agent.replica import on_a_loop, replica_of
-from tests.unit.plane import Client
+from tests.unit.rig import Client
 from tests.unit.transport.upstream.test_bodies import Rig
 
 HEAD, FINISH, END = (200, ()), (0.1, None), (0, False)

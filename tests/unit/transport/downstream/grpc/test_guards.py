@@ -8,9 +8,8 @@ import pytest
 
 from gateway.base.errors import Failure, Reason
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed
-from tests.unit.agent.replica import until
-from tests.unit.plane import Plane, on_a_loop
-from tests.unit.transport.downstream.grpc.rig import listening
+from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.rig import Plane, grpc_listening
 
 
 @pytest.mark.parametrize("method", ["Unary", "Bidi"])
@@ -25,7 +24,7 @@ async def test_nothing_is_read_while_a_guard_decides(listener, method):
         return SimpleNamespace()
 
     plane.handle = hold
-    async with listening(plane, listener) as server:
+    async with grpc_listening(plane, listener) as server:
         with RawGrpc(server.clients.port) as client:
             stream = client.open(method)
             await until(lambda: held)
@@ -46,7 +45,7 @@ async def test_the_authority_goes_in_and_a_filters_headers_come_out():
         return SimpleNamespace()
 
     plane.handle = answer
-    async with listening(plane) as server:
+    async with grpc_listening(plane) as server:
         address, options = (
             f"127.0.0.1:{server.clients.port}",
             [("grpc.default_authority", "a.test")],

@@ -17,9 +17,8 @@ from gateway.transport.downstream.grpc.open_call import COUNTED_RESPONSE
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour as bad
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed
-from tests.unit.agent.replica import until
-from tests.unit.plane import on_a_loop
-from tests.unit.transport.downstream.grpc.rig import echo_gateway
+from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.rig import echo_gateway
 
 CHECK, WATCH = "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
 STALL = 0.4

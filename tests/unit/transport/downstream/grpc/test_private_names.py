@@ -15,8 +15,8 @@ from grpc._cython import cygrpc
 import gateway
 from gateway.transport.downstream.grpc.core import context, listener, trial
 from tests.apps.echo_pb2 import Note
-from tests.unit.plane import on_a_loop
-from tests.unit.transport.downstream.grpc.rig import echo_gateway
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import echo_gateway
 
 CORE = Path(trial.__file__).parent
 

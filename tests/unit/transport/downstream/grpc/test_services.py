@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from gateway.control.records import GrpcServices
 from tests.apps import echo_pb2
-from tests.unit.plane import on_a_loop
-from tests.unit.transport.downstream.grpc.rig import ECHO, echo_gateway
+from tests.unit.agent.replica import on_a_loop
+from tests.unit.rig import ECHO, echo_gateway
 
 UNARY = ECHO.methods["/gatewaytest.Echo/Unary"]
 

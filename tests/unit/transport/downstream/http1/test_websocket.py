@@ -16,7 +16,7 @@ from gateway.transport.downstream.http1.backlog import Turns
 from gateway.transport.downstream.http1.connection import HttpConnection
 from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
 from gateway.wire import messages
-from tests.unit.plane import on_a_loop
+from tests.unit.agent.replica import on_a_loop
 from tests.unit.transport.downstream.http1.test_connection import Wire
 
 
