@@ -14,9 +14,9 @@ from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
 from gateway.cli import settings_from_environment
 from gateway.config.settings import is_service_link
-from gateway.control.child_messages import Started
+from gateway.control.messages import Started
 from gateway.supervisor.control_plane import ControlPlane
-from gateway.transport.downstream.asgi import AsgiDownstream, Receive, Scope, Send
+from gateway.transport.asgi import AsgiDownstream, Receive, Scope, Send
 from gateway.worker.data_plane import DataPlane
 
 __all__ = ["app"]

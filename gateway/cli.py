@@ -11,10 +11,8 @@ import click
 from click.core import ParameterSource
 
 from gateway import __version__
-from gateway.admin import status_command
 from gateway.base import addresses, logs
 from gateway.base.errors import UserError
-from gateway.config.deploy_options import deploy_settings
 from gateway.config.load import load
 from gateway.config.schema import Config
 from gateway.config.settings import (
@@ -23,10 +21,12 @@ from gateway.config.settings import (
     DeploySettings,
     Settings,
     default_workers,
+    deploy_settings,
     is_service_link,
 )
-from gateway.config.units import seconds
+from gateway.config.values import seconds
 from gateway.supervisor import main as supervisor
+from gateway.supervisor.admin import status_command
 
 _PORT = click.IntRange(0, 65535)
 

@@ -1,25 +1,70 @@
 """Listens for workers, runs their calls, and reports the replica's load. On the system loop."""
 
 import asyncio
+import contextlib
+import os
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ..ray_compat.adapter import ReplicaAdapter
-from ..wire import blocks
+from ..wire import channel as blocks
 from ..wire.channel import Channel
 from ..wire.frames import Credit, Stats, encode, encode_reply
 from ..wire.handshake import Listener
-from .admission import Admission
+from .admission import Admission, Standby
 from .bootstrap import Bootstrap
 from .call import AgentContext, Call, logger
-from .forks import close_in_forks
 from .llm.model import ModelBackend
 from .mailbox import Mailbox
 from .peer import Peer
-from .standby import Standby
 from .stats import ReplicaStats
+
+# Keeps links out of the processes that user code forks.
+#
+# A child that held a copy of a link's socket would keep the link open after the replica's death, so
+# requests would hang for as long as the child lives. `exec` closes the copies, but a bare fork, as
+# `multiprocessing` makes, does not.
+
+_NONBLOCK: int = getattr(socket, "SOCK_NONBLOCK", 0)
+
+_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def close_in_forks(listener: socket.socket) -> None:
+    """Covers the listener, and every connection that it has accepted at the time of a fork."""
+    _listeners.add(listener)
+
+
+def _after_fork() -> None:
+    ports = {_tcp_port(listener.fileno()) for listener in _listeners} - {None}
+    if not ports:
+        return
+    # Replaced and not closed: their objects live on, and would close a number that is in use again.
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if _tcp_port(descriptor) in ports:
+            os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
+
+
+def _tcp_port(descriptor: int) -> int | None:
+    with contextlib.suppress(OSError, ValueError):  # It is closed, or is not a socket.
+        # Told that it is non-blocking, Python leaves alone the mode, which the parent shares.
+        sock = socket.socket(type=socket.SOCK_STREAM | _NONBLOCK, fileno=descriptor)
+        try:
+            is_tcp = sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+            if is_tcp and sock.family in (socket.AF_INET, socket.AF_INET6):
+                return int(sock.getsockname()[1])
+        finally:
+            sock.detach()
+    return None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
 
 _TICK = 0.25
 _TICKS_PER_STATS = 4

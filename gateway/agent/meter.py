@@ -12,7 +12,7 @@ from typing import Any
 from ..ray_compat.adapter import ReplicaAdapter
 from ..ray_compat.call_timing import CallTiming, uses_handles
 from ..ray_compat.replica import adapt, system_loop_of
-from . import handle_tally
+from . import stats
 from .stats import WINDOW_SECONDS, ReplicaStats
 
 _LEASE_SECONDS = 600.0
@@ -30,7 +30,7 @@ class Meter:
         self._loop = adapter.system_loop
         self._timing = timing
         self._stats = ReplicaStats(adapter)
-        self._carried_before = {key: t.carried for key, t in handle_tally.by_callee.copy().items()}
+        self._carried_before = {key: t.carried for key, t in stats.by_callee.copy().items()}
         self._totals = deque([(time.monotonic(), self._add_up())], maxlen=WINDOW_SECONDS + 1)
         self._loop.call_later(1, self._tick)
 
@@ -48,7 +48,7 @@ class Meter:
         rates: dict[Any, dict[str, Any]] = {}
         for (whose, name), total in last.items():
             rates.setdefault(whose, {})[name] = (total - first.get((whose, name), 0)) / seconds
-        for callee, tally in handle_tally.by_callee.copy().items():
+        for callee, tally in stats.by_callee.copy().items():
             rates.setdefault(callee, {})["counts"] = {"": tally.carried, **tally.not_carried}
         self.reading = {"stats": self._stats.sample(), "served": rates.pop(None), "calls": rates}
 
@@ -60,7 +60,7 @@ class Meter:
             (None, "busy"): timing.served_seconds,
         }
         for callee, (calls, queued, running) in timing.handle_calls().items():
-            tally = handle_tally.by_callee.get(callee)
+            tally = stats.by_callee.get(callee)
             carried = tally.carried if tally else 0
             totals[callee, "per_second"] = calls
             totals[callee, "carried_per_second"] = carried - self._carried_before.get(callee, 0)
@@ -87,7 +87,7 @@ def read(actor: Any) -> dict[str, Any] | None:
 
 def calls_others(actor: Any) -> bool:
     """Serve knows only the handles that a replica had when it started."""
-    return bool(handle_tally.by_callee) or uses_handles(actor)
+    return bool(stats.by_callee) or uses_handles(actor)
 
 
 def _start(actor: Any) -> None:

@@ -1,17 +1,54 @@
 """One request. The same for HTTP, WebSockets and gRPC."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
-from msgspec import Struct, field
+import msgspec
 
-from gateway.base.caller import Caller
 from gateway.base.errors import PLAIN_TEXT, ErrorFormat
-from gateway.base.rates import Limit
+from gateway.base.rates import Concurrency, Limit
 from gateway.routing.queue import NORMAL
 from gateway.wire.frames import Address, Header
+
+# Who sent a request, once a filter has identified them.
+
+# They tell the application who is calling. Clients cannot send them.
+NAME_HEADER: Final = b"x-gateway-key-name"
+ISSUER_HEADER: Final = b"x-gateway-issuer"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Caller:
+    name: str
+    unique_name: str  # with its issuer before it, if the configuration has several issuers
+    priority: int
+    apps: frozenset[str]  # may hold "*"
+    requests: Limit | None = None
+    tokens: Limit | None = None
+    concurrency: Concurrency | None = None
+    models: frozenset[str] | None = None  # None for all
+    issuer: str = ""  # of its token; empty for a key
+    is_label: bool = True  # whether metrics have room for its name
+    key_digest: bytes = field(default=b"", repr=False)  # empty for a token
+
+    @property
+    def label(self) -> str:
+        """Its name in metrics, of which there is a bounded number."""
+        return self.unique_name if self.is_label else self.issuer
+
+    @property
+    def title(self) -> str:
+        """How a message to the client begins."""
+        return f"The {'caller' if self.issuer else 'key'} {self.name}"
+
+    def may_use(self, app: str) -> bool:
+        return app in self.apps or "*" in self.apps
+
+    def may_use_model(self, name: str) -> bool:
+        return self.models is None or name in self.models
+
 
 __all__ = ["GRPC", "HTTP", "WEBSOCKET", "Address", "Header", "Request", "StreamInfo"]
 
@@ -43,7 +80,7 @@ class Unverified(NamedTuple):
     claimed_hosts: tuple[str, ...]
 
 
-class Request(Struct, eq=False):
+class Request(msgspec.Struct, eq=False):
     # As the client sent it.
     protocol: str
     method: str  # for gRPC, the call's path
@@ -80,7 +117,7 @@ class Request(Struct, eq=False):
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
     error_format: ErrorFormat = PLAIN_TEXT
 
-    info: StreamInfo = field(default_factory=StreamInfo)
+    info: StreamInfo = msgspec.field(default_factory=StreamInfo)
 
     def header(self, name: bytes) -> bytes | None:
         for key, value in self.headers:

@@ -3,7 +3,7 @@
 import logging
 
 from gateway.base.errors import UserError
-from gateway.control.child_messages import BridgeBootstrap
+from gateway.control.messages import BridgeBootstrap
 from gateway.control.parent import read_parent
 from gateway.ray_compat import version
 

@@ -2,20 +2,194 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from gateway.bridge import publish, states
-from gateway.bridge.controller import ControllerWatch
-from gateway.bridge.installer import Installer
+from gateway.bridge.controller import ClusterView, ControllerWatch
+from gateway.bridge.installer import Installation, Installer
 from gateway.bridge.llm_discovery import LlmDiscovery
 from gateway.config.settings import ClusterSettings
-from gateway.control.records import DeploymentKey
-from gateway.control.snapshot import STATE, Change, Snapshot
+from gateway.control import records as states
+from gateway.control.records import (
+    STATE,
+    AppRecord,
+    AppState,
+    Backpressure,
+    Change,
+    ClusterOptions,
+    DeploymentKey,
+    DeploymentRecord,
+    DeploymentState,
+    GrpcServices,
+    LlmApp,
+    ReplicaRecord,
+    RoutePattern,
+    ServeProxy,
+    Snapshot,
+)
 from gateway.ray_compat import names
+from gateway.ray_compat.descriptions import ClusterDescription, Route
 from gateway.ray_compat.driver import Node
-from gateway.ray_compat.serve_states import ServeStatus
+from gateway.ray_compat.serve_states import AppStatus, DeploymentStatus, ServeStatus
 
 logger = logging.getLogger(__name__)
+
+# Turns the controller's view into the table's records.
+
+_JAVA = "its replicas run Java"
+
+
+def deployment_part(
+    view: ClusterView, key: DeploymentKey, agents: Mapping[str, Installation]
+) -> Snapshot:
+    """One deployment's record, and one for each of its replicas that has an agent."""
+    # Without a controller no new replica will start, so requests should not wait for one.
+    unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
+    config, status = view.configs.get(key), view.status_of(key)
+    paused = status is not None and status.has_no_capacity
+    fallback = names.fallback_reason(autoscales=bool(config and config.autoscaling))
+    # The last list of replicas is still better than a fallback that has no proxy to go to.
+    has_proxy = view.description is not None and bool(view.description.proxies.nodes)
+    if key in view.unreadable and (has_proxy or not view.replicas.get(key)):
+        fallback = f"the gateway cannot read what Serve says about it ({view.unreadable[key]})"
+    if config is None:
+        # Publish no replica yet: the deployment may have a router that must not be bypassed.
+        record = DeploymentRecord(not unavailable, fallback=fallback, paused=paused)
+        return Snapshot(deployments={key: record})
+
+    if config.balance is None:
+        fallback = f"it uses the custom request router {config.router}"
+    # A replica is on Ray's ring before it has an agent, so it is on ours too.
+    listed = view.replicas.get(key, ())
+    ring = config.ring and config.ring._replace(replicas=tuple(sorted(r.id for r in listed)))
+    zones = view.description.zones if view.description else {}
+    replicas = {}
+    for replica in listed:
+        agent = agents.get(replica.id)
+        if replica.is_java:
+            fallback = _JAVA
+        elif agent and agent.error:
+            fallback = f"the agent cannot start in its replicas ({agent.error})"
+        elif agent and agent.port is not None:
+            replicas[replica.id] = ReplicaRecord(
+                deployment=key,
+                host=replica.node_ip,
+                port=agent.port,
+                capacity=replica.capacity,
+                node=replica.node_id,
+                zone=replica.zone or zones.get(replica.node_id or ""),
+                models=replica.models,
+            )
+    record = DeploymentRecord(
+        available=not unavailable,
+        scales_to_zero=config.scales_to_zero,
+        max_queued=config.max_queued,
+        refusal=Backpressure(*config.backpressure or ()),
+        balance=config.balance or "least-load",
+        fallback=fallback,
+        paused=paused,
+        ring=ring,
+        router_difference=config.router_difference,
+    )
+    return Snapshot(deployments={key: record}, replicas=replicas)
+
+
+def app_record(
+    route: Route, ingress: str, deployment: DeploymentRecord, has_router: bool, llm: LlmApp | None
+) -> AppRecord:
+    """`deployment` is the record of the application's ingress."""
+    fallback = deployment.fallback
+    if route.is_java:
+        fallback = _JAVA
+    elif has_router:
+        fallback = "it has an ingress request router"
+    patterns = tuple(RoutePattern(*pattern) for pattern in route.patterns)
+    # Ray's prefix router reads the prompt from a handle call, and fails on a proxy's request.
+    difference = None if deployment.balance == "prefix" else deployment.router_difference
+    return AppRecord(route.prefix, ingress, patterns, fallback, llm, difference)
+
+
+def cluster_options(
+    description: ClusterDescription,
+    services: GrpcServices,
+    node: Node,
+    encrypt: bool,
+    draining: bool,
+) -> ClusterOptions:
+    return ClusterOptions(
+        cluster=node.cluster,
+        ray=node.ray_version,
+        node=node.id,
+        zone=node.zone,
+        encrypt=encrypt,
+        proxy=ServeProxy(**description.proxies._asdict()),
+        grpc=services,
+        draining=draining,
+        losses=names.losses(),
+        finds_models=names.finds_models(),
+        **description.options._asdict(),
+    )
+
+
+# Turns Serve's status of an application into the record that gateways show.
+
+_BY_STATUS = {
+    "NOT_STARTED": states.STARTING,
+    "DEPLOYING": states.STARTING,
+    "UPDATING": states.STARTING,
+    "RUNNING": states.RUNNING,
+    "HEALTHY": states.RUNNING,
+    "UPSCALING": states.SCALING_UP,
+    "DOWNSCALING": states.SCALING_DOWN,
+    "UNHEALTHY": states.UNHEALTHY,
+    "DEPLOY_FAILED": states.FAILED,
+    "DELETING": states.DELETING,
+}
+_WHILE_DEPLOYING = (states.WAITING, states.STARTING, states.UPDATING)  # the worst first
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_HEAD, _TAIL = 500, 2500  # characters kept of a long message; a traceback ends with its error
+
+
+def app_state(app: AppStatus) -> AppState:
+    deployments = {encodable(name): _deployment_state(d) for name, d in app.deployments.items()}
+    state = _BY_STATUS.get(app.status, app.status.lower())
+    if state == states.STARTING:
+        present = {each.state for each in deployments.values()}
+        state = next(filter(present.__contains__, _WHILE_DEPLOYING), state)
+    route, ingress = app.route and encodable(app.route), app.ingress and encodable(app.ingress)
+    return AppState(state, _message(app.message), route, ingress, deployments)
+
+
+def _deployment_state(deployment: DeploymentStatus) -> DeploymentState:
+    state = _BY_STATUS.get(deployment.status, deployment.status.lower())
+    message = deployment.message
+    # Serve has no status for this, and says it in its message only after half a minute.
+    if state in (states.STARTING, states.SCALING_UP) and (
+        deployment.lacks or "to be scheduled" in message
+    ):
+        state = states.WAITING
+        if "to be scheduled" not in message:
+            asked = ", ".join(f"{name}: {n:g}" for name, n in sorted(deployment.lacks.items()))
+            message = f"No node has the resources free that a replica asks for ({asked})."
+    elif state == states.STARTING and deployment.running:
+        state = states.UPDATING
+    elif state == states.RUNNING and not deployment.target:
+        state = states.SCALED_TO_ZERO
+    callees = tuple((encodable(app), encodable(name)) for app, name in deployment.callees)
+    return DeploymentState(state, _message(message), deployment.running, deployment.target, callees)
+
+
+def _message(text: str | None) -> str:
+    text = _COLOUR.sub("", text or "").strip()
+    return encodable(
+        text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n...\n{text[-_TAIL:]}"
+    )
+
+
+def encodable(text: str) -> str:
+    """An exception may quote half a surrogate pair, which no message could carry."""
+    return text.encode(errors="backslashreplace").decode()
+
 
 _RETRY_SECONDS = 1.0
 
@@ -67,7 +241,7 @@ class TableBuilder:
         if self._layout_is_stale:
             self._follow_layout()
             draining = self._node.id in view.status.draining_nodes
-            options = publish.cluster_options(
+            options = cluster_options(
                 view.description, view.services, self._node, self._encrypt, draining
             )
             self._layout_is_stale = False
@@ -112,10 +286,10 @@ class TableBuilder:
     def _status_changed(self, before: ServeStatus) -> None:
         now = self.watch.view.status
         for name in before.apps.keys() - now.apps.keys():
-            self.observe(Change(STATE, states.encodable(name), None))
+            self.observe(Change(STATE, encodable(name), None))
         for name, app in now.apps.items():
             if app != before.apps.get(name):
-                self.observe(Change(STATE, states.encodable(name), states.app_state(app)))
+                self.observe(Change(STATE, encodable(name), app_state(app)))
                 for deployment, status in app.deployments.items():
                     record = self.snapshot.deployments.get((name, deployment))
                     if record is not None and record.paused != status.has_no_capacity:
@@ -165,10 +339,10 @@ class TableBuilder:
         self._installer.follow(key, view.replicas.get(key, ()), is_published)
         if not is_published:
             return Snapshot()
-        part = publish.deployment_part(view, key, self._installer.installations.get(key, {}))
+        part = deployment_part(view, key, self._installer.installations.get(key, {}))
         if view.routes and self._ingresses.get(app) == key:
             has_router = app in self._apps_with_routers
-            part.apps[app] = publish.app_record(
+            part.apps[app] = app_record(
                 view.routes[key], name, part.deployments[key], has_router, self._llm.apps.get(app)
             )
         return part

@@ -5,8 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gateway.config.callers import Jwt, Key, Rights
-from gateway.config.schema import App, Config
+from gateway.config.schema import App, Config, Jwt, Key, Rights
 
 _CALLER_LIMITS = ("requests_per_second", "tokens_per_minute", "max_concurrent")
 # grpcio takes these when a worker starts, so all workers keep the first values.

@@ -1,7 +1,11 @@
 """What the file may hold. docs/configuration.md explains each name."""
 
 import functools
+import hashlib
+import re
+from datetime import date, datetime, time, timedelta, timezone
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -12,23 +16,268 @@ from pydantic import (
     model_validator,
 )
 
+from gateway.base.addresses import is_loopback
 from gateway.base.rates import MAX_KEYS
-from gateway.config.callers import Jwt, Key
-from gateway.config.guards import ForwardAuth, PerAddress, PluginUse
-from gateway.config.limits import Limits
-from gateway.config.models import Llm, Model
-from gateway.config.section import (
+from gateway.config.values import (
+    GIB,
+    KIB,
+    MIB,
+    Count,
+    Duration,
     Name,
     Network,
     Origin,
     OrOff,
+    Percent,
+    Rate,
     Section,
+    Size,
+    Text,
     Token,
+    Url,
+    checked_url,
     is_off,
     matching,
     require_unique,
 )
-from gateway.config.units import GIB, Duration, Percent, Size
+
+# The sections that guard one application.
+
+# They frame or route the request, or are the gateway's own word.
+RESERVED_HEADERS = frozenset(
+    {"connection", "content-length", "expect", "host", "transfer-encoding", "upgrade"}
+    | {"x-gateway-issuer", "x-gateway-key-name"}
+)
+
+_Wait = Annotated[Duration, Field(le=3600)]
+
+
+def _copyable(name: str) -> str:
+    if name.lower().replace("_", "-") in RESERVED_HEADERS:
+        raise ValueError(f"{name} is the gateway's to set")
+    return name
+
+
+class ForwardAuth(Section):
+    url: Url
+    copy_headers: list[Annotated[Name, AfterValidator(_copyable)]] = []
+    timeout: _Wait = 5
+
+
+class PerAddress(Section):
+    requests_per_second: Rate
+    burst: Count | None = None
+
+
+class PluginUse(Section):
+    use: Annotated[
+        str, matching(r"[A-Za-z_]\w*(\.\w+)*:[A-Za-z_]\w*", "a class, as in my_package.rules:Name")
+    ]
+    options: Annotated[dict[str, Any], Field(alias="with")] = {}
+    timeout: _Wait = 5
+
+
+# The `limits` section: what clients may cost a worker.
+
+
+class Limits(Section):
+    # A request's head must fit in one link frame.
+    max_header_bytes: Annotated[Size, Field(le=MIB)] = 64 * KIB
+    max_header_fields: Annotated[int, Field(gt=0, le=10_000)] = 200
+    header_timeout: Duration = 30
+    keep_alive: Duration | None = None
+    stall_timeout: Duration = 60
+    min_bytes_per_second: Size = 256
+    max_connections: Count | None = None
+    max_queued: Count = 2048
+    max_queued_bytes: Size = 256 * MIB
+    queue_timeout: Duration | None = None
+    response_buffer: Size = 4 * MIB
+    total_response_buffer: Size = 256 * MIB
+    max_websocket_message: Size = 16 * MIB
+    max_grpc_message: Annotated[Size, Field(lt=2 * GIB)] = 256 * MIB
+    max_grpc_calls: Count = 4096
+    grpc_connection_age: Annotated[Duration, Field(le=20 * 86400)] = 300
+
+
+# The sections that describe language models.
+
+
+class Model(Section):
+    id: str
+    app: str
+    server: str | None = None
+    prefill: str | None = None
+    decode: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Model":
+        given = (bool(self.server), bool(self.prefill), bool(self.decode))
+        if given not in ((True, False, False), (False, True, True)):
+            raise ValueError("give either server, or both prefill and decode")
+        return self
+
+
+class Llm(Section):
+    # A list of models is tried in order. A map splits the requests by percentage.
+    aliases: dict[str, list[str] | dict[str, Percent]] = {}
+    keep_alive: Duration = 15
+
+    @field_validator("aliases", mode="before")
+    @classmethod
+    def _one_model_is_a_list(cls, aliases: Any) -> Any:
+        if not isinstance(aliases, dict):
+            return aliases
+        return {name: [to] if isinstance(to, str) else to for name, to in aliases.items()}
+
+    @field_validator("aliases")
+    @classmethod
+    def _check(cls, aliases: dict[str, Any]) -> dict[str, Any]:
+        for name, models in aliases.items():
+            if not models:
+                raise ValueError(f"{name} names no model")
+            require_unique(models, "model")
+            if isinstance(models, dict) and abs((total := sum(models.values())) - 100) > 0.011:
+                raise ValueError(f"the shares of {name} add up to {total:g}, not 100")
+            # An alias may have the name of one of its own models, to give that one a fallback.
+            if nested := [
+                model for model in models if model in aliases and model not in aliases[model]
+            ]:
+                raise ValueError(f"{name} names the alias {nested[0]}; name its models instead")
+        return aliases
+
+
+# The sections that say who may call: `keys` and `jwt`.
+
+# How the shared limits of callers with tokens are named.
+TOKEN_LIMITS = "jwt "
+
+_DAY = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_MOMENT = _DAY + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2})?(Z|[+-][0-9]{2}:[0-9]{2})"
+
+
+def _end_of(text: str) -> datetime:
+    try:
+        if re.fullmatch(_DAY, text):
+            return datetime.combine(date.fromisoformat(text), time(), timezone.utc) + timedelta(1)
+        if re.fullmatch(_MOMENT, text):
+            return datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except OverflowError:
+        return datetime.max.replace(tzinfo=timezone.utc)
+    except ValueError as error:
+        raise ValueError(f"is not in the calendar: {error}") from None
+    raise ValueError("must be a day such as 2027-06-30, or a time such as 2027-06-30T17:00Z")
+
+
+def _expiry(text: str) -> str:
+    _end_of(text)
+    return text
+
+
+class Rights(Section):
+    """What a caller may do, whether a key or a token identifies it."""
+
+    apps: list[str] = ["*"]
+    models: list[str] = ["*"]
+    requests_per_second: Rate | None = None
+    burst: Count | None = None
+    tokens_per_minute: Rate | None = None
+    max_concurrent: Count | None = None
+    priority: Literal["high", "normal", "low"] = "normal"
+
+    @model_validator(mode="after")
+    def _check_burst(self) -> "Rights":
+        if self.burst is not None and self.requests_per_second is None:
+            raise ValueError("burst needs requests_per_second")
+        return self
+
+
+class Key(Rights):
+    name: Annotated[str, matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
+    secret_env: Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
+    sha256: Annotated[str, matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
+    expires: Annotated[str, AfterValidator(_expiry)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Key":
+        if (self.secret_env is None) == (self.sha256 is None):
+            raise ValueError("give exactly one of secret_env and sha256")
+        if str(self.sha256).lower() == hashlib.sha256(b"").hexdigest():
+            raise ValueError("sha256 is the digest of an empty key")
+        return self
+
+    @property
+    def expires_at(self) -> float:
+        """In seconds since the epoch. A day lasts to its end in UTC."""
+        return _end_of(self.expires).timestamp() if self.expires else float("inf")
+
+    def limit_names(self) -> list[str]:
+        """The names under which gateways share this key's limits."""
+        rates = {"requests": self.requests_per_second, "tokens": self.tokens_per_minute}
+        return [f"{kind} {self.name}" for kind, rate in rates.items() if rate]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def is_url(source: str) -> bool:
+    return "://" in source
+
+
+def is_remote_http(source: str) -> bool:
+    url = urlsplit(source if is_url(source) else "")
+    return url.scheme == "http" and not is_loopback(url.hostname or "")
+
+
+def _url_or_file(source: str) -> str:
+    return checked_url(source) if is_url(source) else source
+
+
+_SCALAR = ["string", "number", "boolean"]
+_OneOrMore = Annotated[
+    list[Text],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+    WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}, "minItems": 1}),
+]
+DISCOVERY_PATH = "/.well-known/openid-configuration"
+
+
+class Jwt(Rights):
+    issuer: Annotated[str, matching(r"[!-~]{1,512}", "the tokens' iss claim, without spaces")]
+    audience: _OneOrMore
+    jwks: Annotated[Text, AfterValidator(_url_or_file)] | None = None
+    name_claim: Text = "sub"
+    require: dict[Text, _OneOrMore] = {}
+    cookie: Name | None = None
+    allow_id_tokens: bool = False
+    allow_http: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "Jwt":
+        if self.issuer.endswith(DISCOVERY_PATH):
+            raise ValueError(f"leave {DISCOVERY_PATH} out of the issuer")
+        if self.jwks is None:
+            try:
+                checked_url(self.issuer)
+            except ValueError as error:
+                raise ValueError(f"without jwks, the issuer {error}") from None
+        return self
+
+    @property
+    def key_source(self) -> str:
+        """The file or URL from which its keys are found."""
+        return self.jwks or self.issuer.rstrip("/") + DISCOVERY_PATH
+
+    def check_source(self, source: str) -> None:
+        """Whoever is on the path to a plain HTTP URL can replace the keys, and forge any token."""
+        if is_remote_http(source) and not self.allow_http:
+            raise ValueError(
+                "they would come over plain HTTP, where anyone on the path can replace them; give "
+                "jwks an https:// URL or a file, or set allow_http if a mesh encrypts that hop"
+            )
+
 
 _Host = Annotated[
     str,

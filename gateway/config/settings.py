@@ -1,10 +1,16 @@
 """A process's options, from the command line or `GATEWAY_*` variables. Fixed while it runs."""
 
+import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import yaml
+
+from gateway.base.errors import UserError
 
 SERVE_HOST_VARIABLE = "RAY_SERVE_DEFAULT_HTTP_HOST"
 TOKEN_VARIABLES = ("GATEWAY_TOKEN", "GATEWAY_TOKEN_ALT")
@@ -85,3 +91,44 @@ def _cpu_quota(cgroup: Path) -> float:
             quota, period = " ".join(path.read_text() for path in paths).split()
             return math.inf if quota in ("max", "-1") else int(quota) / int(period)
     return math.inf
+
+
+# Reads the options that `gateway run` has in common with `serve run`.
+
+
+def deploy_settings(
+    target: str,
+    arguments: Sequence[str],
+    runtime_env: str | None,
+    runtime_env_json: str | None,
+    working_dir: str | None,
+    **others: Any,
+) -> DeploySettings:
+    environment = _runtime_env(runtime_env, runtime_env_json)
+    if working_dir is not None:
+        environment["working_dir"] = working_dir
+    return DeploySettings(target, dict(map(_argument, arguments)), environment, **others)
+
+
+def _argument(text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    if not key or not value:
+        raise UserError(f"{text!r} is not an argument for the builder; write KEY=VALUE.")
+    return key, value
+
+
+def _runtime_env(path: str | None, text: str | None) -> dict[str, Any]:
+    if path is not None and text is not None:
+        raise UserError("Give either --runtime-env or --runtime-env-json, not both.")
+    source = "--runtime-env-json" if path is None else path
+    try:
+        found = (
+            json.loads(text or "{}") if path is None else yaml.safe_load(Path(path).read_bytes())
+        )
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{source} does not parse: {' '.join(str(error).split())}.") from None
+    if not isinstance(found, dict):
+        raise UserError(f'{source} must be a mapping, such as {{"pip": ["requests"]}}.')
+    return found

@@ -14,9 +14,8 @@ import msgspec
 
 from gateway.base import logs
 from gateway.base.errors import UserError
-from gateway.control.child_messages import GaveUp
-from gateway.wire.blocks import MAX_CONTROL_BLOCK, encode_block
-from gateway.wire.channel import Channel
+from gateway.control.messages import GaveUp
+from gateway.wire.channel import MAX_CONTROL_BLOCK, Channel, encode_block
 
 _PR_SET_PDEATHSIG = 1
 

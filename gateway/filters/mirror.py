@@ -9,15 +9,15 @@ import msgspec
 from gateway.base.errors import Failure
 from gateway.base.request import GRPC, Request, StreamInfo
 from gateway.base.stream import Headers
-from gateway.config.limits import Limits
-from gateway.config.units import MIB
+from gateway.config.schema import Limits
+from gateway.config.values import MIB
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.routing.queue import LOW
-from gateway.transport.buffers import SHED, BufferAccount
-from gateway.transport.upstream.request import Upstreams
+from gateway.transport.link_request import Upstreams
+from gateway.transport.memory import SHED, BufferAccount
 from gateway.wire import messages
 
 # Bounds on what slow mirrors can cost a worker.

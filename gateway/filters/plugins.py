@@ -11,7 +11,7 @@ from gateway.base.logs import printable
 from gateway.base.request import GRPC, Header
 from gateway.base.stream import Headers
 from gateway.config import plugins
-from gateway.config.guards import RESERVED_HEADERS, PluginUse
+from gateway.config.schema import RESERVED_HEADERS, PluginUse
 from gateway.filters.interrupter import interrupter
 from gateway.filters.waiting import (
     AMBIGUOUS_PATH,
@@ -20,7 +20,7 @@ from gateway.filters.waiting import (
     has_slash_after_file,
     is_ambiguous,
 )
-from gateway.plugin._headers import from_wire, to_wire
+from gateway.plugin import from_wire, to_wire
 from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from gateway.base.request import Request
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.route import RouteConfig
-from gateway.routing.balancers.ring import stable_hash
+from gateway.routing.ring import stable_hash
 
 
 class Split:

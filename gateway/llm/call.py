@@ -33,7 +33,7 @@ from gateway.llm.catalog import Chooser, ModelServers, ServedModel
 from gateway.llm.errors import Refusal, bad_request
 from gateway.llm.usage import UsageTracker, count_usage
 from gateway.telemetry import llm_metrics
-from gateway.transport.upstream.request import UpstreamRequest
+from gateway.transport.link_request import UpstreamRequest
 from gateway.wire.model_stream import DECODE_STARTED, PREFILL_ENDED, PREFILL_STARTED
 
 if TYPE_CHECKING:

@@ -10,16 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gateway.base.caller import Caller
 from gateway.base.errors import Failure, Reason
-from gateway.base.request import Request
+from gateway.base.request import Caller, Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, LlmApp
 from gateway.llm.apis import APIS, Api
 from gateway.llm.errors import printable
 from gateway.proxy.table import App, Table
-from gateway.routing.balancers.ring import stable_hash
 from gateway.routing.pool import Pool
+from gateway.routing.ring import stable_hash
 
 FIRST_ITEM_SECONDS = 600.0
 _LONGEST_NAME = 1024

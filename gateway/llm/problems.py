@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gateway.config.schema import Config
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import Snapshot
 from gateway.llm.catalog import ModelCatalog, RootCatalog
 
 

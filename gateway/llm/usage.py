@@ -8,10 +8,9 @@ from typing import Any
 
 import orjson
 
-from gateway.base.caller import Caller
 from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Limit
-from gateway.base.request import StreamInfo
+from gateway.base.request import Caller, StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.errors import Refusal
 from gateway.proxy.exchange import Exchange

@@ -18,7 +18,7 @@ from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
 from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
-from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+from gateway.transport.link_request import UpstreamRequest, Upstreams
 
 logger = logging.getLogger(__name__)
 

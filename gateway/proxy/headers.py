@@ -5,8 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from gateway.base.caller import ISSUER_HEADER, NAME_HEADER
-from gateway.base.request import GRPC, Request
+from gateway.base.request import GRPC, ISSUER_HEADER, NAME_HEADER, Request
 from gateway.proxy.client_address import FORWARDED_HEADERS, TrustedProxies
 
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from gateway.base.caller import Caller
 from gateway.base.errors import PLAIN_TEXT
-from gateway.base.request import GRPC, Request
+from gateway.base.request import GRPC, Caller, Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, ClusterOptions
 from gateway.proxy.client_address import Networks, client_host

@@ -13,10 +13,10 @@ from gateway.proxy.filter import FilterFactory
 from gateway.proxy.headers import HeaderReader, host_name
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.table import OWN_PATHS, App, Table
-from gateway.transport.buffers import BufferAccount
+from gateway.transport.memory import BufferAccount
 
 if TYPE_CHECKING:
-    from gateway.transport.upstream.serve_proxy import ProxyClient
+    from gateway.transport.serve_proxy import ProxyClient
 
 MAX_KNOWN_PATHS = 1024
 LONGEST_KNOWN_PATH = 256
@@ -146,7 +146,7 @@ class Fallback:
                 return table.not_found(request)
         if self._client is None:
             # Imported late: most workers never need the client libraries' memory.
-            from gateway.transport.upstream.serve_proxy import ProxyClient
+            from gateway.transport.serve_proxy import ProxyClient
 
             self._client = ProxyClient()
         return self._client.relay(request, downstream, hosts, table.options, buffers)

@@ -7,16 +7,19 @@ from collections.abc import Iterable, Sequence
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
 from gateway.control.records import (
+    APP,
+    DEPLOYMENT,
+    OPTIONS,
+    REPLICA,
     AppRecord,
+    Change,
     ClusterOptions,
     DeploymentKey,
     DeploymentRecord,
     ReplicaRecord,
 )
-from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, REPLICA, Change
-from gateway.routing.context import RoutingContext
 from gateway.routing.pool import Pool, PoolConfig
-from gateway.routing.replica import Endpoint
+from gateway.routing.replica import Endpoint, RoutingContext
 
 # The gateway answers these itself, as Serve's proxy does.
 OWN_PATHS = ("/-/healthz", "/-/routes")

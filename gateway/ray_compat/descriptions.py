@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..routing.balancers.ring import RingLayout
+from ..routing.ring import RingLayout
 from .actor_calls import ReplicaActor
 from .load_report import AutoscalingWindow
 

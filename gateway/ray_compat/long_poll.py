@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from ..routing.balancers.ring import RingLayout, ServeRing
+from ..routing.ring import RingLayout, ServeRing
 from . import names
 from .actor_calls import ReplicaActor, run_in_actor
 from .descriptions import (

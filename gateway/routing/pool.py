@@ -7,14 +7,11 @@ Each assignment holds one slot, until `release`.
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from .balancers.multiplex import Multiplexer
-from .balancers.ring import RingLayout, ServeRing
-from .context import RoutingContext
+from .balancers import Hints, Multiplexer, Picker
 from .outliers import OutlierDetector
-from .picker import Hints, Picker
-from .queue import WaitQueue
-from .queue_timeout import AdaptiveQueueTimeout
-from .replica import Endpoint, Replica
+from .queue import AdaptiveQueueTimeout, WaitQueue
+from .replica import Endpoint, Replica, RoutingContext
+from .ring import RingLayout, ServeRing
 
 _FIRST_REDIAL = 0.5
 _LONGEST_REDIAL = 8.0

@@ -1,6 +1,9 @@
 """What one worker knows about one replica."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 
@@ -78,3 +81,31 @@ class Replica:
     @property
     def load(self) -> int:
         return self.inflight + self.others
+
+
+# What all of a process's pools share: where it is, its queue limits, its clock and randomness.
+
+
+class Locality(NamedTuple):
+    node: str | None = None
+    zone: str | None = None
+
+
+@dataclass
+class RoutingContext:
+    clock: Callable[[], float]
+    random: Callable[[], float]
+    locality: Locality = field(default_factory=Locality)
+    max_queued: int = 2048
+    queue_timeout: float = math.inf
+    # Called when a request starts to wait for a deployment that has no replica.
+    on_cold_start: Callable[[], None] = field(default=lambda: None)
+    # Called with the application and the deployment, when a replica is ejected or restored.
+    on_outlier: Callable[[str, str, Replica], None] = field(default=lambda *_: None)
+
+
+_load = attrgetter("load")
+
+
+def least_loaded(replicas: Sequence[Replica]) -> Replica | None:
+    return min((r for r in replicas if r.inflight < r.limit), key=_load, default=None)

@@ -14,7 +14,7 @@ from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.request import Address
 from gateway.control import codec
-from gateway.control.bridge_messages import (
+from gateway.control.messages import (
     FromBridge,
     FullTable,
     Heartbeat,
@@ -24,10 +24,8 @@ from gateway.control.bridge_messages import (
     TableChanges,
     ToBridge,
 )
-from gateway.control.records import DeploymentKey
-from gateway.control.snapshot import Change, Snapshot, parse_changes
-from gateway.wire.blocks import MAX_CONTROL_BLOCK
-from gateway.wire.channel import Channel
+from gateway.control.records import Change, DeploymentKey, Snapshot, parse_changes
+from gateway.wire.channel import MAX_CONTROL_BLOCK, Channel
 from gateway.wire.handshake import HandshakeError, bridge_key, dial
 from gateway.wire.link import dial_replica
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import heapq
 import itertools
 import logging
 import os
@@ -10,28 +11,96 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from gateway.admin.overview import Overview
-from gateway.admin.server import Admin
 from gateway.base import addresses
+from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
+from gateway.config import files
 from gateway.config.load import to_plain
+from gateway.config.schema import TOKEN_LIMITS, Config, Key
 from gateway.config.settings import Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
-from gateway.control import child_messages as control
-from gateway.control.bridge_messages import Load
-from gateway.control.records import ClusterOptions, DeploymentKey
-from gateway.control.snapshot import OPTIONS, REPLICA, Change
+from gateway.control import messages as control
+from gateway.control.messages import Load
+from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, DeploymentKey
+from gateway.filters.access import PLAINTEXT_REFUSED
 from gateway.proxy.route import fallback_reason
 from gateway.supervisor import config_warnings
-from gateway.supervisor.bridge_child import STOP_SECONDS, BridgeChild
+from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin.server import Admin
 from gateway.supervisor.bridge_client import BridgeClient
-from gateway.supervisor.certificate_store import CertificateStore
-from gateway.supervisor.demand import Demand
+from gateway.supervisor.children import STOP_SECONDS, BridgeChild
 from gateway.supervisor.providers import Providers
 
 logger = logging.getLogger(__name__)
+
+# What a gateway's clients ask of each rate limit, from which the bridge works out its share.
+
+_MEMORY = 0.5  # how much of the demand so far counts in the next report
+# Callers with tokens come in any number, so only the busiest share their limits.
+MAX_TOKEN_LIMITS = 2000
+_IDLE = 0.01
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.recent: dict[str, float] = {}
+        self._asked = Counter[str]()
+
+    def add(self, asked: Mapping[str, float]) -> None:
+        self._asked.update(asked)
+
+    def turn(self, keys: Iterable[Key]) -> None:
+        """Called at a steady interval."""
+
+        def level(name: str) -> float:
+            return round(_MEMORY * self.recent.get(name, 0) + self._asked[name], 3)
+
+        known = (name for name in {*self.recent, *self._asked} if name.startswith(TOKEN_LIMITS))
+        busy = heapq.nlargest(MAX_TOKEN_LIMITS, (n for n in known if level(n) > _IDLE), key=level)
+        of_keys = [name for key in keys for name in key.limit_names()]
+        self.recent = {name: level(name) for name in (*of_keys, *busy)}
+        self._asked.clear()
+
+
+# Keeps the last certificate that loaded, whatever has become of its files since.
+
+
+class CertificateStore:
+    def __init__(self) -> None:
+        self.current: Certificate | None = None
+        self.problem: str | None = None  # why the files on disk are not the ones in use
+
+    def reload(self, config: Config, options: ClusterOptions | None) -> None:
+        """The configuration's own files come first, and then those of Serve's HTTPS."""
+        try:
+            if tls := config.tls:
+                self.current = _read(tls.cert, tls.key, tls.client_ca)
+            elif tls is None and options and options.tls_files:
+                self.current = _read(*options.tls_files)
+            else:
+                self.current = None
+        except (OSError, ValueError) as error:
+            problem = (
+                f"Keeping the old certificate and client_ca: tls needs a PEM certificate and its "
+                f"key ({error})."
+                if self.current
+                else f"{PLAINTEXT_REFUSED.message} ({error})"
+            )
+            if problem != self.problem:
+                logger.error("%s", problem)
+            self.problem = problem
+        else:
+            self.problem = None
+
+
+def _read(cert: str, key: str, client_ca: str | None = None) -> Certificate:
+    # Half of a chain, or of a bundle of authorities, would load without an error.
+    authorities = files.read_whole(client_ca) if client_ca else None
+    certificate = Certificate(files.read_whole(cert), files.read_whole(key), authorities)
+    certificate.server_context()
+    return certificate
 
 
 _LOAD_SECONDS = 0.5

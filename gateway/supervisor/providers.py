@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from gateway.base import addresses
-from gateway.config.callers import Jwt, is_url
-from gateway.config.section import checked_url
-from gateway.control.child_messages import KeysFetched
+from gateway.config.schema import Jwt, is_url
+from gateway.config.values import checked_url
+from gateway.control.messages import KeysFetched
 
 REFRESH_SECONDS = 20.0
 LEAST_PAUSE_SECONDS = 2.0

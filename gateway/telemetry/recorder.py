@@ -1,6 +1,8 @@
 """A worker's measurements. It only appends; sums are made off the request path."""
 
-from collections import Counter, defaultdict
+import asyncio
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
@@ -8,12 +10,78 @@ from typing import Any, Protocol
 from gateway.base.errors import Failure
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.settings import Settings
-from gateway.control.child_messages import Measurements
+from gateway.control.messages import Measurements
 from gateway.telemetry.access_log import AccessLog
-from gateway.telemetry.loop_monitor import LoopMonitor
-from gateway.telemetry.metric import Labels, fold
-from gateway.telemetry.metrics import METRICS
-from gateway.telemetry.outcomes import is_error, method_label
+from gateway.telemetry.metrics import METRICS, Labels, fold
+
+# How busy a worker's own event loop is.
+
+_SPAN_SECONDS = 5.0
+_PROBE_SECONDS = 0.1
+
+
+class LoopMonitor:
+    def __init__(self, on_lag: Callable[[float], None]) -> None:
+        self._on_lag = on_lag
+        self._probing = False
+        self._readings = deque([_read_clocks()])
+
+    def sample(self) -> None:
+        """Called on the loop, a few times a second."""
+        readings = self._readings
+        readings.append(_read_clocks())
+        now = readings[-1][0]
+        while now - readings[1][0] > _SPAN_SECONDS:
+            readings.popleft()
+        if not self._probing:
+            self._probing = True
+            asyncio.get_running_loop().call_later(_PROBE_SECONDS, self._fired, now + _PROBE_SECONDS)
+
+    @property
+    def busy(self) -> float:
+        """The share of the last seconds in which the loop ran, or waited for a CPU to run on."""
+        (start, used_before), (end, used) = self._readings[0], self._readings[-1]
+        return min(1.0, (used - used_before) / max(end - start, _SPAN_SECONDS))
+
+    def _fired(self, due: float) -> None:
+        self._probing = False
+        self._on_lag(max(0.0, time.monotonic() - due))
+
+
+def _read_clocks() -> tuple[float, float]:
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            waited = int(file.read().split()[1]) / 1e9
+    except OSError:
+        waited = 0.0  # Only Linux says.
+    return time.monotonic(), time.process_time() + waited
+
+
+# How metrics, logs and spans name a request's method and its end, as Serve's proxy does.
+
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+_CLEAN_CLOSES = ("101", "1000", "1001")
+
+
+def method_label(protocol: str, method: str) -> str:
+    """One of a few. Only the gRPC methods that the cluster serves ever become requests."""
+    if protocol == WEBSOCKET:
+        return "WS"
+    return method if protocol == GRPC or method in _METHODS else "other"
+
+
+def close_label(code: int) -> str:
+    """For a WebSocket that its client closed. A client's own codes would be unbounded."""
+    return str(int(code)) if code < 3000 else "other"
+
+
+def is_error(protocol: str, outcome: str) -> bool:
+    if protocol == GRPC:
+        return outcome != "OK"
+    if protocol == WEBSOCKET:
+        return outcome not in _CLEAN_CLOSES
+    return outcome.startswith(("4", "5"))
+
 
 # Enough of an application's latest requests to tell how many clients it has.
 _INTERVALS_PER_REPORT = 32

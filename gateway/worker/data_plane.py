@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import random
 import time
 from collections.abc import Callable
@@ -14,22 +15,57 @@ from gateway.base.rates import Buckets
 from gateway.base.stream import Handler
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
-from gateway.control import child_messages as control
-from gateway.control.snapshot import APP, DEPLOYMENT, OPTIONS, parse_changes
+from gateway.control import messages as control
+from gateway.control.messages import LinkState, WorkerState
+from gateway.control.records import APP, DEPLOYMENT, OPTIONS, DeploymentKey, parse_changes
 from gateway.filters.endpoints import Directory
 from gateway.proxy import exchange
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
-from gateway.routing.context import Locality, RoutingContext
-from gateway.routing.replica import Replica
+from gateway.routing.replica import Locality, Replica, RoutingContext
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.request import Upstreams
-from gateway.wire.link import Links
-from gateway.worker import state
+from gateway.transport.link_request import Upstreams
+from gateway.transport.memory import BufferAccount, resident_bytes
+from gateway.wire.link import Link, Links
 from gateway.worker.policies import Policies
 
 logger = logging.getLogger(__name__)
+
+# A worker's present state, for the status page and the gauges.
+
+
+def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> WorkerState:
+    """Leaves out what the table says, so its size follows the traffic and not the cluster."""
+    return WorkerState(
+        pid=os.getpid(),
+        busy=recorder.loop_monitor.busy,
+        memory_bytes=resident_bytes(),
+        ongoing=dict(recorder.ongoing),
+        connections=connections,
+        queued=queue_lengths(table),
+        links={
+            replica.id: LinkState(
+                _link_state(replica, link),
+                min(replica.inflight, replica.capacity),
+                link.stats,
+                replica.ejected,
+            )
+            for replica, link in links.by_replica.items()
+        },
+    )
+
+
+def queue_lengths(table: Table) -> list[tuple[DeploymentKey, int]]:
+    return [((pool.app, pool.name), pool.queue.size) for pool in table.waiting_pools()]
+
+
+def _link_state(replica: Replica, link: Link) -> str:
+    if replica.stopping:
+        return "stopping"
+    if replica.unreachable:
+        return "unreachable"
+    return "idle" if link.channel is None else "open"
+
 
 _TICK_SECONDS = 0.5
 
@@ -80,9 +116,7 @@ class DataPlane:
                 self._is_stopping = self.directory.draining = True
             case control.Describe():
                 self._report()
-                self._send(
-                    state.describe(self.table, self.links, self.recorder, self.connections())
-                )
+                self._send(describe(self.table, self.links, self.recorder, self.connections()))
 
     def connections(self) -> int:
         return 0
@@ -155,5 +189,5 @@ class DataPlane:
 
     def _report(self, urgent: bool = False) -> None:
         demand = self.policies.take_demand()
-        queued = state.queue_lengths(self.table)
+        queued = queue_lengths(self.table)
         self._send(control.Report(urgent, queued, demand, self.recorder.take_report()))

@@ -10,12 +10,12 @@ import uvloop
 from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
-from gateway.control import child_messages as control
 from gateway.control import codec
+from gateway.control import messages as control
 from gateway.control.parent import Parent, read_parent
-from gateway.transport.downstream import engines
-from gateway.transport.downstream.grpc.server import GrpcServer
-from gateway.transport.downstream.http1.server import HttpServer
+from gateway.transport import engines
+from gateway.transport.grpc.server import GrpcServer
+from gateway.transport.http1.server import HttpServer
 from gateway.wire.channel import Channel
 from gateway.worker.data_plane import DataPlane
 

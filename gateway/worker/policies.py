@@ -6,19 +6,17 @@ from typing import TYPE_CHECKING
 from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
-from gateway.control.child_messages import WantKeys
-from gateway.filters.authentication import Authenticator
+from gateway.control.messages import WantKeys
+from gateway.filters.auth.authentication import Authenticator, Keyring
+from gateway.filters.auth.key_fetches import KeyFetches
 from gateway.filters.endpoints import Directory
-from gateway.filters.key_fetches import KeyFetches
-from gateway.filters.keys import Keyring
 from gateway.filters.mirror import Mirrors
 from gateway.proxy.router import Router
-from gateway.transport.upstream.request import Upstreams
-from gateway.worker.chains import Chains
-from gateway.worker.guards import Guards
+from gateway.transport.link_request import Upstreams
+from gateway.worker.chains import Chains, Guards
 
 if TYPE_CHECKING:
-    from gateway.filters.tokens import TokenVerifier
+    from gateway.filters.auth.jwt import TokenVerifier
 
 
 class Policies:
@@ -52,9 +50,9 @@ class Policies:
         self._verifier: TokenVerifier | None = None
         if config.jwt:
             # Imported late: most gateways have no use for a JOSE library.
-            from gateway.filters import tokens
+            from gateway.filters.auth import jwt
 
-            self._verifier = tokens.TokenVerifier(config.jwt, self._buckets, self._keyring.names)
+            self._verifier = jwt.TokenVerifier(config.jwt, self._buckets, self._keyring.names)
             self._verifier.set_keys(self._key_sets)
         self._authenticator.configure(self._keyring, self._verifier)
         self._guards.configure(config)

@@ -174,7 +174,7 @@ def everything(gateway: Gateway, stack: ExitStack) -> None:
 _SMALL_BUDGET = {"max_queued_bytes": "64MiB", "max_grpc_message": "32MiB"}
 LIMITS = {"burst_on_one": _SMALL_BUDGET, "burst_on_many": _SMALL_BUDGET}  # The rest have defaults.
 # With the megabytes that each may add to a worker.
-HOARDS = {
+CROWDS = {
     abandoned_messages: 100,
     partial_messages: 400,
     unread_streams: 350,
@@ -198,8 +198,8 @@ MB, GB = 10**6, 10**9
 _IDLE_SECONDS, _STALL_SECONDS = 15, 5
 # What counts as flat. A leak of 25 bytes a request, or 1 KB a stream, would exceed it.
 _FLAT_MB = 5
-_HOARDED_APPS = {app: mix.BUILDERS[app] for app in ("target", "probe", "llm")}
-_HOARDED_APPS["full"] = probe(max_ongoing_requests=1)
+_CROWDED_APPS = {app: mix.BUILDERS[app] for app in ("target", "probe", "llm")}
+_CROWDED_APPS["full"] = probe(max_ongoing_requests=1)
 
 
 class Subject:
@@ -325,11 +325,11 @@ def _growth_under(crowd: Callable[[Gateway, ExitStack], None], subject: Subject)
             subject.ask_once().close()
 
     del subject.processes["replica"]  # Other applications' replicas serve these.
-    return subject.growth(str(crowd.__doc__), hold_and_serve, HOARDS[crowd])
+    return subject.growth(str(crowd.__doc__), hold_and_serve, CROWDS[crowd])
 
 
 _PLAIN = {case.__name__: case for case in (idle, connections, upload, download, requests, aborts)}
-_CASES = _PLAIN | {crowd.__name__: partial(_growth_under, crowd) for crowd in HOARDS}
+_CASES = _PLAIN | {crowd.__name__: partial(_growth_under, crowd) for crowd in CROWDS}
 
 
 @click.command(help=__doc__)
@@ -348,14 +348,14 @@ def main(engine: str, cases: tuple[str, ...]) -> None:
         for name in sorted(cases, key=lambda name: name not in _PLAIN):
             if name not in _PLAIN:
                 if config is None:
-                    arena.cluster.deploy(**_HOARDED_APPS)
+                    arena.cluster.deploy(**_CROWDED_APPS)
                 # No stall ends early, or a slow machine would measure less than a fast one.
                 limits = {"stall_timeout": "10m", **LIMITS.get(name, {})}
                 config = {"models": mix.MODELS, "limits": limits}
             # A new worker each time, or memory that one case freed would hide what the next takes.
             home, bridges = arena.cluster.home, [arena.bridge]
             with Gateway(home, "--engine", engine, bridges=bridges, config=config) as gateway:
-                gateway.wait_until_ready().wait_for_apps(_HOARDED_APPS if config else ())
+                gateway.wait_until_ready().wait_for_apps(_CROWDED_APPS if config else ())
                 subject = Subject(gateway, arena.bridge, replica)
                 figures += [figure.shown() for figure in _CASES[name](subject)]
     report.publish_figures(f"memory-{engine}", figures, f"Engine: {engine}.")

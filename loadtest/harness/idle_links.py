@@ -6,9 +6,9 @@ import time
 
 from gateway.base import addresses
 from gateway.proxy.table import Table
-from gateway.routing.context import RoutingContext
-from gateway.routing.replica import Endpoint, Replica
-from gateway.wire import blocks, frames
+from gateway.routing.replica import Endpoint, Replica, RoutingContext
+from gateway.wire import channel as blocks
+from gateway.wire import frames
 from gateway.wire.channel import Channel
 from gateway.wire.handshake import Listener, link_key
 from gateway.wire.link import Links

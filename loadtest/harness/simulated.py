@@ -25,7 +25,7 @@ from gateway.base.rates import Buckets
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
 from gateway.control import codec
-from gateway.control.child_messages import TableUpdate, ToWorker
+from gateway.control.messages import TableUpdate, ToWorker
 from gateway.ray_compat import long_poll
 from gateway.ray_compat.driver import Node
 from gateway.supervisor.control_plane import ControlPlane

@@ -22,7 +22,8 @@ from hypothesis import strategies as st
 from ray import serve
 from starlette.middleware.base import BaseHTTPMiddleware
 
-from gateway.wire import blocks, frames
+from gateway.wire import channel as blocks
+from gateway.wire import frames
 from gateway.wire.handshake import HandshakeError, bridge_key, dial, link_key
 from tests.apps import call_patterns as patterns
 from tests.apps.call_patterns import CARRIED, KINDS_OF_RESULT, READERS, WAYS, echo, on_leaf

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from gateway.admin import status_text
+from gateway.supervisor.admin import status_command
 from tests.apps import scripted
 from tests.apps.models import Front, models
 from tests.apps.probe import deployment
@@ -273,7 +273,7 @@ def test_the_status_shows_models_and_callers(client, front):
     [model] = [model for model in document["models"] if model["name"] == "org/small"]
     assert model["output_tokens_per_second"] > 0 and model["first_token_p50_ms"] > 0
     assert "insider" in [caller["name"] for caller in document["top_callers"]]
-    assert re.search(r"llm +org/small .*TOP CALLER.*insider", status_text.render(document), re.S)
+    assert re.search(r"llm +org/small .*TOP CALLER.*insider", status_command.render(document), re.S)
 
 
 def test_an_adapter_stays_on_its_replica_until_that_is_busy(client, gate, journal):

@@ -13,13 +13,11 @@ import orjson
 
 from gateway.base.errors import UserError
 from gateway.config import load
-from gateway.config.limits import Limits
-from gateway.config.schema import Config
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.downstream.http1.backlog import Turns
-from gateway.transport.downstream.http1.connection import HttpConnection
-from gateway.transport.downstream.http1.write_buffer import WriteBatch
-from gateway.wire import blocks, frames, handshake, messages
+from gateway.config.schema import Config, Limits
+from gateway.transport.http1.buffers import Turns, WriteBatch
+from gateway.transport.http1.connection import HttpConnection
+from gateway.transport.memory import BufferAccount
+from gateway.wire import channel, frames, handshake, messages
 from tests.support import misbehaviour
 from tests.support.process import ROOT
 
@@ -41,7 +39,7 @@ def link_frames(data):
     """Frames come out the same however they are cut, or the peer is refused."""
 
     def read(pieces):
-        decoder, seen = blocks.BlockDecoder(4096), []
+        decoder, seen = channel.BlockDecoder(4096), []
         try:
             for array in [a for piece in pieces for a in decoder.feed(memoryview(piece))]:
                 frame = frames.decode(array)
@@ -224,7 +222,7 @@ def configuration(data):
 
 def _block(*sent):
     packed = [msgpack.packb(frames.encode(frame)) for frame in sent]
-    return blocks.encode_block(packed, sum(map(len, packed)))
+    return channel.encode_block(packed, sum(map(len, packed)))
 
 
 _HEAD = frames.RequestHead(
@@ -235,7 +233,7 @@ _CLIENT = misbehaviour.Target(0)
 SEEDS = {
     link_frames: [
         b"\7" + _block(frames.Open(1, False, "http", _HEAD, b"a", True), frames.Credit(1, 5)),
-        b"\2" + blocks.encode_bulk_start(1, 3, False) + b"abc" + _block(frames.Want()),
+        b"\2" + channel.encode_bulk_start(1, 3, False) + b"abc" + _block(frames.Want()),
     ],
     stream_messages: [b"\3" + messages.encode_close(1000, "é") + messages.encode(3, _STATUS)],
     link_handshake: [b"SGWY\1\0" + bytes(80), b"SGWY\1\1" + bytes(80)],

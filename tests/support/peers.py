@@ -2,8 +2,8 @@
 
 import asyncio
 
-from gateway.control.snapshot import REPLICA
-from gateway.wire.blocks import MAX_CONTROL_BLOCK, MAX_LINK_BLOCK
+from gateway.control.records import REPLICA
+from gateway.wire.channel import MAX_CONTROL_BLOCK, MAX_LINK_BLOCK
 from gateway.wire.handshake import bridge_key, dial, link_key
 from tests.support.gateways import TOKEN
 

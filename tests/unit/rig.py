@@ -26,7 +26,7 @@ from gateway.base.rates import Buckets
 from gateway.base.request import HTTP, Request
 from gateway.config.settings import Settings
 from gateway.control import codec
-from gateway.control.child_messages import ConfigUpdate, TableUpdate, ToWorker
+from gateway.control.messages import ConfigUpdate, TableUpdate, ToWorker
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -35,13 +35,13 @@ from gateway.control.records import (
     GrpcServices,
     ReplicaRecord,
     ServeProxy,
+    Snapshot,
 )
-from gateway.control.snapshot import Snapshot
-from gateway.transport.downstream import engines
-from gateway.transport.downstream.asgi import AsgiDownstream
-from gateway.transport.downstream.grpc.aio import AioListener
-from gateway.transport.downstream.grpc.server import GrpcServer
-from gateway.transport.downstream.http1.server import HttpServer
+from gateway.transport import engines
+from gateway.transport.asgi import AsgiDownstream
+from gateway.transport.grpc.aio import AioListener
+from gateway.transport.grpc.server import GrpcServer
+from gateway.transport.http1.server import HttpServer
 from gateway.worker.data_plane import DataPlane
 from tests.apps import target
 from tests.apps.echo_pb2 import Note

@@ -14,16 +14,16 @@ import uvloop
 
 from gateway.base.certificates import new_identity
 from gateway.control import codec
-from gateway.control.bridge_messages import FullTable, Heartbeat, Hello
+from gateway.control.messages import FullTable, Heartbeat, Hello
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
     DeploymentRecord,
     ReplicaRecord,
     ServeProxy,
+    Snapshot,
 )
-from gateway.control.snapshot import Snapshot
-from gateway.wire.blocks import MAX_CONTROL_BLOCK
+from gateway.wire.channel import MAX_CONTROL_BLOCK
 from gateway.wire.handshake import Listener, bridge_key
 from tests.apps.echo_pb2 import Note
 from tests.support.gateways import TOKEN

@@ -8,8 +8,8 @@ import pytest
 from gateway import cli
 from gateway.base.errors import UserError
 from gateway.config.settings import DeploySettings
-from gateway.control.child_messages import ServeAddresses
-from gateway.supervisor.listeners import Listeners
+from gateway.control.messages import ServeAddresses
+from gateway.supervisor.main import Listeners
 from tests.support.cluster import free_port
 from tests.support.gateways import COMMAND, Gateway, last_words
 from tests.support.process import ROOT

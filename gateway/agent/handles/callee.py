@@ -10,9 +10,8 @@ import time
 from typing import Any
 
 from ...ray_compat.handles.router import CalleeReplica, Router, log_fault
-from ...routing.context import Locality, RoutingContext
 from ...routing.pool import Pool, PoolConfig
-from ...routing.replica import Endpoint, Replica
+from ...routing.replica import Endpoint, Locality, Replica, RoutingContext
 from ...wire.link import Links
 
 # A new replica gets its agent a moment after it starts. One that stays without would get no

@@ -10,7 +10,7 @@ from ...ray_compat.handles.replica import parts_of
 from ...ray_compat.handles.result import StreamResult, UnaryResult
 from ...ray_compat.handles.router import Request, log_fault, router_of
 from ...ray_compat.handles.values import NotCarried
-from ..handle_tally import count_not_carried
+from ..stats import count_not_carried
 from .arguments import Arguments
 from .client import Client
 from .incoming import HandlePeer

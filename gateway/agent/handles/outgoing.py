@@ -14,10 +14,9 @@ from ...routing.pool import RejectReason
 from ...routing.queue import NORMAL
 from ...routing.replica import Replica
 from ...wire.channel import Channel
-from ...wire.frames import WINDOW, Cancel, Credit, Reply, encode, encode_open
+from ...wire.frames import WINDOW, Cancel, Credit, Reply, SendBuffer, encode, encode_open
 from ...wire.messages import MessageDecoder
-from ...wire.send_buffer import SendBuffer
-from ..handle_tally import count_carried, count_not_carried
+from ..stats import count_carried, count_not_carried
 from .arguments import Arguments
 from .callee import Callee
 from .messages import KIND, OFFER, VALUE

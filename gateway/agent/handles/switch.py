@@ -10,7 +10,7 @@ from ...ray_compat.handles import hook
 from ...wire.channel import Channel
 from ...wire.handshake import link_key
 from ..agent import Agent
-from ..handle_tally import count_not_carried
+from ..stats import count_not_carried
 
 if TYPE_CHECKING:
     from .carrier import Carrier

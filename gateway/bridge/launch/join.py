@@ -7,19 +7,49 @@ import math
 import os
 import re
 import socket
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
 
-from gateway.base import addresses
+from gateway.base import addresses, logs
 from gateway.base.errors import UserError
-from gateway.bridge.launch import ray_logs
 from gateway.config.settings import ClusterSettings, DeploySettings
 from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
+
+# Keeps Ray's and Serve's own notes from hiding our messages and the application's output.
+
+
+@contextlib.contextmanager
+def deferred_output() -> Iterator[None]:
+    """Delay all output, also that of Ray's C++ code. Drop it on a `UserError`, which explains."""
+    logs.flush()
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with tempfile.TemporaryFile() as held:
+        try:
+            for descriptor in originals:
+                os.dup2(held.fileno(), descriptor)
+            yield
+        except UserError:
+            held.truncate(0)
+            raise
+        finally:
+            for descriptor, original in originals.items():
+                os.dup2(original, descriptor)
+                os.close(original)
+            held.seek(0)
+            os.write(2, held.read())
+
+
+def show_only_warnings() -> None:
+    """Call after `ray.init`. Serve's own log level would apply to the application's logger too."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    driver.hide_serve_info_logs()
+
 
 _ray_init = ray.init  # `Startup` replaces the public name
 _PRELOAD_VARIABLE = "RAY_preload_python_modules"
@@ -62,7 +92,7 @@ def join(settings: ClusterSettings, options: Mapping[str, Any] = {}) -> Any:
         )
         if address := find_cluster(wanted):
             try:
-                with ray_logs.deferred_output():
+                with deferred_output():
                     return _init(settings.deploy, {**options, "address": address})
             except ConnectionError as error:
                 # A cluster that is still starting fails in the same way, so try again.
@@ -150,7 +180,7 @@ def _init(deploy: DeploySettings | None, options: Mapping[str, Any]) -> Any:
             raise UserError(f"Ray refuses the runtime environment: {error}") from None
         raise
     if deploy is not None:
-        ray_logs.show_only_warnings()
+        show_only_warnings()
     return context
 
 

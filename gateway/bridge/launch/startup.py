@@ -10,7 +10,7 @@ from ray import serve
 from gateway.base import addresses
 from gateway.bridge.launch import join
 from gateway.config.settings import ClusterSettings, DeploySettings
-from gateway.control.child_messages import ServeAddresses
+from gateway.control.messages import ServeAddresses
 from gateway.control.parent import guard_process_group
 from gateway.ray_compat import deploy
 from gateway.ray_compat.controller import serve_is_running

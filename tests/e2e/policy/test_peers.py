@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from gateway.wire import blocks, frames
+from gateway.wire import channel, frames
 from gateway.wire.handshake import HandshakeError
 from tests.support.callers import call
 from tests.support.gateways import TOKEN, Gateway
@@ -19,7 +19,7 @@ OPEN, DATA, CREDIT = (frames.NUMBERS[c] for c in (frames.Open, frames.Data, fram
 
 def block(*messages):
     packed = [msgpack.packb(message) for message in messages]
-    return blocks.encode_block(packed, sum(map(len, packed)))
+    return channel.encode_block(packed, sum(map(len, packed)))
 
 
 def opening(stream):

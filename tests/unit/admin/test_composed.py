@@ -4,22 +4,22 @@ import dataclasses
 
 import pytest
 
-from gateway.admin import status, status_command
-from gateway.admin.exposition import Exposition
-from gateway.admin.overview import Overview
-from gateway.admin.recent import Recent
-from gateway.admin.totals import Totals
 from gateway.config.schema import Config
-from gateway.control.child_messages import Measurements
-from gateway.control.observations import (
+from gateway.control.messages import Measurements
+from gateway.control.records import (
     Activity,
+    AppRecord,
     AppState,
+    DeploymentRecord,
     DeploymentState,
     HandleCalls,
     SampledReplica,
+    Snapshot,
 )
-from gateway.control.records import AppRecord, DeploymentRecord
-from gateway.control.snapshot import Snapshot
+from gateway.supervisor.admin import status, status_command
+from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin.exposition import Exposition
+from gateway.supervisor.admin.traffic import Recent, Totals
 
 
 def doing(rate, seconds, *calls, capacity=100, replicas=1, **stats):

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from gateway.admin import diagnoses
-from gateway.admin.recent import Traffic
-from gateway.telemetry.metric import fold
+from gateway.supervisor.admin import diagnoses
+from gateway.supervisor.admin.traffic import Traffic
+from gateway.telemetry.metrics import fold
 
 CALM = {"load": 0.0, "cpu": 0.05, "blocked": 0.0, "starved": 0.0, "node_cpu": 0.1}
 

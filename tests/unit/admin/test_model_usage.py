@@ -1,5 +1,5 @@
-from gateway.admin.model_usage import ModelUsage
-from gateway.control.child_messages import Measurements
+from gateway.control.messages import Measurements
+from gateway.supervisor.admin.traffic import ModelUsage
 from gateway.telemetry.llm_metrics import CALLER_REQUESTS, CALLER_TOKENS
 
 

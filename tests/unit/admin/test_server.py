@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from gateway.admin import status_command
+from gateway.supervisor.admin import status_command
 from tests.support.cluster import free_port
 from tests.support.gateways import status_of
 from tests.support.process import Process, environment
@@ -16,10 +16,10 @@ from tests.support.process import Process, environment
 SERVER = r"""
 import asyncio, resource, sys
 import yaml
-from gateway.admin.overview import Overview
-from gateway.admin.server import Admin
+from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin.server import Admin
 from gateway.base import addresses
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import Snapshot
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 names = yaml.safe_load(r'["whole \ud83d\ude00", "half \ud83d"]')

@@ -5,14 +5,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gateway.admin import status, status_command, totals
-from gateway.admin.exposition import Exposition
-from gateway.admin.overview import Overview
 from gateway.base.errors import UserError
-from gateway.control.child_messages import Measurements
-from gateway.control.observations import AppState
-from gateway.control.records import AppRecord, ClusterOptions, DeploymentRecord, ServeProxy
-from gateway.control.snapshot import Snapshot
+from gateway.control.messages import Measurements
+from gateway.control.records import (
+    AppRecord,
+    AppState,
+    ClusterOptions,
+    DeploymentRecord,
+    ServeProxy,
+    Snapshot,
+)
+from gateway.supervisor.admin import status, status_command, traffic
+from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin.exposition import Exposition
 from tests.support.cluster import free_port
 from tests.support.process import ROOT
 
@@ -37,13 +42,13 @@ def test_an_application_that_needs_a_proxy_is_running_only_with_one(proxy, bridg
     seen = dataclasses.replace(overview(), bridge=bridge, fallbacks={"app": "a reason"})
     seen.table.options = ClusterOptions(proxy=proxy)
     seen.table.states["app"] = AppState("running", "", "/app", "Model", {})
-    assert status.build(seen, totals.Totals(), {})["applications"][0]["state"] == state
+    assert status.build(seen, traffic.Totals(), {})["applications"][0]["state"] == state
 
 
 def test_a_metric_has_a_bounded_number_of_series(monkeypatch):
-    monkeypatch.setattr(totals, "MAX_SERIES", 3)
+    monkeypatch.setattr(traffic, "MAX_SERIES", 3)
     now = [0.0]
-    sums = totals.Totals(lambda: now[0])
+    sums = traffic.Totals(lambda: now[0])
 
     def add(apps):
         sums.add(Measurements([("mirrors_dropped", (app,), 1) for app in apps]))
@@ -55,7 +60,7 @@ def test_a_metric_has_a_bounded_number_of_series(monkeypatch):
 
 
 def test_the_manual_lists_every_metric():
-    sums = totals.Totals()
+    sums = traffic.Totals()
     snapshot = Exposition(overview(), status.build(overview(), sums, {}), sums, "")
     exported = set(re.findall(r"# TYPE ((?:gateway|ray)_\w+)", snapshot.render().decode()))
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("metrics.md", "llm.md"))
@@ -64,7 +69,7 @@ def test_the_manual_lists_every_metric():
 
 
 def test_status_cannot_steer_a_terminal():
-    text = status_command.render(status.build(overview("\x1b[2Jname\n"), totals.Totals(), {}))
+    text = status_command.render(status.build(overview("\x1b[2Jname\n"), traffic.Totals(), {}))
     assert r"\x1b[2Jname\n" in text
     assert "\x1b" not in text
 

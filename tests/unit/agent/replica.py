@@ -16,7 +16,8 @@ from gateway.agent.agent import Agent
 from gateway.agent.bootstrap import Bootstrap, GrpcMethod
 from gateway.agent.llm.model import model_for
 from gateway.ray_compat.adapter import ReplicaAdapter
-from gateway.wire import blocks, frames
+from gateway.wire import channel as blocks
+from gateway.wire import frames
 from gateway.wire.handshake import dial, link_key
 
 SECRET = "secret"

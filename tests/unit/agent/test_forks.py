@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from gateway.agent.forks import close_in_forks
+from gateway.agent.agent import close_in_forks
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.agent import standby
+from gateway.agent import admission
 from gateway.routing.pool import PoolConfig
 from tests.unit.agent.replica import on_a_loop, turns, until
 from tests.unit.wire.test_link import CAPACITY, World
@@ -12,8 +12,8 @@ PLACES = 2 * CAPACITY
 
 @pytest.fixture(autouse=True)
 def lasting_standby(monkeypatch):
-    monkeypatch.setattr(standby, "_SHORT_SECONDS", 600)
-    monkeypatch.setattr(standby, "_LONGEST_WAIT", 600)
+    monkeypatch.setattr(admission, "_SHORT_SECONDS", 600)
+    monkeypatch.setattr(admission, "_LONGEST_WAIT", 600)
 
 
 async def after_a_short_call(world):
@@ -53,7 +53,7 @@ async def test_a_few_wait_without_a_slot_and_start_in_order():
 async def test_they_return_to_the_queue_when_calls_turn_slow(monkeypatch):
     async with World(0) as world:
         replica, worker = await after_a_short_call(world)
-        monkeypatch.setattr(standby, "_LONGEST_WAIT", 0.01)
+        monkeypatch.setattr(admission, "_LONGEST_WAIT", 0.01)
         clients = [world.send(worker, "POST") for _ in range(CAPACITY + PLACES)]
         await until(lambda: worker.pool.queue.size == PLACES)
         assert list(worker.pool.queue) == [client.upstream for client in clients[CAPACITY:]]
@@ -131,7 +131,7 @@ async def test_none_waits_outside_a_queue_whose_order_or_limit_matters(why):
 @pytest.mark.parametrize("seed", range(20))
 @on_a_loop
 async def test_every_request_ends_once_and_every_slot_comes_back(seed, monkeypatch):
-    monkeypatch.setattr(standby, "_LONGEST_WAIT", 0.05)
+    monkeypatch.setattr(admission, "_LONGEST_WAIT", 0.05)
     async with World(seed) as world:
         await after_a_short_call(world)
         for _ in range(150):

@@ -6,7 +6,7 @@ from collections import Counter
 from gateway.bridge import sampler
 from gateway.bridge.controller import ClusterView
 from gateway.bridge.sampler import BUSY_READS, IDLE_READS, SAMPLE_SIZE, Sampler
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import Snapshot
 from gateway.ray_compat.actor_calls import ActorGoneError
 from gateway.ray_compat.descriptions import DeploymentSpec, RunningReplica
 from gateway.ray_compat.serve_states import ServeStatus

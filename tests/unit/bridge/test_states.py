@@ -5,7 +5,7 @@ import asyncio
 import msgpack
 import pytest
 
-from gateway.bridge.states import app_state
+from gateway.bridge.table import app_state
 from gateway.control.codec import encode
 from gateway.ray_compat.descriptions import DeploymentSpec, Route
 from gateway.ray_compat.driver import Node

@@ -16,10 +16,9 @@ from gateway.base.errors import UserError
 from gateway.config import changes, files, watch
 from gateway.config.schema import Config
 from gateway.config.watch import ConfigWatch
-from gateway.control.records import AppRecord
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import AppRecord, Snapshot
 from gateway.supervisor import config_warnings
-from gateway.supervisor.certificate_store import CertificateStore
+from gateway.supervisor.control_plane import CertificateStore
 from tests.support.authority import Authority
 
 HEAD = "apps:\n  shop:\n    timeout: 30\n"

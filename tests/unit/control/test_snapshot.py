@@ -3,9 +3,15 @@
 import msgpack
 
 from gateway.control import codec
-from gateway.control.bridge_messages import FromBridge, Heartbeat, TableChanges
-from gateway.control.records import AppRecord, ClusterOptions, DeploymentRecord, ReplicaRecord
-from gateway.control.snapshot import Snapshot, parse_changes
+from gateway.control.messages import FromBridge, Heartbeat, TableChanges
+from gateway.control.records import (
+    AppRecord,
+    ClusterOptions,
+    DeploymentRecord,
+    ReplicaRecord,
+    Snapshot,
+    parse_changes,
+)
 
 KEY = ("app", "Model")
 TABLE = Snapshot(

@@ -1,6 +1,6 @@
 """An issuer of tokens, and a `Plane` that has its keys."""
 
-from gateway.control.child_messages import ProviderKeys
+from gateway.control.messages import ProviderKeys
 from tests.support.provider import AUDIENCE, Signer, key_set
 from tests.unit.rig import Plane
 

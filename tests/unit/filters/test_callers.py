@@ -5,8 +5,8 @@ from datetime import datetime, timezone
 
 import pytest
 
-from gateway.control.child_messages import ConfigUpdate
-from gateway.filters import guessing
+from gateway.control.messages import ConfigUpdate
+from gateway.filters.auth import authentication
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.filters.issuer import SIGNER, plane_with_tokens
 from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
@@ -14,7 +14,7 @@ from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
 
 @pytest.fixture(autouse=True)
 def no_forgiveness(monkeypatch):
-    monkeypatch.setattr(guessing, "PER_SECOND", TRICKLE)
+    monkeypatch.setattr(authentication, "PER_SECOND", TRICKLE)
 
 
 def sent(secret):
@@ -68,7 +68,7 @@ async def test_a_guesser_gets_no_verdict_even_on_a_right_key(path):
         return ask(plane, sent(secret), path, **options).request.caller is not None
 
     assert is_known("used")
-    assert not any(is_known(f"guess-{n}") for n in range(guessing.BURST))
+    assert not any(is_known(f"guess-{n}") for n in range(authentication.BURST))
     assert not is_known("unused")
     assert is_known("used")
     assert is_known("unused", address="10.0.0.1")
@@ -77,16 +77,16 @@ async def test_a_guesser_gets_no_verdict_even_on_a_right_key(path):
 @on_a_loop
 async def test_one_stale_key_is_throttled_and_locks_nobody_out():
     plane = Plane({"keys": [key("a")]})
-    statuses = [verdict(plane, sent("stale")) for _ in range(guessing.BURST + 2)]
-    assert statuses == [401] * guessing.BURST + [429] * 2
+    statuses = [verdict(plane, sent("stale")) for _ in range(authentication.BURST + 2)]
+    assert statuses == [401] * authentication.BURST + [429] * 2
     assert verdict(plane, sent("a")) == ADMITTED
 
 
 @on_a_loop
 async def test_wrong_tokens_are_throttled_and_right_ones_are_not():
     plane = plane_with_tokens()
-    statuses = [verdict(plane, SIGNER.bearer(aud=str(n))) for n in range(guessing.BURST + 1)]
-    assert statuses == [401] * guessing.BURST + [429]
+    statuses = [verdict(plane, SIGNER.bearer(aud=str(n))) for n in range(authentication.BURST + 1)]
+    assert statuses == [401] * authentication.BURST + [429]
     assert verdict(plane, SIGNER.bearer()) == ADMITTED
     assert verdict(plane) == 401
 

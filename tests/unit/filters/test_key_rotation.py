@@ -8,8 +8,8 @@ import time
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.control.child_messages import KeysFetched, ProviderKeys, WantKeys
-from gateway.filters import guessing, key_fetches
+from gateway.control.messages import KeysFetched, ProviderKeys, WantKeys
+from gateway.filters.auth import authentication, key_fetches
 from gateway.supervisor import providers
 from gateway.supervisor.control_plane import ControlPlane
 from tests.support.provider import Provider, Signer, key_set
@@ -69,10 +69,10 @@ async def test_unknown_key_ids_cannot_shorten_the_pause(provider, tmp_path, monk
 async def test_a_token_that_comes_before_its_key_is_no_guess(provider, tmp_path):
     async with following(provider, tmp_path) as plane:
         early = Signer(provider.url)
-        clients = [ask(plane, early.bearer()) for _ in range(2 * guessing.BURST)]
+        clients = [ask(plane, early.bearer()) for _ in range(2 * authentication.BURST)]
         assert {await decided(client) for client in clients} == {401}
         too_soon = provider.signer.bearer(nbf=time.time() + 600)
-        assert {verdict(plane, too_soon) for _ in range(2 * guessing.BURST)} == {401}
+        assert {verdict(plane, too_soon) for _ in range(2 * authentication.BURST)} == {401}
         provider.signer = early
         assert await decided(ask(plane, early.bearer())) == ADMITTED
 

@@ -9,10 +9,9 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from gateway.base.request import WEBSOCKET
-from gateway.control.child_messages import ConfigUpdate, ProviderKeys
-from gateway.control.records import ClusterOptions
-from gateway.control.snapshot import Snapshot
-from gateway.filters import open_streams
+from gateway.control.messages import ConfigUpdate, ProviderKeys
+from gateway.control.records import ClusterOptions, Snapshot
+from gateway.filters.auth import authentication
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.provider import key_set
@@ -38,7 +37,7 @@ COOKIE = {"cookie": f"token={SIGNER.token(exp=4e9)}"}
 
 @pytest.fixture(autouse=True)
 def quick_sweeps(monkeypatch):
-    monkeypatch.setattr(open_streams, "SWEEP_SECONDS", 0.001)
+    monkeypatch.setattr(authentication, "SWEEP_SECONDS", 0.001)
 
 
 def reload(plane, **changes):
@@ -78,7 +77,7 @@ async def test_a_websocket_ends_with_its_credential(ending, monkeypatch):
             connect(url, additional_headers={"x-api-key": "b"}, proxy=None) as other,
         ):
             reload(plane, limits={"max_queued": 5})
-            await asyncio.sleep(10 * open_streams.SWEEP_SECONDS)
+            await asyncio.sleep(10 * authentication.SWEEP_SECONDS)
             await ours.send("before")
             assert await ours.recv() == "before"
             end(plane, monkeypatch)

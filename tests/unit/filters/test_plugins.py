@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gateway.control.child_messages import ConfigUpdate
+from gateway.control.messages import ConfigUpdate
 from gateway.filters import waiting
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import ADMITTED, Plane, ask, decided

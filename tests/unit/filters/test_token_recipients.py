@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gateway.control.child_messages import KeysFetched, ProviderKeys, WantKeys
+from gateway.control.messages import KeysFetched, ProviderKeys, WantKeys
 from gateway.telemetry import access_log
 from tests.apps.plugins import Faulty
 from tests.support.provider import Provider, Signer, key_set

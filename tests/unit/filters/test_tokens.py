@@ -6,8 +6,9 @@ import jwt
 import pytest
 
 from gateway.base.request import WEBSOCKET
-from gateway.control.child_messages import ConfigUpdate, KeysFetched, ProviderKeys, Shares
-from gateway.filters import authentication, tokens
+from gateway.control.messages import ConfigUpdate, KeysFetched, ProviderKeys, Shares
+from gateway.filters.auth import authentication
+from gateway.filters.auth import jwt as tokens
 from tests.support.provider import AUDIENCE, Signer, key_set
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.filters.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens

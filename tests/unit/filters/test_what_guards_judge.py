@@ -14,11 +14,10 @@ from starlette.staticfiles import StaticFiles
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.schema import Config
-from gateway.control.records import AppRecord, ClusterOptions, RoutePattern
-from gateway.control.snapshot import Snapshot
-from gateway.filters.guessing import BURST
+from gateway.control.records import AppRecord, ClusterOptions, RoutePattern, Snapshot
+from gateway.filters.auth.authentication import BURST
 from gateway.plugin import Plugin, Response
-from gateway.supervisor.guard_warnings import warnings
+from gateway.supervisor.config_warnings import guard_warnings
 from tests.unit.llm.rig import serving
 from tests.unit.rig import ADMITTED, TRICKLE, Client, Plane, decided, key, on_uvloop, stack
 
@@ -283,9 +282,9 @@ async def test_the_applications_client_stays_as_in_serve(site, via):
 
 def test_a_warning_says_that_serves_proxies_are_not_the_guards():
     apps, options = {"app": {"allow": ["10.0.0.0/8"]}}, ClusterOptions(forwarded_allow_ips="*")
-    (warning,) = warnings(Config(apps=apps), options)
+    (warning,) = guard_warnings(Config(apps=apps), options)
     assert "set trusted_proxies" in warning
-    assert not list(warnings(Config(apps=apps, trusted_proxies=[]), options))
+    assert not list(guard_warnings(Config(apps=apps, trusted_proxies=[]), options))
 
 
 # The caller, and what it asks for

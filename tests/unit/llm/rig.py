@@ -8,8 +8,7 @@ from collections import Counter
 import httpx
 import msgspec
 
-from gateway.control.records import AppRecord, DeploymentRecord
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import AppRecord, DeploymentRecord, Snapshot
 from tests.apps import scripted
 from tests.unit.agent.replica import read_body, replica_of, until
 from tests.unit.rig import Plane, add_replica, listening

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from gateway.config.schema import Config
-from gateway.control.records import AppRecord, DiscoveredModel, LlmApp, RoutePattern
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import AppRecord, DiscoveredModel, LlmApp, RoutePattern, Snapshot
 from gateway.llm.problems import problems
 from gateway.telemetry import llm_metrics
 from tests.support.conversations import CONVERSATIONS, anthropic_sdk

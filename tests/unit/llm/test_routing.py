@@ -9,15 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.schema import Config
-from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp, Snapshot
 from gateway.llm.body import Body, affinity, estimate_tokens
 from gateway.llm.catalog import Chooser, ModelCatalog
 from gateway.llm.problems import problems
 from gateway.llm.request import MAX_BODY
-from gateway.routing.balancers.prefix import PrefixAffinity, pick_by_prefix
-from gateway.routing.balancers.ring import Ring
+from gateway.routing.balancers import PrefixAffinity, pick_by_prefix
 from gateway.routing.replica import Endpoint, Replica
+from gateway.routing.ring import Ring
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.llm.steps import finish
 from tests.unit.rig import Plane

@@ -7,7 +7,7 @@ import signal
 
 import yaml
 
-from gateway.admin.status_text import render
+from gateway.supervisor.admin.status_command import render
 from tests.support.callers import PROTOCOLS, Caller, bearer, call, key
 from tests.support.gateways import wait_until_gone
 from tests.support.load import Load
@@ -71,11 +71,14 @@ def test_a_bad_file_is_refused_whole(door, configure, http):
         return http.get(f"{door.admin_url}/status").text
 
     configure([key("old")])
-    good_start = f"keys:\n  - name: new\n    sha256: {key('new')['sha256']}\n"
+    # The old key stays listed, because a removed key ends even when the file is refused.
+    good_start = "keys:\n" + "".join(
+        f"  - name: {name}\n    sha256: {key(name)['sha256']}\n" for name in ("old", "new")
+    )
     for text, problem in (
         (
             good_start + "    priorty: low\n",
-            ":4: keys[0].priorty: is not a known name; did you mean priority?",
+            ":6: keys[1].priorty: is not a known name; did you mean priority?",
         ),
         ("", "the file is empty"),
         (good_start + 'tls: {cert: "a\\0b", key: b}\n', "tls.cert: has an escaped NUL"),

@@ -9,7 +9,7 @@ import pytest
 from gateway.base.errors import REPLICA_LOST, ErrorFormat
 from gateway.base.request import GRPC, HTTP, WEBSOCKET
 from gateway.base.stream import BadResponse
-from gateway.control.child_messages import ConfigUpdate
+from gateway.control.messages import ConfigUpdate
 from gateway.proxy.filter import HOLD, Filter
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import Client, Plane

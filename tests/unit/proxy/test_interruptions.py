@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from gateway.control.records import ClusterOptions
-from gateway.control.snapshot import Snapshot
+from gateway.control.records import ClusterOptions, Snapshot
 from tests.unit.agent.replica import read_body, until
 from tests.unit.rig import all_is_released, on_uvloop, stack
 

@@ -1,6 +1,6 @@
 """The router remembers paths, and nobody can tell."""
 
-from gateway.control.child_messages import ConfigUpdate
+from gateway.control.messages import ConfigUpdate
 from gateway.control.records import AppRecord
 from gateway.proxy.router import LONGEST_KNOWN_PATH, MAX_KNOWN_PATHS
 from tests.unit.agent.replica import on_a_loop

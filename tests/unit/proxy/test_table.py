@@ -2,7 +2,7 @@ import pytest
 
 from gateway.control.records import AppRecord
 from gateway.proxy.table import Table, Templates
-from gateway.routing.context import RoutingContext
+from gateway.routing.replica import RoutingContext
 
 
 @pytest.fixture

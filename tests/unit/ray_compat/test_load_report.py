@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import ActorDiedError
 
-from gateway.bridge.autoscaling import QueueReporter
+from gateway.bridge.server import QueueReporter
 from gateway.ray_compat import load_report
 from gateway.ray_compat.load_report import AutoscalingWindow, LoadReporter
 

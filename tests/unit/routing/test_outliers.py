@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.routing.context import RoutingContext
 from gateway.routing.pool import Pool, PoolConfig
-from gateway.routing.replica import Endpoint
+from gateway.routing.replica import Endpoint, RoutingContext
 
 BALANCERS = ["least-load", "round-robin", "session", "prefix"]
 

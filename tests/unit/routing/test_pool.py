@@ -6,10 +6,9 @@ import pytest
 
 from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
-from gateway.routing.balancers.least_load import LeastLoad
-from gateway.routing.context import RoutingContext
+from gateway.routing.balancers import LeastLoad
 from gateway.routing.pool import RejectReason
-from gateway.routing.replica import Replica
+from gateway.routing.replica import Replica, RoutingContext
 
 KEY = ("app", "Model")
 

@@ -8,8 +8,7 @@ import pytest
 
 from gateway.base.request import HTTP, Request
 from gateway.proxy.table import Table
-from gateway.routing.context import RoutingContext
-from gateway.routing.replica import Endpoint
+from gateway.routing.replica import Endpoint, RoutingContext
 
 
 class World:

@@ -14,19 +14,18 @@ from ray.serve.experimental import consistent_hash_router
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.experimental.round_robin_router import RoundRobinRouter
 
-from gateway.bridge import publish
+from gateway.bridge import table as publish
 from gateway.bridge.controller import ClusterView
 from gateway.config.schema import Config
 from gateway.control import codec
-from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp
-from gateway.control.snapshot import parse_changes
+from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp, parse_changes
 from gateway.llm.catalog import ModelServers
 from gateway.llm.problems import problems
 from gateway.proxy.route import fallback_reason
 from gateway.proxy.table import Table
 from gateway.ray_compat import long_poll
 from gateway.ray_compat.descriptions import Route, RunningReplica
-from gateway.routing.context import RoutingContext
+from gateway.routing.replica import RoutingContext
 
 KEY = ("app", "Model")
 ID = DeploymentID("Model", "app")

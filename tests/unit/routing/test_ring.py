@@ -1,6 +1,6 @@
-from gateway.routing.balancers import ring
-from gateway.routing.balancers.ring import Ring
+from gateway.routing import ring
 from gateway.routing.replica import Endpoint, Replica
+from gateway.routing.ring import Ring
 
 
 def replicas(count):

@@ -10,13 +10,18 @@ import threading
 import pytest
 
 from gateway.base.errors import UserError
-from gateway.control.bridge_messages import FullTable
 from gateway.control.codec import encode
-from gateway.control.records import AppRecord, ClusterOptions, DeploymentRecord, ReplicaRecord
-from gateway.control.snapshot import Snapshot
+from gateway.control.messages import FullTable
+from gateway.control.records import (
+    AppRecord,
+    ClusterOptions,
+    DeploymentRecord,
+    ReplicaRecord,
+    Snapshot,
+)
 from gateway.supervisor import bridge_client
 from gateway.supervisor.bridge_client import BridgeClient
-from gateway.wire.blocks import MAX_CONTROL_BLOCK
+from gateway.wire.channel import MAX_CONTROL_BLOCK
 from gateway.wire.handshake import Listener, bridge_key, link_key
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")

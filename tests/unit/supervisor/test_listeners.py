@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.control.child_messages import ServeAddresses
-from gateway.supervisor.listeners import Listeners
+from gateway.control.messages import ServeAddresses
+from gateway.supervisor.main import Listeners
 from tests.support.cluster import free_port
 
 

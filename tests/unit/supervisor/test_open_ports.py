@@ -2,7 +2,7 @@
 
 from gateway.config.schema import Config
 from gateway.control.records import ClusterOptions, ServeProxy
-from gateway.supervisor.guard_warnings import warnings
+from gateway.supervisor.config_warnings import guard_warnings
 
 PROXY = ServeProxy(
     http_port=8000,
@@ -14,10 +14,10 @@ GUARDED = Config.model_validate({"keys": [{"name": "a", "sha256": "ab" * 32}]})
 
 
 def test_every_port_is_named():
-    (warning,) = warnings(GUARDED, ClusterOptions(proxy=PROXY))
+    (warning,) = guard_warnings(GUARDED, ClusterOptions(proxy=PROXY))
     assert "0.0.0.0:8000 and [::]:9000 and [::]:31500-32500 and port 8001 of 10.0.0.2 " in warning
 
 
 def test_there_is_no_warning_without_guards_or_without_ports():
-    assert not list(warnings(Config(), ClusterOptions(proxy=PROXY)))
-    assert not list(warnings(GUARDED, ClusterOptions()))
+    assert not list(guard_warnings(Config(), ClusterOptions(proxy=PROXY)))
+    assert not list(guard_warnings(GUARDED, ClusterOptions()))

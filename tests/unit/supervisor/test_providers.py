@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from gateway import cli
-from gateway.config.callers import Jwt, Key
-from gateway.supervisor import demand, providers
+from gateway.config.schema import Jwt, Key
+from gateway.supervisor import control_plane, providers
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import on_a_loop, until
 
@@ -99,7 +99,7 @@ async def test_no_file_discovery_or_redirect_fetches_keys_over_plain_http(provid
     async with following(provider.entry(jwks=f"{provider.url}/moved")) as followed:
         assert "it answers 302" in str(followed.problems)
     # The provider's other name plays a remote host, so that nothing can leave this machine.
-    monkeypatch.setattr("gateway.config.callers.is_loopback", lambda host: host == "127.0.0.1")
+    monkeypatch.setattr("gateway.config.schema.is_loopback", lambda host: host == "127.0.0.1")
     provider.jwks_uri = provider.jwks_uri.replace("127.0.0.1", "localhost")
     for entry in (provider.entry(), provider.entry(jwks=provider.jwks_uri)):
         async with following(entry) as followed:
@@ -111,8 +111,8 @@ async def test_no_file_discovery_or_redirect_fetches_keys_over_plain_http(provid
 
 
 def test_keys_always_share_their_limits_and_tokens_only_while_among_the_busiest(monkeypatch):
-    monkeypatch.setattr(demand, "MAX_TOKEN_LIMITS", 2)
-    keys, asked = [Key(name="a", sha256="1" * 64, requests_per_second=1)], demand.Demand()
+    monkeypatch.setattr(control_plane, "MAX_TOKEN_LIMITS", 2)
+    keys, asked = [Key(name="a", sha256="1" * 64, requests_per_second=1)], control_plane.Demand()
     asked.add({"jwt 1": 1, "jwt 2": 2, "jwt 3": 3, "requests removed": 9})
     asked.turn(keys)
     assert asked.recent == {"requests a": 0, "jwt 2": 2, "jwt 3": 3}

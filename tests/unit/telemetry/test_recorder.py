@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.admin.recent import Recent
 from gateway.base.request import HTTP, Request, StreamInfo
 from gateway.config.settings import Settings
+from gateway.supervisor.admin.traffic import Recent
 from gateway.telemetry import access_log
-from gateway.telemetry.metric import Histogram, fold
+from gateway.telemetry.metrics import Histogram, fold
 from gateway.telemetry.recorder import Recorder
 from tests.support.process import eventually
 from tests.unit.python import run_python

@@ -1,5 +1,5 @@
-from gateway.config.limits import Limits
-from gateway.transport.buffers import BufferAccount
+from gateway.config.schema import Limits
+from gateway.transport.memory import BufferAccount
 
 MIB = 2**20
 

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from gateway.agent import http_call
-from gateway.transport.downstream import asgi
-from gateway.transport.downstream.grpc import clients
-from gateway.transport.downstream.http1 import connection, server
-from gateway.transport.upstream.fallback import connections, websocket
+from gateway.transport import asgi
+from gateway.transport.grpc import clients
+from gateway.transport.http1 import connection, server
+from gateway.transport.serve_proxy import connections, http
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour, misbehaviour
 from tests.support.authority import Authority
@@ -54,7 +54,7 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(asgi, "_TICK_SECONDS", 0.03)
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
-    monkeypatch.setattr(websocket, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(http, "_CLOSE_SECONDS", 0.05)
     monkeypatch.setattr(clients, "_LOOK_SECONDS", 0.03)
     monkeypatch.setattr(http_call, "_SEND_GRACE", 0.05)
 

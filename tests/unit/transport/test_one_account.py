@@ -12,11 +12,10 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 import gateway
-from gateway.config.limits import Limits
-from gateway.control.records import ClusterOptions, ServeProxy
-from gateway.control.snapshot import Snapshot
-from gateway.transport import buffers
-from gateway.transport.downstream.grpc import clients
+from gateway.config.schema import Limits
+from gateway.control.records import ClusterOptions, ServeProxy, Snapshot
+from gateway.transport import memory
+from gateway.transport.grpc import clients
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed
@@ -87,12 +86,12 @@ async def test_half_read_messages_are_shed_as_memory_grows_below_an_earlier_peak
 
     def trim():
         trims.append(True)
-        buffers.return_freed_memory()
+        memory.return_freed_memory()
 
     monkeypatch.setattr(clients, "_LOOK_SECONDS", 3600)
     monkeypatch.setattr(clients, "return_freed_memory", trim)
     assert len(b"x" * (256 * MIB))
-    buffers.return_freed_memory()
+    memory.return_freed_memory()
     async with echo_gateway(**dict.fromkeys(SIZES, "32MiB")) as served:  # 40 MiB in all
         senders = [await half_send_once_asked(served, 15 * MIB, "Unary") for _ in range(6)]
         await until(lambda: sum(sender.has_ended(1) for sender in senders) >= 3 and trims)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.wire import messages
-from gateway.wire.blocks import BlockDecoder, encode_block, encode_bulk_start
+from gateway.wire.channel import BlockDecoder, encode_block, encode_bulk_start
 from gateway.wire.frames import NUMBERS, Data, ProtocolError
 from tests.unit.splits import splits
 

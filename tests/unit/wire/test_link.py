@@ -15,12 +15,11 @@ import pytest
 from gateway.agent import peer
 from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST
 from gateway.base.request import HTTP, Request
-from gateway.config.limits import Limits
-from gateway.routing.context import RoutingContext
+from gateway.config.schema import Limits
 from gateway.routing.pool import Pool
-from gateway.routing.replica import Endpoint
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+from gateway.routing.replica import Endpoint, RoutingContext
+from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.memory import BufferAccount
 from gateway.wire.frames import BULK_PIECE, WINDOW
 from gateway.wire.link import Links
 from tests.unit.agent.replica import SECRET, on_a_loop, read_body, replica_of, respond, turns, until

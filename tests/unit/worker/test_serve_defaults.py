@@ -2,9 +2,8 @@
 
 import pytest
 
-from gateway.control.child_messages import TableUpdate
-from gateway.control.records import ClusterOptions, ReplicaRecord
-from gateway.control.snapshot import Snapshot
+from gateway.control.messages import TableUpdate
+from gateway.control.records import ClusterOptions, ReplicaRecord, Snapshot
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import Plane
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from gateway.transport.downstream.engines.socketify import SocketifyEngine
+from gateway.transport.engines.socketify import SocketifyEngine
 from tests.unit.agent.replica import until
 from tests.unit.rig import on_uvloop
 

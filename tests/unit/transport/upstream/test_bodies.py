@@ -6,12 +6,11 @@ import msgpack
 import pytest
 
 from gateway.base.request import HTTP, Request
-from gateway.config.limits import Limits
-from gateway.routing.context import RoutingContext
+from gateway.config.schema import Limits
 from gateway.routing.pool import Pool
-from gateway.routing.replica import Endpoint
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+from gateway.routing.replica import Endpoint, RoutingContext
+from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.memory import BufferAccount
 from gateway.wire import frames
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import Client, Plane

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gateway.base.request import HTTP, Request
-from gateway.config.limits import Limits
+from gateway.config.schema import Limits
 from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
-from gateway.routing.context import RoutingContext
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.upstream.request import UpstreamRequest, Upstreams
+from gateway.routing.replica import RoutingContext
+from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.memory import BufferAccount
 from gateway.wire.frames import Reply
 
 KEY = ("app", "Model")

@@ -5,7 +5,7 @@ import queue
 import threading
 from types import SimpleNamespace
 
-from gateway.transport.downstream.grpc.core.completions import Completions
+from gateway.transport.grpc.core.listener import Completions
 
 
 class Queue:

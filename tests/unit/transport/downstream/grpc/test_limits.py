@@ -12,8 +12,8 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from gateway.transport.downstream.grpc import clients
-from gateway.transport.downstream.grpc.open_call import COUNTED_RESPONSE
+from gateway.transport.grpc import clients
+from gateway.transport.grpc.open_call import COUNTED_RESPONSE
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour as bad
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed

@@ -13,7 +13,7 @@ import pytest
 from grpc._cython import cygrpc
 
 import gateway
-from gateway.transport.downstream.grpc.core import context, listener, trial
+from gateway.transport.grpc.core import listener, trial
 from tests.apps.echo_pb2 import Note
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import echo_gateway
@@ -29,7 +29,7 @@ class Grpcio:
         self.used, self.called, self.classes = set(), set(), set()
 
     def install(self, monkeypatch):
-        for module in (context, listener):
+        for module in (listener, listener):
             monkeypatch.setattr(module, "cygrpc", _View(self, cygrpc))
         bind = listener.CoreListener.bind
 
@@ -110,7 +110,7 @@ def test_only_the_watched_modules_import_grpcios_private_ones():
     private = re.compile(r"^\s*(from|import) grpc(\.\w+)*(\.| import )_", re.MULTILINE)
     sources = Path(gateway.__file__).parent.rglob("*.py")
     importers = {str(path) for path in sources if private.search(path.read_text())}
-    assert importers == {context.__file__, listener.__file__}
+    assert importers == {listener.__file__, listener.__file__}
 
 
 @on_a_loop

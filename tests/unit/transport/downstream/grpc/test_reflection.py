@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 
-from gateway.transport.downstream.grpc.reflection import Reflection, ReflectionRequest
+from gateway.transport.grpc.builtin import Reflection, ReflectionRequest
 from tests.apps.layouts import interop_pb2
 
 EXTENDED = FileDescriptorProto(

@@ -9,12 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.config.limits import Limits
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.downstream.http1.backlog import Turns
-from gateway.transport.downstream.http1.connection import HttpConnection
-from gateway.transport.downstream.http1.parser import RequestParser
-from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
+from gateway.config.schema import Limits
+from gateway.transport.http1.buffers import Turns, WriteBatch, WriteBuffer
+from gateway.transport.http1.connection import HttpConnection
+from gateway.transport.http1.parser import RequestParser
+from gateway.transport.memory import BufferAccount
 from tests.unit.splits import splits
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from gateway.base.request import HTTP, Request
 from gateway.base.stream import BadResponse
-from gateway.transport.downstream.http1.response import ResponseEncoder
+from gateway.transport.http1.response import ResponseEncoder
 
 
 def start(encoder, headers=(), data=b"", end_stream=True, method="GET", version="1.1"):

@@ -4,10 +4,10 @@ import pytest
 
 from gateway.base import addresses
 from gateway.base.certificates import server_context
-from gateway.config.limits import Limits
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.downstream.engines.uvloop import UvloopEngine
-from gateway.transport.downstream.http1.server import HttpServer
+from gateway.config.schema import Limits
+from gateway.transport.engines import UvloopEngine
+from gateway.transport.http1.server import HttpServer
+from gateway.transport.memory import BufferAccount
 from tests.support.authority import Authority
 from tests.unit.transport.downstream.http1.test_connection import Echo
 

@@ -10,11 +10,10 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from gateway.base.errors import REPLICA_LOST
-from gateway.config.limits import Limits
-from gateway.transport.buffers import BufferAccount
-from gateway.transport.downstream.http1.backlog import Turns
-from gateway.transport.downstream.http1.connection import HttpConnection
-from gateway.transport.downstream.http1.write_buffer import WriteBatch, WriteBuffer
+from gateway.config.schema import Limits
+from gateway.transport.http1.buffers import Turns, WriteBatch, WriteBuffer
+from gateway.transport.http1.connection import HttpConnection
+from gateway.transport.memory import BufferAccount
 from gateway.wire import messages
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.transport.downstream.http1.test_connection import Wire

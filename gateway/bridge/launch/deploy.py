@@ -1,0 +1,234 @@
+"""Deploys the application at `MODULE:VARIABLE`, and with --reload again after each change."""
+
+import importlib
+import inspect
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import pydantic
+import pydantic.v1
+import ray
+import watchfiles
+import yaml
+from ray import serve
+from ray.exceptions import RuntimeEnvSetupError
+from ray.serve.exceptions import RayServeException
+
+import gateway
+from gateway.base import logs
+from gateway.base.errors import UserError
+from gateway.bridge.launch.startup import Startup
+from gateway.config.settings import DeploySettings
+from gateway.ray_compat import deploy
+from gateway.ray_compat.deploy import Application, ServeConfig
+
+logger = logging.getLogger(__name__)
+
+# Shows why an application did not deploy.
+
+
+def show_failure(app_name: str, summary: str) -> None:
+    """A deployment's status holds its constructor's traceback."""
+    overview = serve.status().applications.get(app_name)
+    deployments = overview.deployments.values() if overview else ()
+    logger.error("%s failed to deploy:", app_name)
+    logs.flush()
+    for text in filter(None, [summary, *(deployment.message for deployment in deployments)]):
+        print(text.rstrip(), file=sys.stderr)
+
+
+def any_application_can_run() -> bool:
+    return any(app.status != "DEPLOY_FAILED" for app in serve.status().applications.values())
+
+
+# Deploys a Serve configuration file, and follows its applications until each runs or fails.
+
+
+class ServeFile:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._config = ServeConfig(yaml.safe_load(path.read_bytes()))
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+        except ValueError as error:
+            raise UserError(
+                f"{path} is not a Serve configuration ({_first_problem(error)}); the gateway's own "
+                "file goes after --config."
+            ) from None
+
+    def submit(self) -> None:
+        logger.info("Deploying %s.", ", ".join(self._config.app_names))
+        self._config.submit()
+
+    def follow(self) -> list[str]:
+        """Returns the applications that failed."""
+        waiting, failed = set(self._config.app_names), []
+        while waiting:
+            time.sleep(0.2)
+            overviews = serve.status().applications
+            for name in sorted(waiting):
+                overview = overviews.get(name)
+                if overview is None or overview.status == "RUNNING":
+                    waiting.remove(name)
+                elif overview.status == "DEPLOY_FAILED":
+                    waiting.remove(name)
+                    failed.append(name)
+                    show_failure(name, overview.message)
+        return failed
+
+
+def _first_problem(error: ValueError) -> str:
+    # Older Rays raise the ValidationError of pydantic 1.
+    if not isinstance(error, pydantic.ValidationError | pydantic.v1.ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+
+
+_REMEDY = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
+_RENEWAL_SECONDS = 60
+
+
+class _CodeError(UserError):
+    """The application's own code failed, so an edit can correct it."""
+
+
+class ImportPath:
+    def __init__(self, settings: DeploySettings, startup: Startup) -> None:
+        self._settings, self._startup = settings, startup
+        self._imported_before = set(sys.modules)
+        self._uploads: deploy.Options = {}  # the folders of the last version that a reload deployed
+        if settings.reload:
+            # Python trusts a cached file if its source has the same size and the same second.
+            sys.dont_write_bytecode = True
+            os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+            given = (settings.runtime_env.get("working_dir") or settings.app_dir, settings.app_dir)
+            self._folders = {path.resolve() for path in map(Path, given) if path.is_dir()}
+            self._changes = self._watch()
+            next(self._changes)
+        self._application = self._build_first()
+
+    def submit(self) -> None:
+        logger.info("Deploying %s.", self._settings.target)
+        serve.start()
+
+    def follow(self) -> list[str]:
+        """Returns the application's name if it failed. With --reload, it never returns."""
+        is_running = self._run(self._application)
+        if self._settings.reload:
+            self._reload_on_changes(self._application if is_running else None)
+        return [] if is_running else [self._settings.name]
+
+    def _build_first(self) -> Application:
+        while True:
+            try:
+                return self._build()
+            except _CodeError as error:
+                if not self._settings.reload:
+                    raise
+                logger.error("%s Waiting for a change.", error)
+            next(self._changes)
+            if ray.is_initialized():  # The module started Ray before it failed.
+                self._uploads = self._upload()
+
+    def _upload(self) -> deploy.Options:
+        """Replicas import from a copy of the working directory, which a change makes stale."""
+        uploads = deploy.upload_folders(self._startup.runtime_env)
+        deploy.use_folders(uploads)
+        return uploads
+
+    def _build(self) -> Application:
+        target = self._settings.target
+        module_name, _, name = target.rpartition(":" if ":" in target else ".")
+        if not name.isidentifier() or not all(module_name.split(".")) or "/" in module_name:
+            raise UserError(f"Cannot load {target}; {_REMEDY}.")
+        try:
+            module = importlib.import_module(module_name)
+        except UserError:
+            raise  # The module called `ray.init`, and the cluster could not be joined.
+        except (Exception, SystemExit) as error:
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            if f"{module_name}.".startswith(f"{missing}."):
+                raise UserError(f"Cannot load {target} ({error}); {_REMEDY}.") from None
+            traceback.print_exc()
+            raise _CodeError(f"Cannot import {module_name}; correct the error above.") from None
+        if not hasattr(module, name):
+            raise UserError(f"Cannot load {target} ({module_name} has no {name}); {_REMEDY}.")
+        found = getattr(module, name)
+        try:
+            return Application(found, self._settings.arguments)
+        except (Exception, SystemExit) as error:
+            if inspect.isfunction(found):
+                traceback.print_exc()
+                raise _CodeError(f"The builder {target} failed; correct the error above.") from None
+            remedy = "leave them out" if isinstance(found, serve.Application) else _REMEDY
+            raise UserError(f"Cannot load {target} ({str(error).rstrip('.')}); {remedy}.") from None
+
+    def _run(self, application: Application) -> bool:
+        try:
+            application.run(self._settings.name, self._settings.route_prefix)
+        except (RuntimeError, RayServeException, ValueError, TypeError) as error:
+            show_failure(self._settings.name, str(error))
+            return False
+        return True
+
+    def _watch(self) -> Iterator[None]:
+        """Yields once it is watching, and then after each change, even one made during a deploy."""
+        # Not every file, or a log in the folder would cause reloads for ever.
+        sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".toml"))
+        batches = watchfiles.watch(
+            *self._folders, watch_filter=sources, rust_timeout=200, yield_on_timeout=True
+        )
+        next(batches)
+        yield
+        renewed = time.monotonic()
+        for changes in batches:
+            if changes:
+                logger.info("Reloading %s.", self._settings.target)
+                self._forget_modules()
+                yield
+            elif self._uploads and time.monotonic() - renewed > _RENEWAL_SECONDS:
+                deploy.keep_folders(self._uploads)
+                renewed = time.monotonic()
+
+    def _reload_on_changes(self, old: Application | None) -> None:
+        logger.info("Watching %s for changes.", " and ".join(sorted(map(str, self._folders))))
+        for _ in self._changes:
+            try:
+                uploads = self._upload()
+                application = self._build()
+            except (UserError, RuntimeEnvSetupError, OSError, ValueError) as error:
+                outcome = "The old version keeps serving." if old else "Waiting for a change."
+                logger.error("%s %s", error, outcome)
+                continue
+            if self._run(application):
+                old, self._uploads = application, uploads
+                logger.info("Reloaded %s.", self._settings.target)
+                continue
+            deploy.use_folders(self._uploads)
+            if old is None:
+                logger.error("The reload failed. Waiting for a change.")
+            elif self._run(old):  # Serve has stopped old replicas for the new ones.
+                logger.error("The reload failed. The old version keeps serving.")
+            else:
+                logger.error(
+                    "The reload failed, and so did the old version, whose replicas import the "
+                    "changed files too. The application is down until the next change."
+                )
+
+    def _forget_modules(self) -> None:
+        """So that the next import reads all of the user's own files again."""
+        installed = [Path(sys.prefix).resolve(), Path(gateway.__file__).resolve().parent]
+        for name in sys.modules.keys() - self._imported_before:
+            if file := getattr(sys.modules[name], "__dict__", {}).get("__file__"):
+                is_under = Path(file).resolve().is_relative_to
+                if any(map(is_under, self._folders)) and not any(map(is_under, installed)):
+                    del sys.modules[name]
+        importlib.invalidate_caches()

@@ -1,0 +1,203 @@
+"""What a supervisor and its children tell each other. Both are always of the same release."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.base.certificates import Certificate
+from gateway.config.settings import ClusterSettings, Settings
+from gateway.control.codec import Message
+from gateway.control.records import Change, DeploymentKey
+
+# What a gateway's supervisor and a bridge tell each other. Releases may differ by one.
+
+
+class Subscribe(Message, tag="subscribe"):
+    gateway: str  # its id
+    deployments: Sequence[DeploymentKey]  # wanted in the table, beside those the bridge finds
+
+
+class Load(Message, tag="load"):
+    queued: Sequence[tuple[DeploymentKey, int]]
+    demand: dict[str, float]  # see `shares`
+    apps: Sequence[str] = ()  # those that have traffic
+
+
+ToBridge = Subscribe | Load
+
+
+class Hello(Message, tag="hello"):
+    secret: str | None  # what link keys derive from, if the bridge has no token
+
+
+class FullTable(Message, tag="table"):
+    changes: Sequence[Change]  # from an empty table; the reader calls `parse_changes`
+    contact_age: float | None  # seconds since the bridge last heard the controller
+
+
+class TableChanges(Message, tag="changes"):
+    changes: Sequence[Change]  # the reader calls `parse_changes`
+
+
+class Observations(Message, tag="observed"):
+    changes: Sequence[Change]  # of states and activity; the reader calls `parse_changes`
+
+
+class Heartbeat(Message, tag="beat"):
+    contact_age: float | None
+    shares: dict[str, float]  # this gateway's part of each rate limit
+
+
+FromBridge = Hello | FullTable | TableChanges | Observations | Heartbeat
+
+
+Labels = tuple[str, ...]
+
+
+class WorkerBootstrap(Struct):
+    settings: Settings
+    listeners: Sequence[int]  # the HTTP sockets' descriptors
+    buckets: int  # the descriptor of the rate limits' shared memory
+    grpc_addresses: Sequence[str]
+    tls: bool
+
+
+class BridgeBootstrap(Struct):
+    settings: ClusterSettings
+    tokens: Sequence[str]
+    listener: int
+
+
+# To a worker
+
+
+class TableUpdate(Message, tag="table"):
+    changes: Sequence[Change]  # the reader calls `parse_changes`
+    ready: bool
+    secrets: Sequence[str]  # what link keys derive from
+    encrypt: bool
+    own_bridge: bool  # the bridge is this gateway's child, so it shares our node
+    bridge_is_local: bool  # it is reached over loopback
+
+
+class ConfigUpdate(Message, tag="config"):
+    config: dict[str, Any]
+    buckets: dict[str, int]  # each key's place in shared memory
+
+
+class CertificateUpdate(Message, tag="certificate"):
+    """The last that loaded, so that a new worker does not depend on what is on disk now."""
+
+    certificate: Certificate | None
+
+
+class Shares(Message, tag="shares"):
+    shares: dict[str, float]
+
+
+class ProviderKeys(Message, tag="provider keys"):
+    key_sets: dict[str, str]  # each identity provider's JSON Web Key Set, by its source
+
+
+class KeysFetched(Message, tag="keys fetched"):
+    """A fetch has ended. If it changed the keys, `ProviderKeys` came first."""
+
+    source: str
+    began_at: float  # by the monotonic clock, which the processes of one machine share
+    succeeded: bool
+
+
+class StartServing(Message, tag="serve"):
+    pass
+
+
+class Drain(Message, tag="drain"):
+    pass
+
+
+class Stop(Message, tag="stop"):
+    pass
+
+
+class Describe(Message, tag="describe"):
+    """Asks for a `WorkerState`."""
+
+
+ToWorker = (
+    TableUpdate
+    | ConfigUpdate
+    | CertificateUpdate
+    | Shares
+    | ProviderKeys
+    | KeysFetched
+    | StartServing
+    | Drain
+    | Stop
+    | Describe
+)
+
+
+# From a child
+
+
+class ServeAddresses(Struct, frozen=True):
+    """Where the gateway serves in the place of Serve's proxy. An empty host means the default."""
+
+    http: tuple[str, int] | None = None
+    grpc: tuple[str, int] | None = None
+
+
+class Started(Message, tag="started"):
+    engine: str = ""  # a worker's: which one, and why
+    warnings: Sequence[str] = ()  # a worker's, for the status
+    own_cluster: bool = False  # a bridge's: it started Ray itself
+    addresses: ServeAddresses = ServeAddresses()  # a bridge's
+
+
+class GaveUp(Message, tag="gave up"):
+    message: str  # for the operator
+    final: bool = False  # another try would fail too
+
+
+class Measurements(Struct):
+    """What a worker recorded since its last report. Names are keys of `telemetry.METRICS`."""
+
+    counts: Sequence[tuple[str, Labels, float]] = ()
+    histograms: Sequence[tuple[str, Labels, Sequence[int], float]] = ()  # bucket counts, and a sum
+    errors: dict[str, int] = {}  # by application
+    # By application, its latest requests: when each ended, and how long it took.
+    intervals: dict[str, Sequence[tuple[float, float]]] = {}
+
+
+class Report(Message, tag="report"):
+    urgent: bool  # a request waits for a deployment that has no replica
+    queued: Sequence[tuple[DeploymentKey, int]]
+    demand: dict[str, float]
+    measured: Measurements
+
+
+class WantKeys(Message, tag="want keys"):
+    """A token has a key id that the keys from this source lack."""
+
+    source: str
+
+
+class LinkState(Struct):
+    state: str
+    ongoing: int
+    stats: dict[str, float]  # the replica's own
+    ejected: str | None = None  # why it is out of the rotation
+
+
+class WorkerState(Message, tag="state"):
+    pid: int
+    busy: float
+    memory_bytes: int | None
+    ongoing: dict[str, int]  # by protocol
+    connections: int
+    queued: Sequence[tuple[DeploymentKey, int]]
+    links: dict[str, LinkState]  # by replica id
+
+
+FromChild = Started | GaveUp | Report | WantKeys | WorkerState

@@ -1,0 +1,397 @@
+"""Who is calling, by key or by token, and whether they may use the application."""
+
+import asyncio
+import hmac
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b, sha256
+from typing import TYPE_CHECKING
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.rates import Buckets, Limit, fingerprint
+from gateway.base.request import GRPC, HTTP, Header, Request
+from gateway.config.schema import Key
+from gateway.filters.auth import credentials
+from gateway.filters.auth.credentials import (
+    Identity,
+    UnknownKey,
+    headers_with_tokens,
+    identity,
+    rates,
+    withhold_tokens,
+)
+from gateway.filters.auth.key_fetches import KeyFetches, KeyWaitFilter
+from gateway.filters.rate_limit import address_limit
+from gateway.proxy.client_address import client_host, subscriber
+from gateway.proxy.exchange import Exchange
+from gateway.proxy.filter import Filter
+from gateway.proxy.route import RouteConfig
+
+# API keys, and the caller that each stands for.
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[Key], buckets: Buckets, places: Mapping[str, int]) -> None:
+        """`places` gives each key's place among the buckets."""
+        self.limits: dict[str, Limit] = {}  # by the name under which gateways share them
+        self.names = frozenset(key.name for key in keys)
+        self._by_digest: dict[bytes, tuple[bytes, Identity]] = {}
+        for key in keys:
+            own = {
+                kind: Limit(buckets, 2 * places[key.name] + (kind == "tokens"), *rate, key.name)
+                for kind, rate in rates(key).items()
+            }
+            self.limits.update(zip(key.limit_names(), own.values(), strict=True))
+            digest = bytes.fromhex(str(key.sha256))
+            known = identity(key.name, key, own, buckets, key.expires_at, key_digest=digest)
+            self._by_digest[digest[:16]] = (digest, known)
+        self.version = fingerprint(b"".join(sorted(self._by_digest)))
+
+    def find(self, digest: bytes) -> Identity | None:
+        """Only SHA-256 digests are compared, so timing tells nothing about a secret."""
+        known = self._by_digest.get(digest[:16])
+        return known[1] if known is not None and hmac.compare_digest(known[0], digest) else None
+
+
+# Throttles wrong credentials by address, without locking out the others behind that address.
+#
+# A refusal slows a guesser only if a right guess is refused too. So once an address has tried too
+# many different keys, it gets no verdict on any that it has not tried before. Keys that it has used
+# go on working, and a client that repeats one stale key is not guessing.
+
+PER_SECOND = 1
+BURST = 20
+
+
+class Guessing:
+    def __init__(self, buckets: Buckets, keys_version: int) -> None:
+        """A change to the keys forgives everyone, as their clients may have been early."""
+        self._buckets = buckets
+        self._refusals = f"refusals {keys_version}"
+        # Apart, because on an open application an unknown credential is often the application's.
+        self._guesses = {guarded: f"guesses {guarded} {keys_version}" for guarded in (False, True)}
+
+    def try_key(self, host: str, digest: bytes, is_right: bool, guarded: bool) -> float:
+        """Returns 0 if this address may learn whether the key is right, or the seconds to wait."""
+        mark = fingerprint(subscriber(host).encode() + digest)
+        if not self._buckets.is_marked(mark):
+            limit = address_limit(self._buckets, self._guesses[guarded], PER_SECOND, BURST, host)
+            if wait := limit.time_until_room() if is_right else limit.take():
+                return wait
+            self._buckets.mark(mark)
+        return 0.0
+
+    def count_refusal(self, host: str) -> float:
+        """Returns 0, or the seconds that this address should wait before it tries again."""
+        return address_limit(self._buckets, self._refusals, PER_SECOND, BURST, host).take()
+
+
+# Ends WebSockets and gRPC client streams whose credential has expired or been withdrawn.
+#
+# Their clients could otherwise send new work for ever. Any other request is left to finish.
+
+SWEEP_SECONDS = 0.5
+# Checking a token again costs a signature, so many streams are spread over several sweeps.
+_SWEEP_BUDGET_SECONDS = 0.02
+
+
+@dataclass(slots=True, eq=False)
+class _Stream:
+    exchange: Exchange
+    route: RouteConfig
+    check_at: float = 0.0  # in seconds since the epoch
+
+
+class OpenStreams:
+    def __init__(self, verify_again: Callable[[Request], Identity | Failure]) -> None:
+        self._verify_again = verify_again
+        self._streams: list[_Stream] = []
+
+    def watch(self, exchange: Exchange, route: RouteConfig) -> None:
+        """For a WebSocket or a gRPC call that `route` has admitted."""
+        if exchange.request.protocol == GRPC:
+            method = exchange.router.table.options.grpc.methods.get(exchange.request.method)
+            if method is None or not method.client_streams:
+                return
+        if not self._streams:
+            asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+        self._streams.append(_Stream(exchange, route))
+
+    def check_all_soon(self) -> None:
+        for stream in self._streams:
+            stream.check_at = 0.0
+
+    def _sweep(self) -> None:
+        self._streams = [each for each in self._streams if _takes_messages(each.exchange)]
+        if self._streams:
+            asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+        now, stop_at = time.time(), time.monotonic() + _SWEEP_BUDGET_SECONDS
+        for stream in [each for each in self._streams if each.check_at <= now]:
+            self._check(stream)
+            if time.monotonic() > stop_at:
+                break
+
+    def _check(self, stream: _Stream) -> None:
+        exchange = stream.exchange
+        # After a split, the application that serves the stream is not the one that admitted it.
+        opened = (stream.route, exchange.route or stream.route)
+        routes = [exchange.router.route(route.app.name) or route for route in opened]
+        found = self._verify_again(exchange.request)
+        if isinstance(found, Identity):
+            stream.check_at = found.expires_at
+            if not all(route.admits(found.caller) for route in routes):
+                exchange.fail(credentials.WITHDRAWN)
+        elif found is credentials.KEYS_UNAVAILABLE or exchange.upstream is None:
+            # It is too early to tell: a new source's keys have not come, or a guard still decides.
+            stream.check_at = time.time() + 1
+        elif any(route.guarded for route in routes):
+            exchange.fail(found)
+        else:
+            stream.check_at = math.inf
+
+
+def _takes_messages(exchange: Exchange) -> bool:
+    return not (exchange.ended or (exchange.request.protocol == GRPC and exchange.body_complete))
+
+
+if TYPE_CHECKING:
+    from gateway.filters.auth.jwt import TokenVerifier
+
+MAX_RECENT = 10_000
+# Of one request. Each may cost the check of a signature.
+_MAX_TOKENS = 2
+
+_Finding = Identity | Failure | UnknownKey | None
+
+
+class Authenticator:
+    """One for a worker's whole life, because held requests and open streams outlast a reload."""
+
+    def __init__(self, buckets: Buckets, fetches: KeyFetches) -> None:
+        self._buckets = buckets
+        self._fetches = fetches
+        self._streams = OpenStreams(self._verify_again)
+        # The usual request has one credential, which its address has sent before.
+        self._recent: dict[tuple[str, bytes, bytes], Identity] = {}
+
+    def configure(self, keyring: Keyring, verifier: "TokenVerifier | None") -> None:
+        self._keyring = keyring
+        self._verifier = verifier
+        self._guessing = Guessing(self._buckets, keyring.version)
+        self._no_credential = credentials.NO_TOKEN if verifier else credentials.NO_KEY
+        self._wrong_credential = credentials.WRONG_TOKEN if verifier else credentials.WRONG_KEY
+        self._carriers = {b"authorization", b"x-api-key"}
+        if verifier is not None and verifier.cookies:
+            self._carriers.add(b"cookie")
+        self.forget()
+
+    def forget(self) -> None:
+        """The configuration or a provider's keys have changed."""
+        self._recent.clear()
+        self._streams.check_all_soon()
+
+    def check(self, route: RouteConfig, exchange: Exchange) -> Filter | None:
+        """The filter."""
+        refusal = self._identify(exchange.request, route)
+        if type(refusal) is UnknownKey:
+            return self._wait(exchange, route, refusal, partial(self._decide, route, exchange))
+        self._decide(route, exchange, refusal)
+        return None
+
+    def identify(self, exchange: Exchange, may_refuse: bool = False) -> Filter | None:
+        """The filter for a request whose application is not known yet."""
+
+        def decide(refusal: Failure | None) -> None:
+            if refusal and may_refuse:
+                exchange.fail(refusal)
+
+        refusal = self._identify(exchange.request, None)
+        if type(refusal) is UnknownKey:
+            return self._wait(exchange, None, refusal, decide)
+        decide(refusal)
+        return None
+
+    def identify_now(self, request: Request) -> None:
+        """For gRPC's built-in services, which have no filters and so cannot hold a call."""
+        if type(refusal := self._identify(request, None)) is UnknownKey:
+            self._fetches.ask(refusal.source)
+
+    def _wait(
+        self,
+        exchange: Exchange,
+        route: RouteConfig | None,
+        key: UnknownKey,
+        decide: Callable[[Failure | None], None],
+    ) -> Filter:
+        identify = partial(self._identify, exchange.request, route)
+        return KeyWaitFilter(exchange, self._fetches, key.source, identify, decide)
+
+    def _decide(self, route: RouteConfig, exchange: Exchange, refusal: Failure | None) -> None:
+        request = exchange.request
+        if route.guarded:
+            if (caller := request.caller) is None:
+                exchange.fail(refusal or self._no_credential)
+                return
+            if not route.admits(caller):
+                message = f"{caller.title} may not use this application."
+                exchange.fail(credentials.lacks_rights(message))
+                return
+        if request.tokens and _keeps_token(route):
+            request.headers[:] = headers_with_tokens(request)
+        if request.protocol != HTTP:
+            self._streams.watch(exchange, route)
+
+    def _verify_again(self, request: Request) -> Identity | Failure:
+        """What the credential with which a stream was opened stands for now."""
+        caller, verifier = request.caller, self._verifier
+        found: _Finding = None
+        if caller is not None and not caller.issuer:
+            found = self._keyring.find(caller.key_digest)
+            if found is not None and time.time() >= found.expires_at:
+                return credentials.KEY_EXPIRED
+        elif caller is not None and verifier is not None:
+            name, value = header = request.tokens[0]
+            token = credentials.value_of(value) if name == b"cookie" else _secret(header) or b""
+            found = verifier.verify(token, sha256(token).digest())
+        return found if isinstance(found, Identity | Failure) else credentials.WITHDRAWN
+
+    def _identify(self, request: Request, route: RouteConfig | None) -> Failure | UnknownKey | None:
+        """Name the request's caller, and take the credential out of it. Or say what is wrong.
+
+        A credential that is not ours stays, because the application may check its own.
+        """
+        if request.caller is not None:
+            withhold_tokens(request)
+            return None
+        headers, carriers = request.headers, self._carriers
+        sent = []
+        for header in headers:
+            if header[0] in carriers:
+                sent.append(header)
+        memo = None
+        found: _Finding = None
+        if len(sent) == 1 and sent[0][0] != b"cookie":
+            name, value = sent[0]
+            # Tokens are long, and SHA-256 is slow on a CPU that has no instructions for it.
+            memo = (client_host(request), name, blake2b(value).digest())
+            found = self._recent.get(memo)
+        if isinstance(found, Identity) and time.time() < found.expires_at:
+            headers.remove(sent[0])
+            if found.caller.issuer:
+                request.tokens = sent
+        else:
+            found = self._examine(request, route, sent)
+            if not isinstance(found, Identity):
+                return found
+            if memo is not None:
+                if len(self._recent) >= MAX_RECENT:
+                    self._recent.clear()
+                self._recent[memo] = found
+        headers += found.headers
+        request.caller, request.priority = found.caller, found.caller.priority
+        return None
+
+    def _examine(self, request: Request, route: RouteConfig | None, sent: list[Header]) -> _Finding:
+        guarded = route is not None and route.guarded
+        found = self._from_headers(request, sent, guarded)
+        if self._verifier is not None and self._verifier.cookies:
+            from_cookie = self._from_cookies(request, route, self._verifier)
+            found = found or from_cookie
+        is_wrong = (
+            isinstance(found, Failure)
+            and found.reason is Reason.NO_KEY
+            and found not in credentials.OUT_OF_TIME
+        )
+        if guarded and is_wrong and (wait := self._guessing.count_refusal(client_host(request))):
+            return credentials.throttled(wait)
+        return found
+
+    def _from_headers(self, request: Request, sent: list[Header], guarded: bool) -> _Finding:
+        """The first right credential counts."""
+        found: _Finding = None
+        host, unknown, tokens = client_host(request), [], 0
+        for header in sent:
+            if (secret := _secret(header)) is None:
+                continue
+            digest = sha256(secret).digest()
+            result: _Finding = None
+            if (key := self._keyring.find(digest)) is not None:
+                request.headers.remove(header)
+                result = self._use_key(key, digest, host, guarded)
+            elif not _is_token(secret):
+                unknown.append(digest)
+            elif self._verifier is None or (tokens := tokens + 1) > _MAX_TOKENS:
+                result = self._wrong_credential
+            elif isinstance(result := self._verifier.verify(secret, digest), Identity):
+                request.headers.remove(header)
+                request.tokens = [*request.tokens, header]
+            found = _better(found, result)
+        if unknown and not isinstance(found, Identity):
+            wait = max(self._guessing.try_key(host, digest, False, guarded) for digest in unknown)
+            if wait and not isinstance(found, UnknownKey):
+                return credentials.throttled(wait)
+            return found or self._wrong_credential
+        return found
+
+    def _use_key(
+        self, key: Identity, digest: bytes, host: str, guarded: bool
+    ) -> Identity | Failure:
+        if wait := self._guessing.try_key(host, digest, True, guarded):
+            return credentials.throttled(wait)
+        return key if time.time() < key.expires_at else credentials.KEY_EXPIRED
+
+    def _from_cookies(
+        self, request: Request, route: RouteConfig | None, verifier: "TokenVerifier"
+    ) -> _Finding:
+        found: _Finding = None
+        for name, cookie in credentials.read(request.headers, verifier.cookies).items():
+            token = credentials.value_of(cookie)
+            result = verifier.verify(token, sha256(token).digest())
+            if isinstance(result, Identity):
+                credentials.remove(request, name)
+                request.tokens = [*request.tokens, (b"cookie", cookie)]
+                if not credentials.is_users_own(request, route.settings.cors if route else None):
+                    result = credentials.CROSS_SITE
+            found = _better(found, result)
+        return found
+
+
+def hand_over_token(route: RouteConfig, exchange: Exchange) -> None:
+    """The filter for a request that a split or a mirror sends to this application.
+
+    The client did not address it, so being open does not earn it a token that the source withholds.
+    """
+    if route.settings.keep_token:
+        exchange.request.headers[:] = headers_with_tokens(exchange.request)
+    elif not _keeps_token(route):
+        withhold_tokens(exchange.request)
+
+
+def _keeps_token(route: RouteConfig) -> bool:
+    """An open application may check the token itself."""
+    asked = route.settings.keep_token
+    return not route.guarded if asked is None else asked
+
+
+def _better(earlier: _Finding, later: _Finding) -> _Finding:
+    """A right credential wins, and after it a token that may yet prove right."""
+    if isinstance(earlier, Identity):
+        return earlier
+    if isinstance(earlier, UnknownKey) and not isinstance(later, Identity):
+        return earlier
+    return later or earlier
+
+
+def _secret(header: Header) -> bytes | None:
+    name, value = header
+    if name == b"authorization" and value[:7].lower() == b"bearer ":
+        return value[7:].strip()
+    return value.strip() if name == b"x-api-key" else None
+
+
+def _is_token(secret: bytes) -> bool:
+    """A JWT has three parts, and the first is a JSON object in Base64."""
+    return secret[:2] in (b"ey", b"ew") and secret.count(b".") == 2

@@ -1,0 +1,158 @@
+"""Asks another service about each request, as nginx's `auth_request` and Traefik do."""
+
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import GRPC, Header, Request
+from gateway.base.stream import Headers
+from gateway.filters.auth import credentials
+from gateway.filters.auth.credentials import headers_with_tokens
+from gateway.filters.waiting import (
+    AMBIGUOUS_PATH,
+    Tasks,
+    WaitingFilter,
+    has_slash_after_file,
+    is_ambiguous,
+)
+from gateway.proxy.client_address import client_host
+from gateway.proxy.exchange import Exchange
+from gateway.proxy.headers import authority, host_name
+from gateway.proxy.route import RouteConfig
+
+if TYPE_CHECKING:
+    from gateway.filters.auth.client import AuthClient, Verdict
+
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+_NOT_RETURNED = _HOP_BY_HOP | {b"content-length", b"date", b"server", b"x-request-id"}
+_NOT_SENT = _HOP_BY_HOP | {b"content-length", b"expect", b"host", b"forwarded", b"x-real-ip"}
+# What the service takes for the gateway's word, and what belongs to another protocol.
+_NOT_SENT_STARTS = (b"x-forwarded-", b"x-original-", b"x-auth-request-", b"sec-websocket-")
+_PLAIN_IN_PATHS = "/!$&'()*+,:=@"
+# Serve takes any spelling of this header, and a rule in the service would name just one.
+_MODEL_HEADERS = (b"serve-multiplexed-model-id", b"serve_multiplexed_model_id")
+_TWO_CREDENTIALS = Failure(Reason.BAD_REQUEST, "Send only one Authorization header.")
+_NO_ANSWER = Failure(Reason.UNAVAILABLE, "The authentication service gave no answer.", 1)
+
+
+class ForwardAuth:
+    """One application's settings."""
+
+    def __init__(self, route: RouteConfig, client: "AuthClient") -> None:
+        assert route.settings.forward_auth is not None
+        self.settings = route.settings.forward_auth
+        self.client = client
+        self.copied = {_dashed(name.lower().encode()) for name in self.settings.copy_headers}
+        self.waiting: Tasks = set()
+        self._hosts = route.settings.hosts
+
+    def question(self, request: Request, path: str) -> list[Header]:
+        """The client's headers, and what it asked for, under Traefik's names and nginx's."""
+        host = authority(request)
+        if request.protocol == GRPC:
+            path = request.prefix + request.method
+        if self._hosts:
+            # A client could otherwise pick the name for which the service's rules are mildest.
+            host = host if host_name(request) in self._hosts else self._hosts[0]
+            path = path[len(request.prefix) :] or "/"
+        # In one spelling, so that a rule for /admin also holds for /%61dmin.
+        uri = quote(request.root_path + path, _PLAIN_IN_PATHS)
+        if request.query:
+            uri += "?" + quote(request.query, _PLAIN_IN_PATHS + "%;?[]")
+        method = "POST" if request.protocol == GRPC else request.method
+        scheme = request.unverified.peer_scheme if request.unverified else request.scheme
+        is_secure = scheme in ("https", "wss") or "auth" in (request.extra or ())
+        scheme, host = "https" if is_secure else "http", quote(host, ":[]")
+        ours = {
+            b"x-forwarded-method": method,
+            b"x-forwarded-proto": scheme,
+            b"x-forwarded-host": host,
+            b"x-forwarded-uri": uri,
+            b"x-forwarded-for": client_host(request),
+            b"x-real-ip": client_host(request),
+            b"x-original-method": method,
+            b"x-original-uri": uri,
+            b"x-original-url": f"{scheme}://{host}{uri}",
+        }
+        if request.protocol == GRPC:
+            # The client's metadata may name none, or the source of a split.
+            ours[b"application"] = request.info.app
+        elif request.model_id and _MODEL_HEADERS[0] not in self.copied:
+            ours |= dict.fromkeys(_MODEL_HEADERS, request.model_id)
+        theirs = [
+            header
+            for header in headers_with_tokens(request)
+            if (name := _dashed(header[0])) not in ours and self._is_sent(name)
+        ]
+        return theirs + [(name, value.encode()) for name, value in ours.items()]
+
+    def _is_sent(self, name: bytes) -> bool:
+        if name in _NOT_SENT or name.startswith(_NOT_SENT_STARTS) or name.endswith(b"-bin"):
+            return False
+        # These two may be both the question and, rewritten, the answer.
+        return name not in self.copied or name in (b"authorization", b"cookie")
+
+
+class ForwardAuthFilter(WaitingFilter):
+    def __init__(self, auth: ForwardAuth, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._auth = auth
+        self._cookies: list[Header] = []
+
+    def on_request_head(self) -> bool | None:
+        auth, request = self._auth, self.request
+        if is_ambiguous(request.path):
+            self.exchange.fail(AMBIGUOUS_PATH)
+            return None
+        # The service might check one of them, and the application believe the other.
+        if sum(name == b"authorization" for name, _ in request.headers) > 1:
+            self.exchange.fail(_TWO_CREDENTIALS)
+            return None
+        return self.hold(self._ask(), auth.settings.timeout, auth.waiting, self._on_verdict)
+
+    async def _ask(self) -> "Verdict | None":
+        """A path that may mean a file must be admitted both with and without its final slash."""
+        path = self.request.path
+        verdict = await self._ask_about(path)
+        if verdict and verdict.admits and has_slash_after_file(path):
+            for_file = await self._ask_about(path[:-1])
+            if not (for_file and for_file.admits):
+                return for_file
+        return verdict
+
+    async def _ask_about(self, path: str) -> "Verdict | None":
+        auth, request = self._auth, self.request
+        question = auth.question(request, path)
+        if request.header(b"cookie") is not None and not self._may_use_cookies():
+            question = [header for header in question if header[0] != b"cookie"]
+        return await auth.client.ask(auth.settings.url, question, request.info.app)
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        return [*headers, *self._cookies] if self._cookies else headers
+
+    def _may_use_cookies(self) -> bool:
+        """A browser adds the user's session also to requests that another site makes."""
+        # After a split, the source's CORS rules count too.
+        routes = filter(None, (self.exchange.route, self.exchange.source))
+        return any(credentials.is_users_own(self.request, route.settings.cors) for route in routes)
+
+    def _on_verdict(self, verdict: "Verdict | None") -> None:
+        if verdict is None:
+            self.exchange.fail(_NO_ANSWER)
+        elif verdict.admits:
+            copied, headers = self._auth.copied, self.request.headers
+            headers[:] = [header for header in headers if _dashed(header[0]) not in copied]
+            headers += [header for header in verdict.headers if _dashed(header[0]) in copied]
+            # A session that the service has renewed.
+            self._cookies = [header for header in verdict.headers if header[0] == b"set-cookie"]
+            self.exchange.router.headers.read_steering(self.request)
+            self.exchange.resume()
+        else:
+            headers = [header for header in verdict.headers if header[0] not in _NOT_RETURNED]
+            details = f"The authentication service answered {verdict.status}."
+            self.answer(verdict.status, headers, verdict.body, details)
+
+
+def _dashed(name: bytes) -> bytes:
+    """Many frameworks read an underscore as a dash."""
+    return name.replace(b"_", b"-")

@@ -1,0 +1,254 @@
+"""Ways to choose a replica.
+
+Every balancer returns a replica with room whenever there is one. So a deployment's queue is
+non-empty only while all its replicas are full, and one queue can serve all kinds of request.
+The exception is `ServeRing`, whose sessions wait for their own replicas while others pass them.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from .replica import Replica, RoutingContext, least_loaded
+from .ring import Ring, stable_hash
+
+# Power of two choices, on this node, in this zone and elsewhere.
+#
+# The nearest of those candidates wins, unless it is clearly busier than a farther one. Room alone
+# would not do: a model server never fills, so it would get every request.
+
+_NEAR_ADVANTAGE = 1.1
+
+
+class LeastLoad:
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        node: str | None,
+        zone: str | None,
+        random: Callable[[], float],
+    ) -> None:
+        on_node = [r for r in replicas if node and r.node == node]
+        in_zone = [r for r in replicas if zone and r.zone == zone and not (node and r.node == node)]
+        near = {*on_node, *in_zone}
+        far = [r for r in replicas if r not in near]
+        self._tiers = [_Tier(tier, random) for tier in (on_node, in_zone, far) if tier]
+        self.pick: Callable[[], Replica | None] = self._pick_across_tiers
+        if len(self._tiers) == 1:
+            self.pick = self._tiers[0].pick
+
+    def _pick_across_tiers(self) -> Replica | None:
+        best = None
+        for tier in self._tiers:
+            candidate = tier.pick()
+            if best is None or (candidate and best.load > _NEAR_ADVANTAGE * candidate.load):
+                best = candidate
+        return best
+
+
+class _Tier:
+    def __init__(self, replicas: Sequence[Replica], random: Callable[[], float]) -> None:
+        self._replicas = replicas
+        self._random = random
+
+    def pick(self) -> Replica | None:
+        tier = self._replicas
+        count = len(tier)
+        if count == 1:
+            return tier[0] if tier[0].inflight < tier[0].limit else None
+        index = int(self._random() * count)
+        first, second = tier[index], tier[index - 1 - int(self._random() * (count - 1))]
+        if first.inflight >= first.limit:
+            return second if second.inflight < second.limit else least_loaded(tier)
+        if second.inflight < second.limit and (
+            second.inflight + second.others < first.inflight + first.others
+        ):
+            return second
+        return first
+
+
+# A replica that holds the request's model; when those are busy, the one with the fewest models.
+#
+# The table learns of a loaded model a moment late, so the worker also remembers where it has just
+# sent each model. Ties are broken by hash, so that separate workers make the same first choice.
+
+_MEMORY_SECONDS = 10.0
+_MAX_REMEMBERED = 256
+# LLM servers have no real capacity limit. A holder this far ahead of the idlest is busy too.
+_BUSY_MARGIN = 16
+
+
+class Multiplexer:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._sent: dict[tuple[str, str], float] = {}  # by replica id and model, oldest first
+        self._turns: dict[str, int] = {}  # by model, for round robin
+
+    def pick(
+        self, replicas: Sequence[Replica], model: str, in_turn: bool = False
+    ) -> Replica | None:
+        """With `in_turn`, a model's holders take turns. Otherwise the least loaded one wins."""
+        idlest = least_loaded(replicas)
+        if idlest is None:
+            return None
+        self._forget_old()
+        busy = 2 * idlest.load + _BUSY_MARGIN
+        free = [r for r in replicas if r.inflight < r.limit and r.load < busy]
+        holders = [r for r in free if model in r.models or (r.id, model) in self._sent]
+        if in_turn and len(holders) > 1:
+            chosen = holders[self._next_turn(model) % len(holders)]
+        else:
+            chosen = least_loaded(holders) or self._emptiest(free, model)
+        if model not in chosen.models:
+            self._sent.setdefault((chosen.id, model), self._clock())
+        return chosen
+
+    def _next_turn(self, model: str) -> int:
+        turn = self._turns[model] = self._turns.pop(model, 0) + 1
+        if len(self._turns) > _MAX_REMEMBERED:
+            del self._turns[next(iter(self._turns))]
+        return turn
+
+    def _emptiest(self, replicas: Sequence[Replica], model: str) -> Replica:
+        held = {replica.id: set(replica.models) for replica in replicas}
+        for replica_id, sent_model in self._sent:
+            if replica_id in held:
+                held[replica_id].add(sent_model)
+        return min(replicas, key=lambda r: (len(held[r.id]), stable_hash((r.id + model).encode())))
+
+    def _forget_old(self) -> None:
+        cutoff = self._clock() - _MEMORY_SECONDS
+        while self._sent:
+            oldest, sent_at = next(iter(self._sent.items()))
+            if sent_at > cutoff and len(self._sent) < _MAX_REMEMBERED:
+                return
+            del self._sent[oldest]
+
+
+# Keeps prompts that start alike on one replica, for as long as that one is not the busiest by far.
+#
+# A request has two keys: that of the prefix it shares with others, and that of its conversation.
+# It spills by the second, so a popular prefix spreads evenly and each conversation still has a
+# home.
+
+# Tighter than for sessions, because one system prompt may be all of the traffic.
+_LOAD_FACTOR = 1.15
+_SLACK = 1.5
+# Requests remembered for each replica. A prefix with 1.5 times that many of them is popular.
+_RECENT, _POPULAR = 32, 48
+
+
+class PrefixAffinity:
+    """Gives no home to a prefix that has far more than one replica's share of a busy deployment.
+
+    Every worker would fill that home to the bound, before it hears what the others have sent.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._recent = deque[bytes]()
+        self._counts = Counter[bytes]()
+
+    def pick(self, keys: Sequence[bytes]) -> Replica | None:
+        replicas = self._ring.replicas
+        spreads = self._counts[keys[0]] > _POPULAR and sum(r.load for r in replicas) >= len(
+            replicas
+        )
+        replica = pick_by_prefix(self._ring, keys[-1:] if spreads else keys)
+        if replica is not None:
+            self._remember(keys[0])
+        return replica
+
+    def _remember(self, key: bytes) -> None:
+        self._recent.append(key)
+        self._counts[key] += 1
+        if len(self._recent) > _RECENT * len(self._ring.replicas):
+            oldest = self._recent.popleft()
+            self._counts[oldest] -= 1
+            if not self._counts[oldest]:
+                del self._counts[oldest]
+
+
+def pick_by_prefix(ring: Ring, keys: Sequence[bytes]) -> Replica | None:
+    usable = [replica for replica in ring.replicas if replica.usable]
+    if not usable:
+        return None
+    mean = sum(replica.load for replica in usable) / len(usable)
+    bound = max(_LOAD_FACTOR * mean, mean + _SLACK)
+    home = next(ring.walk(keys[0]))
+    if home.inflight < home.limit and home.load < bound:
+        return home
+    # Other workers' load is old news, and chance in it must not move a conversation.
+    bound += math.sqrt(sum(replica.others for replica in usable) / len(usable))
+    for replica in ring.walk(keys[-1]):
+        if replica.inflight < replica.limit and replica.load < bound:
+            return replica
+    return least_loaded(usable)
+
+
+# Each replica in turn, passing over those that are full.
+
+
+class RoundRobin:
+    def __init__(self, replicas: Sequence[Replica], random: Callable[[], float]) -> None:
+        self._replicas = replicas
+        # A random start keeps workers from moving in step.
+        self._last = int(random() * len(replicas))
+
+    def pick(self) -> Replica | None:
+        for _ in self._replicas:
+            self._last = (self._last + 1) % len(self._replicas)
+            replica = self._replicas[self._last]
+            if replica.inflight < replica.limit:
+                return replica
+        return None
+
+
+# Chooses the balancer for a request.
+
+
+class Hints(Protocol):
+    model_id: str
+    session_id: str
+    affinity: tuple[bytes, ...]
+
+
+class Picker:
+    """Made anew when a deployment's replicas change."""
+
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        balance: str,
+        context: RoutingContext,
+        multiplexer: Multiplexer,
+    ) -> None:
+        self._replicas = replicas
+        self._balance = balance
+        self._sticky = balance in ("session", "prefix")
+        self._multiplexer = multiplexer
+        self._spread = (
+            RoundRobin(replicas, context.random).pick
+            if balance == "round-robin"
+            else LeastLoad(replicas, *context.locality, context.random).pick
+        )
+
+    def pick(self, hints: Hints) -> Replica | None:
+        if self._sticky and hints.session_id:
+            return self._ring.pick(hints.session_id.encode())
+        if hints.model_id:
+            in_turn = self._balance == "round-robin"
+            return self._multiplexer.pick(self._replicas, hints.model_id, in_turn)
+        if hints.affinity and self._balance == "prefix":
+            return self._prefixes.pick(hints.affinity)
+        return self._spread()
+
+    @cached_property
+    def _prefixes(self) -> PrefixAffinity:
+        return PrefixAffinity(self._ring)
+
+    @cached_property
+    def _ring(self) -> Ring:
+        return Ring(self._replicas)

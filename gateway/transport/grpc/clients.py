@@ -1,0 +1,181 @@
+"""A worker's gRPC connections and calls: how many there may be, and the watch over them."""
+
+import asyncio
+import logging
+import time
+
+from gateway.base.errors import Failure, Reason
+from gateway.config.values import MIB
+from gateway.transport.grpc import connection as sockets
+from gateway.transport.grpc.connection import Connection, WaitingCall, client_address
+from gateway.transport.grpc.methods import Context
+from gateway.transport.grpc.open_call import OpenCall
+from gateway.transport.memory import BufferAccount, resident_bytes, return_freed_memory
+
+logger = logging.getLogger(__name__)
+
+TOO_MANY_CALLS = Failure(
+    Reason.OVERLOADED, "Request dropped because the gateway has too many gRPC calls open.", 1
+)
+
+# Every connection is looked at each second. After the process has grown, and while memory is
+# tight, there is an alert, in which the connections that are being read are looked at more often.
+# Memory is tight after a request was shed, or the process grew with half of the budget in use.
+_LOOK_SECONDS = 1.0
+_GROWTH = 4 * MIB
+_CALM_SECONDS, _ALERT_SECONDS = 0.02, 0.002
+_ALERT_FOR_SECONDS = 0.25
+_TRIM_SECONDS = 0.05
+_PAUSE_PER_SOCKET = 0.00005  # several times what it costs to look at one
+# A read cannot be paused. So while memory is tight, a new call waits for the next look, and if its
+# message then proves large, until few others are being read.
+_LARGE_READS = 2
+_MAX_TURN_SECONDS = 5.0
+_SOCKETS_PER_TURN = 256
+_MIN_BUILTIN_CALLS = 16
+
+
+class Clients:
+    def __init__(self, buffers: BufferAccount) -> None:
+        self.port = 0
+        self.connections: dict[str, Connection] = {}  # by peer, from their first call
+        self.relayed: set[OpenCall] = set()
+        self.builtin: dict[OpenCall, None] = {}  # oldest first
+        self._buffers = buffers
+        self._laggards: list[WaitingCall] = []  # the last look found them without a request
+        self._tight_until = 0.0  # 0 while memory is not tight
+        self._turns: dict[asyncio.Future[None], tuple[Connection, float]] = {}  # with since when
+        self._watch: asyncio.Task[None] | None = None
+
+    def open_relayed(self, context: Context) -> tuple[OpenCall, Failure | None]:
+        """With the failure that the call must end in, if there is no room for it."""
+        call = self._open(context)
+        if len(self.relayed) >= self._buffers.limits.max_grpc_calls and not self._make_room():
+            return call, TOO_MANY_CALLS
+        self.relayed.add(call)
+        if self._tight_until:
+            call.turn = asyncio.get_running_loop().create_future()
+            self._turns[call.turn] = self.connections[call.peer], time.monotonic()
+        return call, None
+
+    def open_builtin(self, context: Context) -> OpenCall:
+        """These need no key, so they have room of their own. A health check always gets some."""
+        if len(self.builtin) >= max(self._buffers.limits.max_grpc_calls // 4, _MIN_BUILTIN_CALLS):
+            oldest = next(iter(self.builtin))
+            del self.builtin[oldest]
+            oldest.shed(TOO_MANY_CALLS)
+        call = self._open(context)
+        call.is_builtin = True
+        self.builtin[call] = None
+        return call
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+
+    def _open(self, context: Context) -> OpenCall:
+        peer = context.peer()
+        connection = self.connections.get(peer)
+        if connection is None:
+            connection = self.connections[peer] = Connection(self._buffers)
+            if self._watch is None:
+                self._watch = asyncio.create_task(self._watch_connections())
+        return OpenCall(context, peer, connection, self._buffers, self._forget)
+
+    def _forget(self, call: OpenCall) -> None:
+        if call.is_builtin:
+            self.builtin.pop(call, None)
+        else:
+            self.relayed.discard(call)
+
+    def _make_room(self) -> bool:
+        while self._laggards:
+            call = self._laggards.pop()
+            if call in self.relayed and call.awaits_request:
+                self.relayed.remove(call)
+                call.shed(TOO_MANY_CALLS)
+                return True
+        return False
+
+    async def _watch_connections(self) -> None:
+        buffers, memory = self._buffers, resident_bytes() or 0
+        due, pause = time.monotonic() + _LOOK_SECONDS, _CALM_SECONDS
+        shed, alert_until, trimmed_at = buffers.requests_shed, 0.0, 0.0
+        while self.connections:
+            await asyncio.sleep(pause)
+            now, pause = time.monotonic(), _CALM_SECONDS
+            has_grown = (resident_bytes() or 0) > memory + _GROWTH
+            is_half_full = 2 * buffers.request_bytes > buffers.max_request_bytes
+            if shed != buffers.requests_shed or (has_grown and is_half_full):
+                shed, self._tight_until = buffers.requests_shed, now + _ALERT_FOR_SECONDS
+            if has_grown or self._tight_until:
+                alert_until = now + _ALERT_FOR_SECONDS
+            if is_due := now >= due:
+                due = now + _LOOK_SECONDS
+            elif now >= alert_until:
+                continue
+            if self._tight_until and now > trimmed_at + _TRIM_SECONDS:
+                # Otherwise new messages would fill freed memory, and not show as growth.
+                return_freed_memory()
+                trimmed_at = now
+            memory = resident_bytes() or 0
+            # Those that come meanwhile are left for the next look, as the search may miss them.
+            waiting = {connection for connection, _ in self._turns.values()}
+            connections = [
+                (peer, connection)
+                for peer, connection in self.connections.items()
+                if is_due or connection.reading or connection in waiting
+            ]
+            if now < alert_until:
+                pause = _ALERT_SECONDS + len(connections) * _PAUSE_PER_SOCKET
+            try:
+                await self._look(connections)
+            except Exception:
+                logger.exception("Could not check the gRPC connections.")
+            self._give_turns(now, [connection for _, connection in connections])
+        self._watch, self._tight_until = None, 0.0
+
+    def _give_turns(self, looked_at: float, connections: list[Connection]) -> None:
+        if looked_at > self._tight_until:
+            self._tight_until = 0.0
+        busy = sum(len(c.reading) for c in connections if c.bulk_at > looked_at - _MAX_TURN_SECONDS)
+        for turn, (connection, since) in list(self._turns.items()):
+            if self._tight_until and looked_at - since < _MAX_TURN_SECONDS and not turn.done():
+                is_large = connection.bulk_at > since
+                if since > looked_at or (is_large and busy >= _LARGE_READS):
+                    continue
+                busy += is_large
+            del self._turns[turn]
+            if not turn.done():
+                turn.set_result(None)
+
+    async def _look(self, connections: list[tuple[str, Connection]]) -> None:
+        await self._find_sockets(connections)
+        laggards: list[WaitingCall] = []
+        for count, (peer, connection) in enumerate(connections, 1):
+            connection.look(time.monotonic())
+            laggards += (call for call in connection.reading if not call.received)
+            if connection.socket is None and not connection.calls:
+                del self.connections[peer]
+            if count % _SOCKETS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        self._laggards = laggards
+
+    async def _find_sockets(self, connections: list[tuple[str, Connection]]) -> None:
+        wanted = {
+            (sockets.plain_host(address[0]), address[1]): connection
+            for peer, connection in connections
+            if connection.socket is None and (address := client_address(peer))
+        }
+        if not wanted:
+            return
+        try:
+            for count, found in enumerate(sockets.accepted_on(self.port), 1):
+                if found and (connection := wanted.pop(found[0], None)):
+                    connection.socket = found[1]
+                    if not wanted:
+                        return
+                if count % _SOCKETS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        except OSError as error:
+            logger.warning("Cannot measure unfinished gRPC messages: %s", error)

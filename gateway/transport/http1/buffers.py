@@ -1,0 +1,235 @@
+"""The writing side of a client's connection: what is buffered, and how it ends."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol
+
+from gateway.base.errors import Failure
+from gateway.base.stream import Handler
+from gateway.transport import sockets
+from gateway.transport.memory import BufferAccount
+
+# Input that waits to be parsed, so that one large read cannot hold up the loop.
+#
+# A read can hold tens of thousands of empty frames or pipelined requests. Its connection parses it
+# in slices for a moment, and then takes turns with the other connections that are behind.
+
+# At worst a few milliseconds of parsing.
+SLICE = 4 * 1024
+# Inside a body or a large frame, which is cheap to parse for as long as it lasts.
+BULK_SLICE = 16 * 1024
+MOMENT = 0.001
+_SECONDS_PER_TURN = 0.005
+
+
+class Backlog:
+    __slots__ = ("_data", "_position", "size")
+
+    def __init__(self) -> None:
+        self.size = 0  # of the memory, which goes only with the last byte
+        self._data = b""
+        self._position = 0
+
+    def append(self, data: bytes) -> None:
+        self._replace(self._data[self._position :] + data)
+
+    def prepend(self, data: bytes) -> None:
+        self._replace(data + self._data[self._position :])
+
+    def take(self, size: int) -> bytes:
+        start, self._position = self._position, self._position + size
+        piece = self._data[start : self._position]
+        if self._position >= self.size:
+            self.clear()
+        return piece
+
+    def clear(self) -> None:
+        self._replace(b"")
+
+    def _replace(self, data: bytes) -> None:
+        self._data, self._position, self.size = data, 0, len(data)
+
+
+class Turns:
+    """The line of connections that are behind. Together they get a few milliseconds a turn."""
+
+    def __init__(self) -> None:
+        self._line: dict[Callable[[], None], None] = {}
+        self._due = False
+
+    def join(self, parse: Callable[[], None]) -> None:
+        self._line[parse] = None
+        self._run_soon()
+
+    def _run_soon(self) -> None:
+        if self._line and not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._run)
+
+    def _run(self) -> None:
+        deadline = monotonic() + _SECONDS_PER_TURN
+        try:
+            while self._line and monotonic() < deadline:
+                parse = next(iter(self._line))
+                del self._line[parse]
+                parse()
+        finally:
+            self._due = False
+            self._run_soon()
+
+
+_SMALL_WRITE = 16 * 1024
+
+
+class WriteBatch:
+    """Holds a turn's small writes until its end.
+
+    Python runs markedly faster on a batch of responses with no system calls in between.
+    """
+
+    def __init__(self, open_requests: Callable[[], int]) -> None:
+        self._open_requests = open_requests
+        self._loop = asyncio.get_running_loop()
+        self._writers: list[WriteBuffer] = []
+
+    def join(self, writer: "WriteBuffer") -> None:
+        if not self._writers:
+            if self._open_requests() <= 1:
+                writer.flush()
+                return
+            self._loop.call_soon(self._end)
+        self._writers.append(writer)
+
+    def _end(self) -> None:
+        writers, self._writers = self._writers, []
+        for writer in writers:
+            writer.flush()
+
+
+class WriteBuffer:
+    __slots__ = (
+        "_batch",
+        "_buffers",
+        "_descriptor",
+        "_ended",
+        "_held",
+        "_written",
+        "backlog",
+        "closing",
+        "failure",
+        "paused",
+        "transport",
+    )
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        descriptor: int,
+        buffers: BufferAccount,
+        batch: WriteBatch,
+    ) -> None:
+        self.transport = transport
+        self.paused = False
+        self.closing = False
+        self.failure: Failure | None = None  # why the account had it reset
+        self.backlog = 0  # bytes charged to the budget
+        self._descriptor = descriptor
+        self._buffers = buffers
+        self._batch = batch
+        self._held = b""  # until the batch ends
+        self._written = 0
+        self._ended = False
+
+    def write(self, data: bytes) -> None:
+        if not data or self._ended:
+            return
+        is_first = not self._held
+        self._held += data
+        if len(self._held) > _SMALL_WRITE:
+            self.flush()
+        elif self.paused:
+            # Gathered here, as an engine spends far more on each piece than a token's few bytes.
+            self.recount()
+        elif is_first:
+            self._batch.join(self)
+
+    def flush(self) -> None:
+        data, self._held = self._held, b""
+        if data and not self.transport.is_closing():
+            self._written += len(data)
+            self.transport.write(data)
+            if self.paused:
+                self.recount()
+
+    def is_writable(self) -> bool:
+        return not self.paused or self._buffers.has_room(self.backlog)
+
+    def pause(self) -> None:
+        self.paused = True
+        self.recount()
+
+    def resume(self) -> None:
+        self.paused = False
+        self._charge(0)
+        if self._held:
+            self._batch.join(self)
+
+    def recount(self) -> None:
+        """An engine tells neither of a small backlog, nor of one that shrinks."""
+        if self.failure is None:
+            self._charge(self.transport.get_write_buffer_size() + len(self._held))
+
+    def shed(self, failure: Failure) -> None:
+        self.failure, self.backlog, self._held = failure, 0, b""
+        self.reset()
+
+    def connection_lost(self) -> None:
+        self.closing = self._ended = True
+        self._held = b""
+        self.resume()
+
+    def delivered(self) -> int:
+        """Bytes that the client has taken. The kernel's buffer hides a slow reader's progress."""
+        unsent = self.transport.get_write_buffer_size() + sockets.unsent_bytes(self._descriptor)
+        return self._written - unsent
+
+    def write_eof(self) -> None:
+        self.flush()
+        self._ended = True
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
+
+    def close(self) -> None:
+        self.flush()
+        self.closing = self._ended = True
+        self.transport.close()
+
+    def reset(self) -> None:
+        """End at once, in a way that no client can take for the end of a response."""
+        self.flush()
+        if not self.transport.is_closing() or self.transport.get_write_buffer_size():
+            sockets.reset_on_close(self._descriptor)
+        self.closing = self._ended = True
+        self.transport.abort()
+
+    def _charge(self, backlog: int) -> None:
+        if backlog != self.backlog:
+            self.backlog = backlog
+            self._buffers.hold_response(self, backlog)
+
+
+# What connections need from their server.
+
+
+class Shared(Protocol):
+    handler: Handler
+    buffers: BufferAccount
+    writes: WriteBatch
+    turns: Turns
+    on_refusal: Callable[[Failure], None]
+    common_lines: bytes
+    keep_alive: float
+    draining: bool
+
+    def forget(self, connection: Any) -> None: ...

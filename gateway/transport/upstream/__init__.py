@@ -1,1 +1,0 @@
-"""The ways to a replica: the link, and Serve's own proxy."""
