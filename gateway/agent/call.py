@@ -181,10 +181,6 @@ class Call:
         return self._serve_request
 
     @property
-    def extra(self) -> Mapping[str, Any]:
-        return self.head.extra or {}
-
-    @property
     def client_left(self) -> bool:
         return self._client is not _CONNECTED
 

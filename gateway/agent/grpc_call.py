@@ -13,6 +13,7 @@ import grpc
 import msgpack
 
 from ..wire import messages
+from ..wire.frames import GrpcDetails
 from .bootstrap import GrpcMethod
 from .call import Call
 from .generators import iterate_in_thread
@@ -68,6 +69,7 @@ class _ServicerContext:
 
     def __init__(self, call: Call) -> None:
         self._call = call
+        self._details = GrpcDetails._make(call.head.details or ())
 
     def invocation_metadata(self) -> list[tuple[str, str | bytes]]:
         return [
@@ -79,17 +81,17 @@ class _ServicerContext:
         return [("request_id", self._call.head.request_id)]
 
     def auth_context(self) -> dict[str, list[bytes]]:
-        auth = self._call.extra.get("auth", _PLAINTEXT)
+        auth = self._details.auth_context or _PLAINTEXT
         return {name: list(values) for name, values in auth.items()}
 
     def peer(self) -> Any:
-        return self._call.extra["peer"]
+        return self._details.peer
 
     def peer_identities(self) -> Any:
-        return self._call.extra.get("identities")
+        return self._details.identities
 
     def peer_identity_key(self) -> Any:
-        return self._call.extra.get("identity_key")
+        return self._details.identity_key
 
     def code(self) -> None:
         return None

@@ -9,6 +9,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from ..ray_compat.adapter import CallKind
 from ..wire import messages
+from ..wire.frames import HttpDetails
 from .call import Call, logger
 
 AsgiMessage = Mapping[str, Any]
@@ -42,8 +43,9 @@ class HttpCall(Call):
     _discarding = False
 
     def serve(self) -> Awaitable[None]:
-        adapter, extra = self.context.adapter, self.head.extra
-        if extra and extra.get("may_lack_handler") and not callable(adapter.user_code.instance):
+        adapter, details = self.context.adapter, self.head.details
+        may_lack_handler = details and HttpDetails(*details).may_lack_handler
+        if may_lack_handler and not callable(adapter.user_code.instance):
             return self._refuse(404)  # A plain model need not speak HTTP.
         return adapter.call_http(self._scope(), self.receive, self.send)
 

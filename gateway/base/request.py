@@ -10,7 +10,7 @@ import msgspec
 from gateway.base.errors import PLAIN_TEXT, ErrorFormat
 from gateway.base.rates import Concurrency, Limit
 from gateway.routing.queue import NORMAL
-from gateway.wire.frames import Address, Header
+from gateway.wire.frames import Address, GrpcDetails, Header, HttpDetails, ModelDetails
 
 # Who sent a request, once a filter has identified them.
 
@@ -92,7 +92,7 @@ class Request(msgspec.Struct, eq=False):
     client: Address | None
     server: Address | None
     length: int | None = None  # of the body, if it was declared
-    extra: dict[str, Any] | None = None  # plain data for the agent's side of this kind of call
+    details: GrpcDetails | HttpDetails | ModelDetails | None = None  # passed on to the agent
     authority: str = ""  # a gRPC call's; HTTP has its Host header
     via_asgi: bool = False  # that server may have applied forwarded headers already
 
@@ -124,6 +124,10 @@ class Request(msgspec.Struct, eq=False):
             if key == name:
                 return value
         return None
+
+    @property
+    def is_grpc_over_tls(self) -> bool:
+        return isinstance(self.details, GrpcDetails) and self.details.auth_context is not None
 
     def take_once(self, limit: Limit) -> float:
         """`Limit.take`, but a request that tries several applications pays only once."""

@@ -16,6 +16,7 @@ from gateway.proxy.filter import Filter
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.routing.queue import LOW
+from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import Upstreams
 from gateway.transport.memory import SHED, BufferAccount
 from gateway.wire import messages
@@ -32,15 +33,18 @@ _LIMITS = Limits(
 class Mirrors:
     """A worker's open copies."""
 
-    def __init__(self, router: Router, upstreams: Upstreams) -> None:
+    def __init__(self, router: Router, upstreams: Upstreams, recorder: Recorder) -> None:
         self.router = router
+        self.recorder = recorder
         # An account of their own, or waiting copies would use up the room for clients' requests.
         self.buffers = BufferAccount(_LIMITS)
-        self.upstreams = Upstreams(upstreams.links, self.buffers, upstreams.recorder)
+        self.upstreams = Upstreams(
+            upstreams.links, self.buffers, upstreams.open_requests, upstreams.count_retry
+        )
         self.open: set[Copy] = set()
 
     def count_dropped(self, app: str) -> None:
-        self.upstreams.recorder.count("mirrors_dropped", (app,))
+        self.recorder.count("mirrors_dropped", (app,))
 
 
 class MirrorFilter(Filter):
@@ -112,7 +116,7 @@ class Copy:
         self._grpc_messages = messages.MessageDecoder() if request.protocol == GRPC else None
         mirrors.open.add(self)
         target.take_over(request)
-        self.exchange = Exchange(mirrors.router, mirrors.upstreams, request, self)
+        self.exchange = Exchange(mirrors.router, mirrors.upstreams, mirrors.recorder, request, self)
         self.exchange.begin(target, target.handlers)
 
     def on_request_body(self, data: bytes, end_stream: bool) -> None:

@@ -109,7 +109,7 @@ class PluginFilter(WaitingFilter):
             for event, amount in view.counts.items():
                 if 0 < amount < math.inf:
                     labels = (view.app, loaded.name, loaded.label(event))
-                    self.exchange.upstreams.recorder.count("plugin_events", labels, float(amount))
+                    self.exchange.recorder.count("plugin_events", labels, float(amount))
 
     def _decide(self, result: object) -> bool:
         """Returns whether the request goes on."""

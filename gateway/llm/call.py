@@ -34,6 +34,7 @@ from gateway.llm.errors import Refusal, bad_request
 from gateway.llm.usage import UsageTracker, count_usage
 from gateway.telemetry import llm_metrics
 from gateway.transport.link_request import UpstreamRequest
+from gateway.wire.frames import ModelDetails
 from gateway.wire.model_stream import DECODE_STARTED, PREFILL_ENDED, PREFILL_STARTED
 
 if TYPE_CHECKING:
@@ -191,15 +192,17 @@ class ModelCall:
             body = bytes(handoff) + self.body.data
             self._drop_body()
             self._end_leg()
-            self._to_server(self._model.server, body, leg="decode", handoff=len(handoff))
+            self._to_server(self._model.server, body, leg="decode", handoff_size=len(handoff))
 
-    def _to_server(self, deployment: str, body: bytes, **extra: Any) -> None:
+    def _to_server(
+        self, deployment: str, body: bytes, leg: str = "", handoff_size: int = 0
+    ) -> None:
         request, pool = self._request, self._servers.pool(deployment)
         if isinstance(pool, Failure):
             self.on_failure(pool)
             return
         request.info.deployment = deployment
-        request.extra = {"method": self._api.method, "model": self._name, **extra}
+        request.details = ModelDetails(self._api.method, self._name, leg, handoff_size)
         self._send(UpstreamRequest(self._exchange.upstreams, pool, request, self, "llm"), body)
 
     def _send(self, leg: Upstream | Failure, body: bytes) -> None:
@@ -310,13 +313,13 @@ class ModelCall:
         self.cancel()
         self._measure(str(status))
         labels = (self._request.info.app, self._model.id if self._model else "")
-        self._exchange.upstreams.recorder.count(llm_metrics.FAILOVERS.name, labels)
+        self._exchange.recorder.count(llm_metrics.FAILOVERS.name, labels)
         self._owner.fail_over(status)
 
     def _measure(self, error: str) -> tuple[int | None, int]:
         info, model = self._request.info, self._model
         labels = (info.app, self._api.operation, model.id) if model else None
-        return self._usage.close(info, self._exchange.upstreams.recorder, labels, error)
+        return self._usage.close(info, self._exchange.recorder, labels, error)
 
 
 def _is_models_fault(status: int) -> bool:

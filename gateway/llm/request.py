@@ -230,7 +230,7 @@ class Attempt(Exchange):
     def __init__(self, owner: ModelFilter, route: RouteConfig, choice: Choice | None) -> None:
         parent, sent = owner.exchange, owner.request
         request = msgspec.structs.replace(sent, headers=list(sent.headers))
-        super().__init__(parent.router, parent.upstreams, request, None)
+        super().__init__(parent.router, parent.upstreams, parent.recorder, request, None)
         self.owner, self.app = owner, route.app.name
         self.model_name = choice.name if choice else owner.body.fields.get("model")
         self._parent, self.is_resolved = parent, choice is not None

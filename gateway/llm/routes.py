@@ -31,6 +31,7 @@ from gateway.proxy.filter import Filter, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
+from gateway.wire.frames import HttpDetails
 
 _OPEN = Cors(schema.Cors.model_construct(origins=["*"]))
 _NO_CREDENTIAL = Failure(
@@ -216,7 +217,7 @@ class _Unserved(Filter):
 
     def on_request_head(self) -> None:
         # A model that is its own ingress often has no handler for HTTP at all.
-        self.request.extra = {"may_lack_handler": True}
+        self.request.details = HttpDetails(may_lack_handler=True)
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
         self._is_missing = status == 404 and self.exchange.failure is None

@@ -135,7 +135,7 @@ def _has_token(event: bytes) -> bool:
 
 
 def count_usage(exchange: Exchange, model_id: str) -> None:
-    request, count = exchange.request, exchange.upstreams.recorder.count
+    request, count = exchange.request, exchange.recorder.count
     info, caller, fields = request.info, request.caller, request.info.log_fields or {}
     labels = (info.app, model_id, caller.label if caller else "")
     status = str(fields.get("stream_error", info.outcome))

@@ -18,6 +18,7 @@ from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
 from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
+from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamRequest, Upstreams
 
 logger = logging.getLogger(__name__)
@@ -45,9 +46,9 @@ FILTERING, HELD, CONNECTED, DISPATCHED, RESPONDING, ENDED = ExchangeState
 
 
 def handle(
-    router: Router, upstreams: Upstreams, request: Request, client: Downstream
+    router: Router, upstreams: Upstreams, recorder: Recorder, request: Request, client: Downstream
 ) -> "Exchange":
-    exchange = Exchange(router, upstreams, request, client)
+    exchange = Exchange(router, upstreams, recorder, request, client)
     route = router.match(request)
     if route is not None and request.protocol == HTTP:
         exchange.max_body = route.max_body
@@ -61,15 +62,21 @@ class Exchange:
     __slots__ = (
         *("_body_size", "_chain", "_client", "_head", "_held_body"),
         *("_may_start", "_state", "_timer", "ended", "failure", "max_body", "request", "route"),
-        *("body_complete", "router", "source", "started_at", "upstream", "upstreams"),
+        *("body_complete", "recorder", "router", "source", "started_at", "upstream", "upstreams"),
     )
     is_recorded = True  # False for a subclass that does only a part of another exchange's work
 
     def __init__(
-        self, router: Router, upstreams: Upstreams, request: Request, client: Downstream | None
+        self,
+        router: Router,
+        upstreams: Upstreams,
+        recorder: Recorder,
+        request: Request,
+        client: Downstream | None,
     ) -> None:
         self.router = router
         self.upstreams = upstreams
+        self.recorder = recorder
         self.request = request
         self.route: RouteConfig | None = None
         self.source: RouteConfig | None = None  # the route whose split sent the request to `route`
@@ -86,7 +93,7 @@ class Exchange:
         self._held_body: tuple[bytes, bool] | None = None  # with whether it is the end
         self._head: tuple[int, Headers] | None = None  # while a filter keeps the body back
         if self.is_recorded:
-            upstreams.recorder.ongoing[request.protocol] += 1
+            recorder.ongoing[request.protocol] += 1
 
     # The request's head
 
@@ -393,4 +400,4 @@ class Exchange:
             chain.end()
         if self.is_recorded:
             seconds = monotonic() - self.started_at
-            self.upstreams.recorder.finished(self.request, seconds, self.failure)
+            self.recorder.finished(self.request, seconds, self.failure)

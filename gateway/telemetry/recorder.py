@@ -121,6 +121,9 @@ class Recorder:
         if self._log is not None:
             self._log.add(request, seconds, failure)
 
+    def count_retry(self, app: str, reason: str) -> None:
+        self.count("retries", (app, reason))
+
     def open_requests(self) -> int:
         return sum(self.ongoing.values())
 

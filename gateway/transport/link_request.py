@@ -1,7 +1,7 @@
 """A request's way to a replica: wait in the queue, travel on a link, and retry if that is safe."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from time import monotonic
 from typing import Any
@@ -11,7 +11,6 @@ from gateway.base.request import Request
 from gateway.base.stream import Downstream
 from gateway.routing.pool import Pool, RejectReason
 from gateway.routing.replica import Replica
-from gateway.telemetry.recorder import Recorder
 from gateway.transport.memory import BufferAccount
 from gateway.wire.channel import Channel
 from gateway.wire.frames import (
@@ -52,7 +51,7 @@ def head_of(request: Request) -> tuple[Any, ...]:
         path,
         raw_path,
         request.query,
-        request.extra,
+        request.details,
     )
 
 
@@ -107,15 +106,23 @@ NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = State
 class Upstreams:
     """What a worker's upstream requests share."""
 
-    def __init__(self, links: Links, buffers: BufferAccount, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        links: Links,
+        buffers: BufferAccount,
+        open_requests: Callable[[], int],
+        count_retry: Callable[[str, str], None],
+    ) -> None:
+        """`count_retry` gets the application's name and the reason."""
         self.links = links
         self.buffers = buffers
-        self.recorder = recorder
+        self.open_requests = open_requests
+        self.count_retry = count_retry
         self.replaying = 0
 
     def may_replay(self) -> bool:
         """A retry budget, so that lost links cannot multiply the load."""
-        return self.replaying < max(_MIN_REPLAYS, _REPLAY_SHARE * self.recorder.open_requests())
+        return self.replaying < max(_MIN_REPLAYS, _REPLAY_SHARE * self.open_requests())
 
 
 class UpstreamRequest:
@@ -364,7 +371,7 @@ class UpstreamRequest:
             self._retry("replayed")
         else:
             # Only the link may have broken, so wait for one more dial.
-            self._upstreams.recorder.count("retries", (pool.app, "replayed"))
+            self._upstreams.count_retry(pool.app, "replayed")
             self._rewind()
             self._state, self._channel = ASSIGNED, None
             self._upstreams.links.to(pool, replica).open(self, granted=False)
@@ -393,7 +400,7 @@ class UpstreamRequest:
         if self._replayed and not self._pool.has_usable_replica():
             self._fail(REPLICA_LOST)
             return
-        self._upstreams.recorder.count("retries", (self._pool.app, why))
+        self._upstreams.count_retry(self._pool.app, why)
         self._rewind()
         self._state = QUEUED
         self._pool.resubmit(self)

@@ -38,7 +38,32 @@ class RequestHead(NamedTuple):
     path: str
     raw_path: bytes
     query: bytes
-    extra: Mapping[str, Any] | None  # what only this kind of call needs
+    details: Sequence[Any] | None  # the fields of the class below that fits this kind of call
+
+
+class HttpDetails(NamedTuple):
+    may_lack_handler: bool  # if the deployment has no `__call__`, answer 404 and do not fail
+
+
+class GrpcDetails(NamedTuple):
+    """What grpcio's context says of the client. Without TLS, only `peer` is set."""
+
+    peer: str
+    auth_context: Mapping[str, Sequence[bytes]] | None = None
+    identities: Sequence[bytes] | None = None
+    identity_key: str | None = None
+
+
+class ModelDetails(NamedTuple):
+    method: str  # of the model's server, such as "chat"
+    model: str
+    leg: str = ""  # "prefill" or "decode", if the gateway runs those as two calls
+    handoff_size: int = 0  # decode's body starts with this many bytes that prefill answered
+
+
+class HandleDetails(NamedTuple):
+    request: bytes  # Serve's metadata of the call, pickled
+    is_streaming: bool
 
 
 # Worker to agent

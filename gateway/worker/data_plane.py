@@ -77,7 +77,7 @@ class DataPlane:
         """`send` reaches the control plane, whose messages come to `on_message`."""
         self.config = Config()
         self.buffers = BufferAccount(self.config.limits)
-        self.recorder = Recorder(settings)
+        self.recorder = recorder = Recorder(settings)
         self.links = Links(msgspec.msgpack.Encoder().encode)
         self.table = Table(
             RoutingContext(
@@ -90,9 +90,13 @@ class DataPlane:
         self.router = Router(self.table)
         self.directory = Directory(self.router)
         self.refuses_plaintext = False
-        upstreams = Upstreams(self.links, self.buffers, self.recorder)
-        self.handle: Handler = partial(exchange.handle, self.router, upstreams)
-        self.policies = Policies(settings, buckets, self.router, upstreams, self.directory, send)
+        upstreams = Upstreams(
+            self.links, self.buffers, recorder.open_requests, recorder.count_retry
+        )
+        self.handle: Handler = partial(exchange.handle, self.router, upstreams, recorder)
+        self.policies = Policies(
+            settings, buckets, self.router, upstreams, recorder, self.directory, send
+        )
         self._settings = settings
         self._send = send
         self._is_stopping = False

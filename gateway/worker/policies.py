@@ -12,6 +12,7 @@ from gateway.filters.auth.key_fetches import KeyFetches
 from gateway.filters.endpoints import Directory
 from gateway.filters.mirror import Mirrors
 from gateway.proxy.router import Router
+from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import Upstreams
 from gateway.worker.chains import Chains, Guards
 
@@ -26,15 +27,16 @@ class Policies:
         buckets: Buckets,
         router: Router,
         upstreams: Upstreams,
+        recorder: Recorder,
         directory: Directory,
         send: Callable[[WantKeys], None],
     ) -> None:
         self._settings = settings
         self._buckets = buckets
         self._router = router
-        self._recorder = upstreams.recorder
+        self._recorder = recorder
         self._directory = directory
-        self._mirrors = Mirrors(router, upstreams)
+        self._mirrors = Mirrors(router, upstreams, recorder)
         self._guards = Guards(buckets, settings.config)
         self.key_fetches = KeyFetches(send)
         self._authenticator = Authenticator(buckets, self.key_fetches)

@@ -486,8 +486,8 @@ async def open_handle_call(port, key, pickled):
             ended.set_result(frame)
 
     channel.start(on_frame, lambda: None)
-    extra = {"request": pickled, "stream": False}
-    head = frames.RequestHead("echo", "", "", "", "", (), None, None, *[""] * 4, b"", b"", extra)
+    details = frames.HandleDetails(pickled, False)
+    head = frames.RequestHead("echo", "", "", "", "", (), None, None, *[""] * 4, b"", b"", details)
     channel.send(frames.encode(frames.Open(1, False, "handle", head, b"", False)))
     try:
         return await asyncio.wait_for(ended, 30)

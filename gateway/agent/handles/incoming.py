@@ -12,6 +12,7 @@ from ...ray_compat.handles.offers import Offers
 from ...ray_compat.handles.values import NotCarried, decode, encode
 from ...wire import messages
 from ...wire.channel import Channel
+from ...wire.frames import HandleDetails
 from ..call import Call
 from ..generators import iterate_in_thread
 from ..peer import Peer
@@ -30,14 +31,15 @@ class IncomingCall(Call):
         super().__init__(*arguments)
         self._entry = entry
         self._offers = offers
-        self.is_streaming: bool = self.extra["stream"]
+        self._details = HandleDetails(*self.head.details or ())
+        self.is_streaming = self._details.is_streaming
 
     @property
     def method_name(self) -> str:
         return self.head.method
 
     def prepare(self) -> None:
-        self._serve_request = self._entry.read_request(self.extra["request"])
+        self._serve_request = self._entry.read_request(self._details.request)
 
     async def serve(self) -> None:
         entry, request = self._entry, self.serve_request

@@ -14,7 +14,16 @@ from ...routing.pool import RejectReason
 from ...routing.queue import NORMAL
 from ...routing.replica import Replica
 from ...wire.channel import Channel
-from ...wire.frames import WINDOW, Cancel, Credit, Reply, SendBuffer, encode, encode_open
+from ...wire.frames import (
+    WINDOW,
+    Cancel,
+    Credit,
+    HandleDetails,
+    Reply,
+    SendBuffer,
+    encode,
+    encode_open,
+)
 from ...wire.messages import MessageDecoder
 from ..stats import count_carried, count_not_carried
 from .arguments import Arguments
@@ -26,7 +35,7 @@ if TYPE_CHECKING:
 
 _MAX_HEAD = 64 * 1024
 _ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
-# The rest of a `RequestHead`, between its headers and its `extra`.
+# The rest of a `RequestHead`, between its headers and its `details`.
 _NOT_HTTP = (None, None, "", "", "", "", b"", b"")
 
 
@@ -77,7 +86,7 @@ class OutgoingCall:
         if len(pickled) > _MAX_HEAD:
             raise NotCarried("large")
         self.inbox = Inbox()
-        self._extra = {"request": pickled, "stream": request.is_streaming}
+        self._details = HandleDetails(pickled, request.is_streaming)
         self._client = client
         self._router = router
         self._request = request
@@ -156,7 +165,7 @@ class OutgoingCall:
         self._channel, self._stream_id = channel, stream_id
         self._queue_seconds = monotonic() - self.submitted_at
         body = self._body
-        head = (*self._names, self._request.headers, *_NOT_HTTP, self._extra)
+        head = (*self._names, self._request.headers, *_NOT_HTTP, self._details)
         data = body.take_first()
         frame = encode_open(stream_id, granted, KIND, head, data, not body.end_sent)
         try:
@@ -283,7 +292,7 @@ class OutgoingCall:
             # Serve raises the error of a call that it could not send. Its reader gets that too.
             with suppress(Exception):
                 inbox.routed.cancel()
-        elif not inbox.ended and (self._extra["stream"] or not inbox.items):
+        elif not inbox.ended and (self._details.is_streaming or not inbox.items):
             if self._state is QUEUED:
                 self._callee.pool.withdraw(self)
                 self._set_queued(False)

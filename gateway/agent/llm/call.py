@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ...ray_compat.adapter import StepTimes
 from ...wire import model_stream
+from ...wire.frames import ModelDetails
 from ..call import Call
 from .events import DONE, Events, ModelError, as_answer, encode
 from .model import Items, ModelRequest
@@ -30,11 +31,7 @@ _STEP_HEADERS = {
 
 
 class LlmCall(Call):
-    """`extra` has the `method` and the `model`.
-
-    When the gateway runs prefill and decode as two calls, `leg` says which it is, and decode's
-    `handoff` is the size of what prefill answered.
-    """
+    """One request to a model's server, or its prefill or decode leg."""
 
     kind = "llm"
     # Streams with output that waits for the batch timer. They share one timer, so that their
@@ -43,18 +40,22 @@ class LlmCall(Call):
     _batch_seconds = 0.0  # zero until the first token has left
 
     @property
+    def details(self) -> ModelDetails:
+        return ModelDetails(*self.head.details or ())
+
+    @property
     def method_name(self) -> str:
-        return self.extra["method"]  # type: ignore[no-any-return]
+        return self.details.method
 
     async def serve(self) -> None:
         model, request_id = self.context.model, self.head.request_id
         self._steps: StepTimes = {}
-        method, leg = self.method_name, self.extra.get("leg", "")
+        method, leg = self.method_name, self.details.leg
         try:
             if method not in _METHODS:
                 raise ModelError(404, f"The gateway's agent does not know the method {method}.")
             if self.head.model_id and not model.has_adapters:
-                message = f"The model {self.extra['model']} does not exist."
+                message = f"The model {self.details.model} does not exist."
                 raise ModelError(404, message, "not_found_error")
             body = await self._read_request(leg)
             streams = method != "embeddings" and bool(body.get("stream"))
@@ -81,14 +82,14 @@ class LlmCall(Call):
             raise asyncio.CancelledError
         data = b"".join(pieces)
         # In the decode leg, prefill's kv_transfer_params come ahead of the client's body.
-        cut = self.extra.get("handoff", 0)
+        cut = self.details.handoff_size
         try:
             body: dict[str, Any] = json.loads(data[cut:])
         except RecursionError:
             raise ModelError(400, "The request's body is nested too deeply.") from None
         except ValueError as error:  # The worker only skims a large body.
             raise ModelError(400, f"The request's body is not valid JSON: {error}") from None
-        body["model"] = self.extra["model"]
+        body["model"] = self.details.model
         if leg:
             body.setdefault("request_id", self.head.request_id)
         if leg == "decode":

@@ -61,7 +61,7 @@ class ForwardAuth:
             uri += "?" + quote(request.query, _PLAIN_IN_PATHS + "%;?[]")
         method = "POST" if request.protocol == GRPC else request.method
         scheme = request.unverified.peer_scheme if request.unverified else request.scheme
-        is_secure = scheme in ("https", "wss") or "auth" in (request.extra or ())
+        is_secure = scheme in ("https", "wss") or request.is_grpc_over_tls
         scheme, host = "https" if is_secure else "http", quote(host, ":[]")
         ours = {
             b"x-forwarded-method": method,

@@ -17,6 +17,7 @@ from gateway.transport.grpc.open_call import COUNTED_RESPONSE, OpenCall, too_lar
 from gateway.transport.memory import BufferAccount
 from gateway.transport.response_queue import ResponseQueue
 from gateway.wire import messages
+from gateway.wire.frames import GrpcDetails
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +33,15 @@ def make_request(path: str, call: OpenCall, secure: bool) -> Request:
         name, value = item[0], item[1]  # Unpacking a named tuple is slower.
         data = value.encode("utf-8", "replace") if isinstance(value, str) else value
         headers.append((name.encode(), data))
-    extra = {"peer": peer}
     if secure:
-        extra["auth"] = context.auth_context()
-        extra["identities"] = context.peer_identities()
-        extra["identity_key"] = context.peer_identity_key()
+        details = GrpcDetails(
+            peer, context.auth_context(), context.peer_identities(), context.peer_identity_key()
+        )
+    else:
+        details = GrpcDetails(peer)
     client = client_address(peer)
     return Request(
-        GRPC, path, b"", b"", headers, "2", "grpc", client, None, None, extra, context.authority
+        GRPC, path, b"", b"", headers, "2", "grpc", client, None, None, details, context.authority
     )
 
 

@@ -7,7 +7,7 @@ import time
 from gateway.base.errors import Failure, Reason
 from gateway.config.values import MIB
 from gateway.transport.grpc import connection as sockets
-from gateway.transport.grpc.connection import Connection, WaitingCall, client_address
+from gateway.transport.grpc.connection import GrpcConnection, WaitingCall, client_address
 from gateway.transport.grpc.methods import Context
 from gateway.transport.grpc.open_call import OpenCall
 from gateway.transport.memory import BufferAccount, resident_bytes, return_freed_memory
@@ -38,13 +38,13 @@ _MIN_BUILTIN_CALLS = 16
 class Clients:
     def __init__(self, buffers: BufferAccount) -> None:
         self.port = 0
-        self.connections: dict[str, Connection] = {}  # by peer, from their first call
+        self.connections: dict[str, GrpcConnection] = {}  # by peer, from their first call
         self.relayed: set[OpenCall] = set()
         self.builtin: dict[OpenCall, None] = {}  # oldest first
         self._buffers = buffers
         self._laggards: list[WaitingCall] = []  # the last look found them without a request
         self._tight_until = 0.0  # 0 while memory is not tight
-        self._turns: dict[asyncio.Future[None], tuple[Connection, float]] = {}  # with since when
+        self._turns: dict[asyncio.Future[None], tuple[GrpcConnection, float]] = {}
         self._watch: asyncio.Task[None] | None = None
 
     def open_relayed(self, context: Context) -> tuple[OpenCall, Failure | None]:
@@ -77,7 +77,7 @@ class Clients:
         peer = context.peer()
         connection = self.connections.get(peer)
         if connection is None:
-            connection = self.connections[peer] = Connection(self._buffers)
+            connection = self.connections[peer] = GrpcConnection(self._buffers)
             if self._watch is None:
                 self._watch = asyncio.create_task(self._watch_connections())
         return OpenCall(context, peer, connection, self._buffers, self._forget)
@@ -135,7 +135,7 @@ class Clients:
             self._give_turns(now, [connection for _, connection in connections])
         self._watch, self._tight_until = None, 0.0
 
-    def _give_turns(self, looked_at: float, connections: list[Connection]) -> None:
+    def _give_turns(self, looked_at: float, connections: list[GrpcConnection]) -> None:
         if looked_at > self._tight_until:
             self._tight_until = 0.0
         busy = sum(len(c.reading) for c in connections if c.bulk_at > looked_at - _MAX_TURN_SECONDS)
@@ -149,7 +149,7 @@ class Clients:
             if not turn.done():
                 turn.set_result(None)
 
-    async def _look(self, connections: list[tuple[str, Connection]]) -> None:
+    async def _look(self, connections: list[tuple[str, GrpcConnection]]) -> None:
         await self._find_sockets(connections)
         laggards: list[WaitingCall] = []
         for count, (peer, connection) in enumerate(connections, 1):
@@ -161,7 +161,7 @@ class Clients:
                 await asyncio.sleep(0)
         self._laggards = laggards
 
-    async def _find_sockets(self, connections: list[tuple[str, Connection]]) -> None:
+    async def _find_sockets(self, connections: list[tuple[str, GrpcConnection]]) -> None:
         wanted = {
             (sockets.plain_host(address[0]), address[1]): connection
             for peer, connection in connections

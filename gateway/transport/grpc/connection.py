@@ -137,7 +137,7 @@ class _Wait:
         return self.clock.has_stalled(now, self.progress, limits)
 
 
-class Connection:
+class GrpcConnection:
     """A holder of the requests' bytes that grpcio has not yet handed over."""
 
     def __init__(self, buffers: BufferAccount) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from gateway.base.errors import Failure, Reason
-from gateway.transport.grpc.connection import BUILTIN_TOO_LARGE, MAX_BUILTIN_MESSAGE, Connection
+from gateway.transport.grpc.connection import BUILTIN_TOO_LARGE, MAX_BUILTIN_MESSAGE, GrpcConnection
 from gateway.transport.grpc.methods import Context
 from gateway.transport.memory import BufferAccount, Holder
 
@@ -68,7 +68,7 @@ class OpenCall:
         self,
         context: Context,
         peer: str,
-        connection: Connection,
+        connection: GrpcConnection,
         buffers: BufferAccount,
         on_over: Callable[["OpenCall"], None],
     ) -> None:

@@ -25,7 +25,7 @@ _MAX_EARLY_BYTES = 64 * 1024
 _BAD_HANDSHAKE = Failure(Reason.BAD_REQUEST, "This is not a valid WebSocket version 13 handshake.")
 
 
-class Connection(Downstream, Protocol):
+class Upgradable(Downstream, Protocol):
     def parse_later(self, data: bytes) -> None:
         """Hand these bytes over again, before any others."""
 
@@ -45,7 +45,7 @@ def _valid_key(request: Request) -> str | None:
 class WebSocket:
     """The `Downstream` of one WebSocket request. A refusal goes out as plain HTTP."""
 
-    def __init__(self, http: Connection, writer: WriteBuffer, buffers: BufferAccount) -> None:
+    def __init__(self, http: Upgradable, writer: WriteBuffer, buffers: BufferAccount) -> None:
         self.accepted = False
         self._http = http
         self._writer = writer

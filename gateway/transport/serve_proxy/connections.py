@@ -26,7 +26,7 @@ class User(Protocol):
     def on_close(self) -> None: ...
 
 
-class Connection(asyncio.Protocol):
+class ProxyConnection(asyncio.Protocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.user: User | None = None
@@ -62,9 +62,9 @@ class Connection(asyncio.Protocol):
 
 class Connections:
     def __init__(self) -> None:
-        self._idle: dict[Origin, dict[Connection, asyncio.TimerHandle]] = {}
+        self._idle: dict[Origin, dict[ProxyConnection, asyncio.TimerHandle]] = {}
 
-    def take(self, origin: Origin) -> Connection | None:
+    def take(self, origin: Origin) -> ProxyConnection | None:
         idle = self._idle.get(origin)
         while idle:
             connection, expiry = idle.popitem()
@@ -73,13 +73,13 @@ class Connections:
                 return connection
         return None
 
-    async def dial(self, origin: Origin) -> Connection:
+    async def dial(self, origin: Origin) -> ProxyConnection:
         opening = asyncio.get_running_loop().create_connection(
-            Connection, origin.host, origin.port, ssl=_unverified() if origin.tls else None
+            ProxyConnection, origin.host, origin.port, ssl=_unverified() if origin.tls else None
         )
         return (await asyncio.wait_for(opening, _CONNECT_SECONDS))[1]
 
-    def give_back(self, origin: Origin, connection: Connection) -> None:
+    def give_back(self, origin: Origin, connection: ProxyConnection) -> None:
         expiry = asyncio.get_running_loop().call_later(
             _IDLE_SECONDS, self._expire, origin, connection
         )
@@ -90,7 +90,7 @@ class Connections:
             while connection := self.take(origin):
                 connection.transport.close()
 
-    def _expire(self, origin: Origin, connection: Connection) -> None:
+    def _expire(self, origin: Origin, connection: ProxyConnection) -> None:
         del self._idle[origin][connection]
         connection.transport.close()
 

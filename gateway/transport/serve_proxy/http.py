@@ -16,7 +16,7 @@ from gateway.base.request import Header, Request
 from gateway.base.stream import BadResponse, Downstream
 from gateway.transport.http1.response import header_line
 from gateway.transport.memory import BufferAccount
-from gateway.transport.serve_proxy.connections import Connection, Connections, Origin
+from gateway.transport.serve_proxy.connections import Connections, Origin, ProxyConnection
 from gateway.transport.websocket_frames import Framer
 from gateway.wire import messages
 from gateway.wire.frames import PIECE
@@ -134,7 +134,7 @@ class HttpRelay:
         self._request, self._buffers = request, buffers
         self._downstream: Downstream | None = downstream  # None once it has heard its last call
         self._connections, self._origin = connections, origin
-        self._connection: Connection | None = None
+        self._connection: ProxyConnection | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._response = ResponseParser(request.method == "HEAD")
         self._early_body = bytearray()  # until there is a connection
@@ -213,7 +213,7 @@ class HttpRelay:
         else:
             self._begin(connection)
 
-    def _begin(self, connection: Connection) -> None:
+    def _begin(self, connection: ProxyConnection) -> None:
         self._connection, connection.user = connection, self
         host = addresses.join(self._origin.host, self._origin.port)
         try:
@@ -320,7 +320,7 @@ class HttpRelay:
             self._release(connection, reusable and not self._proxy_paused)
         return downstream
 
-    def _release(self, connection: Connection, reusable: bool) -> None:
+    def _release(self, connection: ProxyConnection, reusable: bool) -> None:
         if reusable:
             self._connections.give_back(self._origin, connection)
         else:
@@ -393,7 +393,7 @@ class WebSocketRelay(HttpRelay):
             whole += messages.encode_close(_SENDABLE.get(code, code), reason)
         self._pass_response(whole, framer.ending is not None)
 
-    def _release(self, connection: Connection, reusable: bool) -> None:
+    def _release(self, connection: ProxyConnection, reusable: bool) -> None:
         if self._closing is not None:
             self._closing.cancel()
         if self._framer is not None:

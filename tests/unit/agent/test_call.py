@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from gateway.wire import messages
-from gateway.wire.frames import PIECE, WINDOW, Cancel, Credit, Data
+from gateway.wire.frames import PIECE, WINDOW, Cancel, Credit, Data, HttpDetails, ModelDetails
 from tests.unit.agent.replica import echo, on_a_loop, replica_of, respond, turns, until
 from tests.unit.chunks import USAGE, token
 
@@ -185,13 +185,13 @@ class Model:
 async def test_a_models_usage_is_logged_and_prefill_answers_with_its_handoff(threaded):
     async with replica_of(None, threaded=threaded, instance=Model()) as replica:
         worker = await replica.connect()
-        extra = {"method": "chat", "model": "m"}
-        worker.open(1, b'{"stream": true}', kind="llm", extra=extra)
+        details = ModelDetails("chat", "m")
+        worker.open(1, b'{"stream": true}', kind="llm", details=details)
         response = await worker.response(1)
         first, done = response.body.removesuffix(b"\n\n").split(b"\n\n")
         assert (json.loads(first.removeprefix(b"data:")), done) == (token("a"), b"data: [DONE]")
         assert response.finish[1] == {"input_tokens": 120, "output_tokens": 34}
-        worker.open(2, b'{"stream": true}', kind="llm", extra=extra | {"leg": "prefill"})
+        worker.open(2, b'{"stream": true}', kind="llm", details=details._replace(leg="prefill"))
         assert json.loads((await worker.response(2)).body) == {"max_tokens": 1}
 
 
@@ -199,8 +199,8 @@ async def test_a_models_usage_is_logged_and_prefill_answers_with_its_handoff(thr
 async def test_a_model_refuses_what_the_worker_could_not_check(threaded):
     async with replica_of(None, threaded=threaded, instance=Model()) as replica:
         worker = await replica.connect()
-        worker.open(1, b'{"a": "\xff"}', kind="llm", extra={"method": "chat", "model": "m"})
+        worker.open(1, b'{"a": "\xff"}', kind="llm", details=ModelDetails("chat", "m"))
         assert (await worker.response(1)).status == 400
-        worker.open(2, extra={"may_lack_handler": True})
+        worker.open(2, details=HttpDetails(may_lack_handler=True))
         response = await worker.response(2)
         assert (response.status, response.raised) == (404, False)

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
@@ -72,10 +71,9 @@ class Worker:
         self.links.secrets = [SECRET]
         self.buffers = BufferAccount(Limits())
         self.retries = Counter()
-        recorder = SimpleNamespace(
-            open_requests=lambda: 0, count=lambda _, labels: self.retries.update(labels[1:])
+        self.upstreams = Upstreams(
+            self.links, self.buffers, lambda: 0, lambda _, why: self.retries.update([why])
         )
-        self.upstreams = Upstreams(self.links, self.buffers, recorder)
 
     def add(self, replica):
         self.pool.put_replica(replica.name, Endpoint("127.0.0.1", replica.agent.port, CAPACITY))

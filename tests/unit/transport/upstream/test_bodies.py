@@ -24,8 +24,9 @@ class Rig:
     def __init__(self, client=None):
         self.pool = Pool("app", "Model", RoutingContext(float, float), set())
         self.buffers = BufferAccount(Limits())
-        recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
-        upstreams = Upstreams(SimpleNamespace(to=lambda *_: self), self.buffers, recorder)
+        upstreams = Upstreams(
+            SimpleNamespace(to=lambda *_: self), self.buffers, lambda: 0, lambda *_: None
+        )
         self.request = Request(
             HTTP, "GET", b"/%61", b"q", [(b"a", b"b")], "1.1", "http", ("client", 1), ("server", 2)
         )
@@ -98,7 +99,8 @@ def test_the_first_frame_has_the_declared_fields():
     rig.add_replica()
     request = rig.request
     request.id, request.model_id, request.session_id = "id", "model", "session"
-    request.prefix, request.path, request.extra, request.info.route = "/p", "/a", {"k": 1}, "/r"
+    request.prefix, request.path, request.info.route = "/p", "/a", "/r"
+    request.details = frames.HttpDetails(True)
     rig.upstream.on_request_body(b"body", True)
     rig.upstream.start()
     head = frames.RequestHead(
@@ -116,7 +118,7 @@ def test_the_first_frame_has_the_declared_fields():
         path="/a",
         raw_path=b"/%61",
         query=b"q",
-        extra={"k": 1},
+        details=(True,),
     )
     assert rig.sent == [
         frames.Open(stream=7, granted=False, kind=HTTP, head=head, data=b"body", more=False)

@@ -43,8 +43,9 @@ class Routing(RuleBasedStateMachine):
         self.table.apply([("deployment", KEY, DeploymentRecord())])
         self.pool = self.table.pool(*KEY)
         self.buffers = BufferAccount(Limits(max_queued_bytes=30))
-        recorder = SimpleNamespace(open_requests=lambda: 0, count=lambda *_: None)
-        self.upstreams = Upstreams(SimpleNamespace(to=self.link_to), self.buffers, recorder)
+        self.upstreams = Upstreams(
+            SimpleNamespace(to=self.link_to), self.buffers, lambda: 0, lambda *_: None
+        )
         self.clients = {}
         self.streams = []  # (replica, upstream), for those that a replica has not yet ended
         self.replicas = []
