@@ -150,7 +150,7 @@ _PLACES_PER_SLOT = 2
 _MOST_PLACES = 16
 
 
-class Standby:
+class StandbyQueue:
     def __init__(
         self,
         slots: Slots,

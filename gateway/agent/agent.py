@@ -6,21 +6,20 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..ray_compat.adapter import ReplicaAdapter
 from ..wire import channel as blocks
 from ..wire.channel import Channel
 from ..wire.frames import Credit, Stats, encode, encode_reply
 from ..wire.handshake import Listener
-from .admission import Admission, Standby
-from .bootstrap import Bootstrap
-from .call import AgentContext, Call, logger
-from .llm.model import ModelBackend
-from .mailbox import Mailbox
+from .admission import Admission, StandbyQueue
+from .call import AgentContext, Call, MethodShape, logger
+from .llm_call import ModelBackend
 from .peer import Peer
 from .stats import ReplicaStats
+from .threads import Mailbox
 
 # Keeps links out of the processes that user code forks.
 #
@@ -72,6 +71,24 @@ _TICKS_PER_STATS = 4
 Job = tuple[Callable[..., None], tuple[Any, ...]]
 
 
+class Bootstrap(NamedTuple):
+    """What a bridge tells an agent when it installs or renews it."""
+
+    host: str
+    ports: tuple[int, int] | None  # the first and the last to try, or None for any
+    keys: Sequence[bytes]  # a worker must prove that it holds one
+    identity: tuple[str, str] | None  # a certificate and its key in PEM, or None for plaintext
+    lease: float  # seconds that an unused agent, or a key that is not renewed, lasts
+    grpc_methods: Mapping[str, MethodShape]  # by path
+    link_handles: bool = False
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Any]) -> "Bootstrap":
+        """It travels as plain mappings, because the replica lacks the bridge's classes."""
+        methods = {path: MethodShape(**shape) for path, shape in fields["grpc_methods"].items()}
+        return cls(**fields)._replace(grpc_methods=methods)
+
+
 class Agent:
     def __init__(
         self,
@@ -114,7 +131,7 @@ class Agent:
         )
         self.take_connection = self._listener.take_over
         self.admission = Admission(adapter.slots, self._on_stopping)
-        self.standby = Standby(adapter.slots, self.admission, self.start, self._offer_standby)
+        self.standby = StandbyQueue(adapter.slots, self.admission, self.start, self._offer_standby)
         self._ticking = adapter.system_loop.create_task(self._tick_until_unused())
 
     def renew(self, bootstrap: Bootstrap) -> None:

@@ -14,18 +14,19 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..ray_compat.adapter import CallKind, ReplicaAdapter, ServeRequest
 from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
 from ..wire.messages import MessageDecoder
-from .bootstrap import GrpcMethod
-from .llm.model import ModelBackend
+
+if TYPE_CHECKING:
+    from .llm_call import ModelBackend
 
 # The writes of one call that its window has no room for. It belongs to the user's loop.
 
 
-class Backlog:
+class WriteQueue:
     """Writes leave in the order in which they were made, and each leaves whole or not at all.
 
     One write at a time is accepted: its writer goes on, and the rest of it leaves as credit comes.
@@ -108,15 +109,23 @@ _ADMITTED, _RUNNING, _ENDED = CallState
 _CONNECTED, _LEFT, _CANCELLED = ClientState
 
 
+class MethodShape(NamedTuple):
+    """What the agent must know of a gRPC method to call it."""
+
+    client_streams: bool
+    server_streams: bool
+    request_class: tuple[str, str]  # its module, and its dotted name there
+
+
 @dataclass(slots=True)
 class AgentContext:
     """What calls need from their agent."""
 
     adapter: ReplicaAdapter
-    model: ModelBackend
+    model: "ModelBackend"
     post: Callable[["Call"], None]  # has the system loop call `take_reply`
     flush: Callable[[], None] | None  # does so at once; only if user code shares that loop
-    grpc_methods: Mapping[str, GrpcMethod] = field(default_factory=dict)
+    grpc_methods: Mapping[str, MethodShape] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -151,7 +160,7 @@ class Call:
     _response_head: tuple[int, Sequence[Header]] | None = None
     _output: list[bytes] = field(default_factory=list)
     _credit: int = WINDOW
-    _backlog: Backlog | None = None  # only while a write waits for credit
+    _backlog: WriteQueue | None = None  # only while a write waits for credit
     _finished_at: float | None = None  # when the response's last byte joined the output
     _flushed_at: float = 0.0
     _posted: bool = False
@@ -355,7 +364,7 @@ class Call:
         if self._client is _CANCELLED or self._state is _ENDED:
             raise asyncio.CancelledError  # The writer would wait for credit for ever.
         if self._backlog is None:
-            self._backlog = Backlog()
+            self._backlog = WriteQueue()
         backlog = self._backlog
         turn = backlog.join()
         try:
@@ -367,7 +376,7 @@ class Call:
             if self._backlog is backlog:  # A hang-up drops it.
                 self._advance(backlog)
 
-    def _advance(self, backlog: Backlog) -> None:
+    def _advance(self, backlog: WriteQueue) -> None:
         pieces = backlog.take(self._credit)
         self._credit -= sum(map(len, pieces))
         self._output += pieces

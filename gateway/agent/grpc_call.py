@@ -14,9 +14,8 @@ import msgpack
 
 from ..wire import messages
 from ..wire.frames import GrpcDetails
-from .bootstrap import GrpcMethod
-from .call import Call
-from .generators import iterate_in_thread
+from .call import Call, MethodShape
+from .threads import iterate_in_thread
 
 # Clients reject a status whose trailers pass 8 KiB, and details are percent-encoded on the way.
 _MAX_DETAILS = 4096
@@ -139,7 +138,7 @@ class GrpcCall(Call):
             self._input_cancelled.set()
         super().hang_up(interrupt)
 
-    async def _call(self, method: GrpcMethod) -> None:
+    async def _call(self, method: MethodShape) -> None:
         entry = self.context.adapter.grpc
         parse = _parser(*method.request_class)
         if method.client_streams:

@@ -13,11 +13,10 @@ from ..ray_compat import names
 from ..ray_compat.adapter import ReplicaAdapter
 from ..ray_compat.handles import hook
 from ..ray_compat.replica import adapt, system_loop_of
-from .agent import Agent
-from .bootstrap import Bootstrap
+from .agent import Agent, Bootstrap
 from .call import logger
 from .handles.switch import Switch
-from .llm.model import model_for
+from .llm_call import model_for
 
 # One for each way of listening that a bridge has asked for: with TLS or not, and on which ports.
 _agents: dict[tuple[bool, tuple[int, int] | None], Agent] = {}

@@ -25,7 +25,7 @@ from ..wire.receipts import ReceiptWriter
 from .call import Call, logger
 from .grpc_call import GrpcCall
 from .http_call import HttpCall, WebSocketCall
-from .llm.call import LlmCall
+from .llm_call import LlmCall
 
 if TYPE_CHECKING:
     from .agent import Agent

@@ -17,7 +17,7 @@ from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.routing.queue import LOW
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.link_request import Upstreams
+from gateway.transport.link_request import UpstreamContext
 from gateway.transport.memory import SHED, BufferAccount
 from gateway.wire import messages
 
@@ -33,12 +33,12 @@ _LIMITS = Limits(
 class Mirrors:
     """A worker's open copies."""
 
-    def __init__(self, router: Router, upstreams: Upstreams, recorder: Recorder) -> None:
+    def __init__(self, router: Router, upstreams: UpstreamContext, recorder: Recorder) -> None:
         self.router = router
         self.recorder = recorder
         # An account of their own, or waiting copies would use up the room for clients' requests.
         self.buffers = BufferAccount(_LIMITS)
-        self.upstreams = Upstreams(
+        self.upstreams = UpstreamContext(
             upstreams.links, self.buffers, upstreams.open_requests, upstreams.count_retry
         )
         self.open: set[Copy] = set()

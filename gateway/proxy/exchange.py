@@ -19,7 +19,7 @@ from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.route import RouteConfig
 from gateway.proxy.router import Router
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.link_request import UpstreamContext, UpstreamRequest
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,11 @@ FILTERING, HELD, CONNECTED, DISPATCHED, RESPONDING, ENDED = ExchangeState
 
 
 def handle(
-    router: Router, upstreams: Upstreams, recorder: Recorder, request: Request, client: Downstream
+    router: Router,
+    upstreams: UpstreamContext,
+    recorder: Recorder,
+    request: Request,
+    client: Downstream,
 ) -> "Exchange":
     exchange = Exchange(router, upstreams, recorder, request, client)
     route = router.match(request)
@@ -69,7 +73,7 @@ class Exchange:
     def __init__(
         self,
         router: Router,
-        upstreams: Upstreams,
+        upstreams: UpstreamContext,
         recorder: Recorder,
         request: Request,
         client: Downstream | None,

@@ -88,7 +88,7 @@ _SMALL_BODY = 4096
 _UNFIT_HEAD = Failure(Reason.HEAD_TOO_LARGE, "The request's head is too large to pass on.")
 
 
-class State(Enum):
+class UpstreamState(Enum):
     """A retry leads from ASSIGNED or SENT back to QUEUED. From ASSIGNED on, it holds a slot."""
 
     NEW = auto()
@@ -100,10 +100,10 @@ class State(Enum):
 
 
 # Module names, because looking up an enum's member is slow.
-NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = State
+NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = UpstreamState
 
 
-class Upstreams:
+class UpstreamContext:
     """What a worker's upstream requests share."""
 
     def __init__(
@@ -154,7 +154,7 @@ class UpstreamRequest:
 
     def __init__(
         self,
-        upstreams: Upstreams,
+        upstreams: UpstreamContext,
         pool: Pool,
         request: Request,
         downstream: Downstream,

@@ -105,9 +105,13 @@ class Links:
             link = self.by_replica[replica] = Link(self, pool, replica)
         return link
 
+    def secrets_for(self, replica: Replica) -> Sequence[str]:
+        """Handle calls override this, because each of their callees has a secret of its own."""
+        return self.secrets
+
     async def dial(self, replica: Replica) -> tuple[Channel, ReceiptReader]:
         channel = await dial_replica(
-            replica.id, replica.host, replica.port, self.secrets, self.require_tls
+            replica.id, replica.host, replica.port, self.secrets_for(replica), self.require_tls
         )
         channel.pack = self.pack or channel.pack
         try:

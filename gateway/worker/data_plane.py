@@ -24,7 +24,7 @@ from gateway.proxy.router import Router
 from gateway.proxy.table import Table
 from gateway.routing.replica import Locality, Replica, RoutingContext
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.link_request import Upstreams
+from gateway.transport.link_request import UpstreamContext
 from gateway.transport.memory import BufferAccount, resident_bytes
 from gateway.wire.link import Link, Links
 from gateway.worker.policies import Policies
@@ -90,7 +90,7 @@ class DataPlane:
         self.router = Router(self.table)
         self.directory = Directory(self.router)
         self.refuses_plaintext = False
-        upstreams = Upstreams(
+        upstreams = UpstreamContext(
             self.links, self.buffers, recorder.open_requests, recorder.count_retry
         )
         self.handle: Handler = partial(exchange.handle, self.router, upstreams, recorder)

@@ -13,7 +13,7 @@ from gateway.filters.endpoints import Directory
 from gateway.filters.mirror import Mirrors
 from gateway.proxy.router import Router
 from gateway.telemetry.recorder import Recorder
-from gateway.transport.link_request import Upstreams
+from gateway.transport.link_request import UpstreamContext
 from gateway.worker.chains import Chains, Guards
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Policies:
         settings: Settings,
         buckets: Buckets,
         router: Router,
-        upstreams: Upstreams,
+        upstreams: UpstreamContext,
         recorder: Recorder,
         directory: Directory,
         send: Callable[[WantKeys], None],

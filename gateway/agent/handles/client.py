@@ -10,7 +10,7 @@ from ...ray_compat.handles.parents import Parents
 from ...ray_compat.handles.router import Router
 from ...wire.channel import Channel
 from ..call import logger
-from ..mailbox import Mailbox
+from ..threads import Mailbox
 from .callee import Callee
 from .outgoing import OutgoingCall
 

@@ -14,8 +14,8 @@ from ...wire import messages
 from ...wire.channel import Channel
 from ...wire.frames import HandleDetails
 from ..call import Call
-from ..generators import iterate_in_thread
 from ..peer import Peer
+from ..threads import iterate_in_thread
 from .messages import ERROR, KIND, OFFER, VALUE
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import grpc
 
-from gateway.agent.agent import Agent
-from gateway.agent.bootstrap import Bootstrap, GrpcMethod
-from gateway.agent.llm.model import model_for
+from gateway.agent.agent import Agent, Bootstrap
+from gateway.agent.call import MethodShape
+from gateway.agent.llm_call import model_for
 from gateway.ray_compat.adapter import ReplicaAdapter
 from gateway.wire import channel as blocks
 from gateway.wire import frames
@@ -23,7 +23,7 @@ from gateway.wire.handshake import dial, link_key
 SECRET = "secret"
 _SHAPES = {"Unary": (0, 0), "ServerStream": (0, 1), "ClientStream": (1, 0), "Bidi": (1, 1)}
 ECHO_METHODS = {
-    f"/gatewaytest.Echo/{name}": GrpcMethod(*map(bool, shape), ("tests.apps.echo_pb2", "Note"))
+    f"/gatewaytest.Echo/{name}": MethodShape(*map(bool, shape), ("tests.apps.echo_pb2", "Note"))
     for name, shape in _SHAPES.items()
 }
 HEAD = frames.RequestHead(

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from gateway.agent import agent
-from gateway.agent.bootstrap import Bootstrap, GrpcMethod
+from gateway.agent.agent import Bootstrap
+from gateway.agent.call import MethodShape
 from gateway.wire.frames import Stats
 from gateway.wire.handshake import HandshakeError
 from tests.unit.agent.replica import SECRET, echo, on_a_loop, replica_of, until
@@ -46,12 +47,12 @@ async def test_running_calls_are_reported_to_the_autoscaler_and_to_workers():
         await until(lambda: any(stats.load == 2 for stats in worker.received(Stats)))
 
 
-def test_a_bootstrap_may_have_fields_of_a_later_release():
-    shape = {"request_class": ("m", "C"), "server_streams": True, "client_streams": False, "new": 1}
+def test_a_bootstrap_is_decoded_from_plain_mappings():
+    shape = {"request_class": ("m", "C"), "server_streams": True, "client_streams": False}
     fields = {"host": "h", "ports": (1, 2), "keys": [b"k"], "identity": None, "lease": 5.0}
-    decoded = Bootstrap.decode(fields | {"grpc_methods": {"/S/M": shape}, "new": 1})
+    decoded = Bootstrap.decode(fields | {"grpc_methods": {"/S/M": shape}})
     assert decoded == Bootstrap(
-        **fields, grpc_methods={"/S/M": GrpcMethod(False, True, ("m", "C"))}
+        **fields, grpc_methods={"/S/M": MethodShape(False, True, ("m", "C"))}
     )
 
 

@@ -7,7 +7,7 @@ import sys
 import pydantic.v1
 import pytest
 
-from gateway.agent.llm.events import as_answer
+from gateway.agent.llm_call import as_answer
 from tests.support.packages import install_elsewhere
 
 _TESTS = [

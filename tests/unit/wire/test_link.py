@@ -17,7 +17,7 @@ from gateway.base.request import HTTP, Request
 from gateway.config.schema import Limits
 from gateway.routing.pool import Pool
 from gateway.routing.replica import Endpoint, RoutingContext
-from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.link_request import UpstreamContext, UpstreamRequest
 from gateway.transport.memory import BufferAccount
 from gateway.wire.frames import BULK_PIECE, WINDOW
 from gateway.wire.link import Links
@@ -71,7 +71,7 @@ class Worker:
         self.links.secrets = [SECRET]
         self.buffers = BufferAccount(Limits())
         self.retries = Counter()
-        self.upstreams = Upstreams(
+        self.upstreams = UpstreamContext(
             self.links, self.buffers, lambda: 0, lambda _, why: self.retries.update([why])
         )
 

@@ -9,7 +9,7 @@ from gateway.base.request import HTTP, Request
 from gateway.config.schema import Limits
 from gateway.routing.pool import Pool
 from gateway.routing.replica import Endpoint, RoutingContext
-from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.link_request import UpstreamContext, UpstreamRequest
 from gateway.transport.memory import BufferAccount
 from gateway.wire import frames
 from tests.unit.agent.replica import on_a_loop
@@ -24,7 +24,7 @@ class Rig:
     def __init__(self, client=None):
         self.pool = Pool("app", "Model", RoutingContext(float, float), set())
         self.buffers = BufferAccount(Limits())
-        upstreams = Upstreams(
+        upstreams = UpstreamContext(
             SimpleNamespace(to=lambda *_: self), self.buffers, lambda: 0, lambda *_: None
         )
         self.request = Request(

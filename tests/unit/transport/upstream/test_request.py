@@ -12,7 +12,7 @@ from gateway.config.schema import Limits
 from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
 from gateway.routing.replica import RoutingContext
-from gateway.transport.link_request import UpstreamRequest, Upstreams
+from gateway.transport.link_request import UpstreamContext, UpstreamRequest
 from gateway.transport.memory import BufferAccount
 from gateway.wire.frames import Reply
 
@@ -43,7 +43,7 @@ class Routing(RuleBasedStateMachine):
         self.table.apply([("deployment", KEY, DeploymentRecord())])
         self.pool = self.table.pool(*KEY)
         self.buffers = BufferAccount(Limits(max_queued_bytes=30))
-        self.upstreams = Upstreams(
+        self.upstreams = UpstreamContext(
             SimpleNamespace(to=self.link_to), self.buffers, lambda: 0, lambda *_: None
         )
         self.clients = {}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.agent.llm.model import ModelRequest, PlainModel
+from gateway.agent.llm_call import ModelRequest, PlainModel
 from tests.unit.agent.replica import on_a_loop
 
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from gateway.agent.llm.events import DONE, Events, ModelError
+from gateway.agent.llm_call import DONE, Events, ModelError
 from tests.unit.chunks import ROLE, USAGE, event, token
 
 

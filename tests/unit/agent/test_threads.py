@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from gateway.agent.generators import iterate_in_thread
+from gateway.agent.threads import iterate_in_thread
 from tests.unit.agent.replica import on_a_loop, until
 
 name = contextvars.ContextVar("name")

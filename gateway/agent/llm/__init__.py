@@ -1,1 +1,0 @@
-"""Calls to model servers, for the OpenAI API."""
