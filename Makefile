@@ -6,13 +6,16 @@ OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 NEWEST_RAY := 2.61.0
 SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
 
-.PHONY: run test test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
+.PHONY: run test test-ci test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 
 run: .venv/has-gateway
 	$(BIN)/gateway run examples.quickstart:app
 
 test: .venv/has-dev
 	$(BIN)/pytest
+
+test-ci: .venv/has-dev
+	$(BIN)/pytest -m ci
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
