@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.base.certificates import new_identity
-from gateway.control.codec import encode
+from gateway.control.messages import encode
 from gateway.control.records import DeploymentKey, GrpcMethod
 from gateway.ray_compat.actor_calls import CallError, RemoteError
 from gateway.ray_compat.descriptions import RunningReplica

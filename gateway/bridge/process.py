@@ -15,12 +15,10 @@ from ray import serve
 from gateway.base import logs
 from gateway.base.errors import UserError
 from gateway.bridge.launch import join
-from gateway.bridge.launch.deploy import ImportPath, ServeFile, any_application_can_run
-from gateway.bridge.launch.startup import Startup
+from gateway.bridge.launch.deploy import ImportPath, ServeFile, Startup, any_application_can_run
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, DeploySettings
-from gateway.control.codec import sender
-from gateway.control.messages import BridgeBootstrap, GaveUp, Started
+from gateway.control.messages import BridgeBootstrap, GaveUp, Started, sender
 from gateway.control.parent import Parent
 from gateway.ray_compat import driver, names
 

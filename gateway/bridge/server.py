@@ -13,15 +13,16 @@ from gateway.bridge.controller import ControllerWatch
 from gateway.bridge.sampler import Sampler
 from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
-from gateway.control import codec
 from gateway.control.messages import (
     FullTable,
     Heartbeat,
     Hello,
     Observations,
+    Reader,
     Subscribe,
     TableChanges,
     ToBridge,
+    sender,
 )
 from gateway.control.records import Change, DeploymentKey
 from gateway.control.shares import Demand, checked, divide
@@ -86,7 +87,7 @@ class Subscriber:
     """One connected gateway."""
 
     def __init__(self, channel: Channel) -> None:
-        self.send = codec.sender(channel)
+        self.send = sender(channel)
         self.reporter: QueueReporter | None = None
         self.wanted: set[DeploymentKey] = set()
         self.demand: Demand = {}
@@ -133,7 +134,7 @@ class Bridge:
         self._subscribers.add(subscriber)
         subscriber.send(Hello(self._own_secret))
         channel.start(
-            codec.Reader[ToBridge](ToBridge, lambda message: self._on_message(subscriber, message)),
+            Reader[ToBridge](ToBridge, lambda message: self._on_message(subscriber, message)),
             lambda: self._on_close(subscriber),
         )
 

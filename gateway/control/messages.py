@@ -1,16 +1,51 @@
-"""What a supervisor and its children tell each other. Both are always of the same release."""
+"""The messages between a supervisor and its workers, its children and its bridges.
 
-from collections.abc import Sequence
-from typing import Any
+On a channel each message is a map, whose `type` names its class. A reader skips the types and the
+fields that it does not know, so a new field needs a default. Any other change to what a bridge
+and a supervisor exchange needs a new `wire.handshake.VERSION`.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, get_args
+
+import msgspec
 from msgspec import Struct
 
 from gateway.base.certificates import Certificate
 from gateway.config.settings import ClusterSettings, Settings
-from gateway.control.codec import Message
 from gateway.control.records import Change, DeploymentKey
+from gateway.wire.channel import Channel
 
-# What a gateway's supervisor and a bridge tell each other. Releases may differ by one.
+
+class Message(Struct, tag_field="type"):
+    pass
+
+
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Struct) -> Any:
+    """Plain data, for msgpack."""
+    return msgspec.to_builtins(message, builtin_types=(bytes,))
+
+
+def sender(channel: Channel) -> Callable[[Message], None]:
+    return lambda message: channel.send(encode(message))
+
+
+class Reader(Generic[M]):
+    """A channel's `on_frame`. `union` holds the classes of message that this end takes."""
+
+    def __init__(self, union: Any, on_message: Callable[[M], None]) -> None:
+        self._classes = {cls.__struct_config__.tag: cls for cls in get_args(union) or [union]}
+        self._on_message = on_message
+
+    def __call__(self, frame: Any) -> None:
+        if cls := self._classes.get(frame["type"]):
+            self._on_message(msgspec.convert(frame, cls))
+
+
+# From a supervisor to a bridge
 
 
 class Subscribe(Message, tag="subscribe"):
@@ -20,11 +55,14 @@ class Subscribe(Message, tag="subscribe"):
 
 class Load(Message, tag="load"):
     queued: Sequence[tuple[DeploymentKey, int]]
-    demand: dict[str, float]  # see `shares`
-    apps: Sequence[str] = ()  # those that have traffic
+    demand: dict[str, float]  # what clients ask of each rate limit; see `shares.Demand`
+    apps: Sequence[str]  # those that have traffic
 
 
 ToBridge = Subscribe | Load
+
+
+# From a bridge to a supervisor
 
 
 class Hello(Message, tag="hello"):
@@ -52,7 +90,7 @@ class Heartbeat(Message, tag="beat"):
 FromBridge = Hello | FullTable | TableChanges | Observations | Heartbeat
 
 
-Labels = tuple[str, ...]
+# What a child reads when it starts
 
 
 class WorkerBootstrap(Struct):
@@ -139,6 +177,8 @@ ToWorker = (
 
 
 # From a child
+
+Labels = tuple[str, ...]
 
 
 class ServeAddresses(Struct, frozen=True):

@@ -24,7 +24,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class ServeProxy(Record, frozen=True, omit_defaults=False):
+class ServeProxy(Record, frozen=True):
     """Where Serve's own proxies listen."""
 
     nodes: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class GrpcServices(Record, frozen=True):
     error: str | None = None  # why the servicers could not be loaded
 
 
-class ClusterOptions(Record, frozen=True, omit_defaults=False):
+class ClusterOptions(Record, frozen=True):
     cluster: str = ""  # Ray's session name
     ray: str = ""  # its version
     node: str | None = None  # the bridge's
@@ -86,7 +86,7 @@ class Backpressure(NamedTuple):
     retry_after: float | None = None
 
 
-class DeploymentRecord(Record, frozen=True, rename={"scales_to_zero": "may_sleep"}):
+class DeploymentRecord(Record, frozen=True):
     available: bool = True
     scales_to_zero: bool = False
     max_queued: int = -1  # negative if the deployment sets none

@@ -13,20 +13,21 @@ from typing import Any
 from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.request import Address
-from gateway.control import codec
 from gateway.control.messages import (
     FromBridge,
     FullTable,
     Heartbeat,
     Hello,
     Observations,
+    Reader,
     Subscribe,
     TableChanges,
     ToBridge,
+    encode,
 )
 from gateway.control.records import Change, DeploymentKey, Snapshot, parse_changes
 from gateway.wire.channel import MAX_CONTROL_BLOCK, Channel
-from gateway.wire.handshake import HandshakeError, bridge_key, dial
+from gateway.wire.handshake import HandshakeError, VersionMismatch, bridge_key, dial
 from gateway.wire.link import dial_replica
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class BridgeConnection:
         self.contact_at = time.monotonic()
         self.has_table = asyncio.Event()
         self.on_message: Callable[[FromBridge], None] | None = None
-        channel.start(codec.Reader(FromBridge, self._on_message), wake)
+        channel.start(Reader(FromBridge, self._on_message), wake)
 
     @property
     def alive(self) -> bool:
@@ -94,7 +95,7 @@ class BridgeConnection:
         return self.table.options.cluster if self.table.options else None
 
     def send(self, message: ToBridge) -> None:
-        self.channel.send(codec.encode(message))
+        self.channel.send(encode(message))
 
     def _on_message(self, message: FromBridge) -> None:
         self.heard_at = time.monotonic()
@@ -129,6 +130,7 @@ class BridgeClient:
         on_shares: Callable[[dict[str, float]], None],
     ) -> None:
         self.connection: BridgeConnection | None = None
+        self.warnings: list[str] = []  # about the bridges that have another protocol version
         self._names = [BridgeName(*bridge) for bridge in bridges]
         self._stranded = True  # whether the last look found no healthy bridge
         self._tokens = tokens
@@ -173,7 +175,7 @@ class BridgeClient:
     async def _look_for_better(self) -> None:
         leaders, *standbys = await asyncio.gather(*map(self._resolve, self._names))
         candidates = list(dict.fromkeys(itertools.chain(leaders, *standbys)))
-        refusals = []
+        refusals, mismatches = [], []
         for address in candidates:
             current = self.connection
             if current and current.address == address and current.alive:
@@ -184,7 +186,10 @@ class BridgeClient:
                 candidate = await self._open(address)
             except (OSError, asyncio.TimeoutError) as error:
                 name = addresses.join(*address)
-                if isinstance(error, HandshakeError):
+                if isinstance(error, VersionMismatch):
+                    # This is not fatal: in a rolling upgrade, the matching bridge comes later.
+                    mismatches.append(f"The bridge at {name} {error}; run one release on both.")
+                elif isinstance(error, HandshakeError):
                     refusals.append(f"The bridge at {name} {error}.")
                 self._note(name, str(error) or "it does not answer, or has no table yet")
                 continue
@@ -194,6 +199,7 @@ class BridgeClient:
                     unless_adopted.pop_all()
                     self._adopt(candidate)
                     break
+        self.warnings = mismatches
         self._stranded = self.connection is None or not self.connection.healthy
         if self.connection is None and refusals and len(refusals) == len(candidates):
             raise UserError(refusals[0])

@@ -18,8 +18,14 @@ import msgspec
 from gateway import bridge
 from gateway.base.errors import UserError
 from gateway.config.settings import TOKEN_VARIABLES, ClusterSettings
-from gateway.control.codec import Reader
-from gateway.control.messages import BridgeBootstrap, FromChild, GaveUp, ServeAddresses, Started
+from gateway.control.messages import (
+    BridgeBootstrap,
+    FromChild,
+    GaveUp,
+    Reader,
+    ServeAddresses,
+    Started,
+)
 from gateway.control.parent import Parent
 from gateway.wire.channel import MAX_CONTROL_BLOCK, Channel
 

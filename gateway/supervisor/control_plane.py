@@ -27,8 +27,8 @@ from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, De
 from gateway.filters.access import PLAINTEXT_REFUSED
 from gateway.proxy.route import fallback_reason
 from gateway.supervisor import config_warnings
-from gateway.supervisor.admin.deployments import Overview
 from gateway.supervisor.admin.server import Admin
+from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.bridge_client import BridgeClient
 from gateway.supervisor.children import STOP_SECONDS, BridgeChild
 from gateway.supervisor.providers import Providers
@@ -275,7 +275,7 @@ class ControlPlane:
             contact_age=time.monotonic() - connection.contact_at if connection else None,
             table=self.bridge.table,
             fallbacks=self._fallbacks(),
-            warnings=[*pending.values(), *self._warnings],
+            warnings=[*pending.values(), *self.bridge.warnings, *self._warnings],
             worker_restarts=self.worker_restarts(),
             workers=[worker.state for worker in workers if worker.state is not None],
             config=self.config.config,

@@ -24,8 +24,14 @@ from gateway.config.settings import (
     Settings,
     tokens_from_environment,
 )
-from gateway.control import codec
-from gateway.control.messages import FromChild, ServeAddresses, Started, Stop, WorkerBootstrap
+from gateway.control.messages import (
+    FromChild,
+    ServeAddresses,
+    Started,
+    Stop,
+    WorkerBootstrap,
+    sender,
+)
 from gateway.supervisor.children import STOP_SECONDS, BridgeChild, Child
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.wire.channel import Channel
@@ -136,7 +142,7 @@ class WorkerChild(Child):
         return self._bootstrap
 
     def on_spawn(self, channel: Channel) -> None:
-        self._control_plane.attach(self._number, codec.sender(channel), self.kill)
+        self._control_plane.attach(self._number, sender(channel), self.kill)
 
     def on_message(self, message: FromChild) -> None:
         if isinstance(message, Started) and self._number == 0 and not self.restarts:

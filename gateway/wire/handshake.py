@@ -19,6 +19,7 @@ import socket
 import ssl
 import struct
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -27,7 +28,8 @@ from .channel import Channel
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+# The protocol of gateways, bridges and agents. Ends with different numbers refuse each other.
+VERSION = 2
 _MAGIC = b"SGWY"
 _GREETING = struct.Struct(">4sB?16s")
 _ANSWER = struct.Struct(">B16s32s32s")
@@ -38,6 +40,11 @@ _MAX_HANDSHAKES = 256
 
 class HandshakeError(ConnectionError):
     """The peer answered, but cannot be talked to. The text completes "the peer ..."."""
+
+
+class VersionMismatch(HandshakeError):
+    def __init__(self, theirs: int) -> None:
+        super().__init__(f"speaks protocol version {theirs}, and this end version {VERSION}")
 
 
 def link_key(secret: str, replica_id: str) -> bytes:
@@ -72,8 +79,8 @@ async def dial(
         magic, version, encrypted, _ = _GREETING.unpack(greeting)
         if magic != _MAGIC:
             raise HandshakeError("does not speak the gateway's protocol")
-        if abs(version - VERSION) > 1:
-            raise HandshakeError(f"speaks protocol version {version}, and this end {VERSION}")
+        if version != VERSION:
+            raise VersionMismatch(version)
         if require_tls and not encrypted:
             raise HandshakeError("does not offer TLS; start the bridge with --encrypt")
 
@@ -118,6 +125,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._handshakes: dict[asyncio.Task[None], None] = {}
         self._greeted: dict[bytes, tuple[socket.socket, Any]] = {}  # with its handshake's task
+        self._logged_refusals = deque[str](maxlen=64)
         sock.setblocking(False)
         self._accepting = self._loop.create_task(self._accept_forever())
 
@@ -158,7 +166,10 @@ class Listener:
         try:
             channel = await asyncio.wait_for(self._authenticate(sock), _ACCEPT_TIMEOUT)
         except HandshakeError as error:
-            logger.warning("Dropped a connection from %s, which %s.", peer, error)
+            # A refused peer tries again several times a second.
+            if (refusal := f"{peer}, which {error}") not in self._logged_refusals:
+                self._logged_refusals.append(refusal)
+                logger.warning("Dropped a connection from %s.", refusal)
         except (OSError, asyncio.TimeoutError) as error:
             # Port probes end like this.
             logger.debug("A handshake with %s broke off: %r", peer, error)
@@ -183,6 +194,8 @@ class Listener:
             on_failure.pop_all()
             on_failure.callback(channel.close)
             version, nonce, *proofs = _ANSWER.unpack(await channel.read_exactly(_ANSWER.size))
+            if version != VERSION:
+                raise VersionMismatch(version)
             transcript = greeting + bytes([version]) + nonce + self._certificate
             for key in self._keys():
                 expected = _prove(key, b"client", transcript)

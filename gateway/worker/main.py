@@ -10,7 +10,6 @@ import uvloop
 from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
 from gateway.base.rates import Buckets
-from gateway.control import codec
 from gateway.control import messages as control
 from gateway.control.parent import Parent, read_parent
 from gateway.transport import engines
@@ -23,7 +22,7 @@ from gateway.worker.data_plane import DataPlane
 class Worker(DataPlane):
     def __init__(self, bootstrap: control.WorkerBootstrap, channel: Channel) -> None:
         settings = bootstrap.settings
-        super().__init__(settings, Buckets(bootstrap.buckets), codec.sender(channel))
+        super().__init__(settings, Buckets(bootstrap.buckets), control.sender(channel))
         engine, self._engine_note = engines.create(settings.engine, bootstrap.tls)
         self._http = [
             HttpServer(
@@ -44,7 +43,7 @@ class Worker(DataPlane):
         self._may_serve = asyncio.Event()
         self._must_stop = asyncio.Event()
         # Without its supervisor, a worker has nobody to stop it.
-        channel.start(codec.Reader(control.ToWorker, self.on_message), lambda: os._exit(1))
+        channel.start(control.Reader(control.ToWorker, self.on_message), lambda: os._exit(1))
 
     async def run(self) -> None:
         await self._may_serve.wait()

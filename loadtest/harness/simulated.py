@@ -24,8 +24,7 @@ from gateway.base import addresses
 from gateway.base.rates import Buckets
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
-from gateway.control import codec
-from gateway.control.messages import TableUpdate, ToWorker
+from gateway.control.messages import Reader, TableUpdate, ToWorker, encode
 from gateway.ray_compat import long_poll
 from gateway.ray_compat.driver import Node
 from gateway.supervisor.control_plane import ControlPlane
@@ -136,7 +135,7 @@ class Simulation:
         self.message_bytes = 0
         self.thread = threading.Thread(target=lambda: asyncio.run(self._run_bridge()), daemon=True)
         self._worker_seconds = 0.0
-        self._worker_reader = codec.Reader(ToWorker, self.data_plane.on_message)
+        self._worker_reader = Reader(ToWorker, self.data_plane.on_message)
         self.control_plane.attach(0, self._to_worker)
 
     async def change_one_replica(self, app: int, grow: bool) -> dict[str, float]:
@@ -160,7 +159,7 @@ class Simulation:
         }
 
     def _to_worker(self, message: ToWorker) -> None:
-        packed = msgpack.packb(codec.encode(message))
+        packed = msgpack.packb(encode(message))
         start = time.thread_time()
         self._worker_reader(msgpack.unpackb(packed, use_list=False))
         self._worker_seconds += time.thread_time() - start

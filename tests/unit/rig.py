@@ -25,8 +25,7 @@ from gateway.base.certificates import server_context
 from gateway.base.rates import Buckets
 from gateway.base.request import HTTP, Request
 from gateway.config.settings import Settings
-from gateway.control import codec
-from gateway.control.messages import ConfigUpdate, TableUpdate, ToWorker
+from gateway.control.messages import ConfigUpdate, Reader, TableUpdate, ToWorker, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -111,7 +110,7 @@ class Plane(DataPlane):
         self.pool = self.table.pool(apps[0], "Model")
 
     def tell(self, message):
-        codec.Reader(ToWorker, self.on_message)(codec.encode(message))
+        Reader(ToWorker, self.on_message)(encode(message))
 
     def change(self, changes):
         self.tell(TableUpdate(changes, True, ["secret"], False, False, True))

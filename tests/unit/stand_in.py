@@ -13,8 +13,7 @@ import grpc
 import uvloop
 
 from gateway.base.certificates import new_identity
-from gateway.control import codec
-from gateway.control.messages import FullTable, Heartbeat, Hello
+from gateway.control.messages import FullTable, Heartbeat, Hello, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -62,6 +61,11 @@ class StandInCluster:
         self._thread.join()
         self._loop.close()
 
+    def drop_gateways(self):
+        """As when the bridge restarts."""
+        for channel in list(self._gateways):
+            self._loop.call_soon_threadsafe(channel.abort)
+
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
 
@@ -96,14 +100,14 @@ class StandInCluster:
     def _accept(self, channel):
         self._gateways.add(channel)
         channel.start(lambda _: None, lambda: self._gateways.discard(channel))
-        channel.send(codec.encode(Hello(None)))
-        channel.send(codec.encode(FullTable(self._table.changes_since(), 0)))
+        channel.send(encode(Hello(None)))
+        channel.send(encode(FullTable(self._table.changes_since(), 0)))
 
     async def _send_heartbeats(self):
         while True:
             await asyncio.sleep(0.5)
             for channel in list(self._gateways):
-                channel.send(codec.encode(Heartbeat(0, {})))
+                channel.send(encode(Heartbeat(0, {})))
 
     async def _start_proxy(self):
         """Like Serve's, it is uvicorn and `grpc.aio`. Its requests take no slot."""

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from gateway.supervisor.admin.deployments import SLOTS_FULL
 from gateway.supervisor.admin.traffic import Traffic
 
 Plain = Mapping[str, Any]
 Finding = tuple[str, str]  # kind and sentence
 
+SLOTS_FULL = 0.7  # the share of a replica's slots in use, from which it counts as full
 _WORKER_BUSY = 0.9
 _NODE_FULL, _STARVED = 0.9, 0.25
 _BLOCKED, _NOTICEABLE_SECONDS = 0.6, 0.005

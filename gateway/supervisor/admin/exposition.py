@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET
-from gateway.supervisor.admin.deployments import LINK_STATES, PENDING_REASONS, Overview
+from gateway.supervisor.admin.status import LINK_STATES, PENDING_REASONS, Overview
 from gateway.supervisor.admin.traffic import Totals
 from gateway.telemetry.metrics import METRICS, Labels
 

@@ -1,20 +1,24 @@
 """The admin port. It only reads."""
 
 import asyncio
+import base64
+import functools
+import hashlib
 import json
 import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gateway.control.messages import Measurements
-from gateway.supervisor.admin import page, status
-from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin import status
 from gateway.supervisor.admin.exposition import Exposition
+from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.admin.traffic import ModelUsage, Recent, Totals
 
 logger = logging.getLogger(__name__)
@@ -23,6 +27,7 @@ logger = logging.getLogger(__name__)
 _server_logger = logger.getChild("server")
 _server_logger.addFilter(lambda record: not _is_clients_fault(record))
 
+_PAGE_FILES = ("page.html", "page.css", "elements.js", "charts.js", "graph.js", "page.js")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REVIEW_SECONDS = 5.0
 _REPEAT_SECONDS = 600.0
@@ -91,7 +96,7 @@ class Admin:
         return server()
 
     async def _page(self, _: web.Request) -> web.Response:
-        body, headers = page.load()
+        body, headers = _load_page()
         return web.Response(body=body, headers=headers)
 
     async def _live(self, _: web.Request) -> web.Response:
@@ -135,6 +140,25 @@ class Admin:
             if key not in self._logged_at:
                 self._logged_at[key] = now
                 logger.info("%s", found["message"])
+
+
+@functools.cache
+def _load_page() -> tuple[bytes, dict[str, str]]:
+    """The status page's body and headers. It is one document, which may load only /status."""
+    folder = Path(__file__).with_name("page")
+    html, style, *scripts = ((folder / name).read_text("utf-8") for name in _PAGE_FILES)
+    script = "\n".join(scripts)
+    html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
+    policy = (
+        f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+    )
+    headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": policy}
+    return html.encode(), headers
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
 def _is_clients_fault(record: logging.LogRecord) -> bool:

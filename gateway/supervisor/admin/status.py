@@ -1,18 +1,274 @@
 """The document at /status. The page, `gateway status` and the gauges all come from it."""
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from gateway import __version__
 from gateway.base import addresses
-from gateway.control.records import RUNNING, UNHEALTHY
+from gateway.config.schema import Config
+from gateway.control.messages import LinkState, WorkerState
+from gateway.control.records import (
+    RUNNING,
+    UNHEALTHY,
+    Activity,
+    DeploymentKey,
+    DeploymentState,
+    HandleCalls,
+    ReplicaRecord,
+    Snapshot,
+)
 from gateway.supervisor.admin import diagnoses
 from gateway.supervisor.admin import traffic as faults
-from gateway.supervisor.admin.deployments import Deployments, Overview
+from gateway.supervisor.admin.diagnoses import SLOTS_FULL
 from gateway.supervisor.admin.traffic import Totals, Traffic
 
+# What the admin port may know about its gateway.
+
+# Why the gateway is not running exactly as its files say.
+PENDING_REASONS = ("refused", "restart", "unfinished", "certificate", "misnamed")
+
+
+@dataclass(frozen=True)
+class Overview:
+    gateway_id: str
+    ready: bool
+    draining: bool
+    bridge: str | None  # the address of the bridge that is connected now
+    contact_age: float | None  # seconds since the controller was last heard, through any bridge
+    table: Snapshot
+    fallbacks: Mapping[str, str]  # why, by application
+    warnings: list[str]
+    worker_restarts: int
+    workers: list[WorkerState]
+    config: Config = field(default_factory=Config)
+    pending: Sequence[str] = ()  # which of `PENDING_REASONS` hold; each has a warning too
+    loosened: Sequence[str] = ()  # the guards that the last reload removed or widened
+
+
+# Divides an application's time among its deployments and the handle calls between them.
+#
+# Every time here is in seconds per second, which is also a mean number of open calls.
+
+# Longer calls may span the window, so their time is read from the load, and not as they end.
+_SHORT_CALL_SECONDS = 0.1
+
+
+def load_of(activity: Activity) -> float:
+    sample = activity.sample
+    return sum(each.stats.get("load", 0) for each in sample) * activity.replicas / len(sample)
+
+
+def time_in(activity: Activity) -> float:
+    """With the wait for the deployments that it calls."""
+    is_short = 0 < activity.busy < _SHORT_CALL_SECONDS * activity.per_second
+    return activity.busy if is_short else load_of(activity)
+
+
+class CallTime(NamedTuple):
+    whole: float  # as the caller sees it
+    for_slot: float  # the callee was full, or had no replica
+    overhead: float  # neither in the callee nor waiting for it
+
+
+class TimeShares:
+    def __init__(self, activity: Mapping[DeploymentKey, Activity]) -> None:
+        self._activity = activity
+        self._inbound: defaultdict[DeploymentKey, list[HandleCalls]] = defaultdict(list)
+        for each in activity.values():
+            for calls in each.calls:
+                self._inbound[calls.callee].append(calls)
+
+    def of_calls(self, calls: HandleCalls) -> CallTime:
+        callee = self._activity.get(calls.callee)
+        if callee is None:
+            return CallTime(calls.open, calls.queued, 0.0)
+        inbound = self._inbound[calls.callee]
+        part = calls.per_second / (sum(each.per_second for each in inbound) or 1)
+        # Callers' methods may differ in length, so only their sum can be compared with the callee.
+        sent = sum(each.open - each.queued for each in inbound)
+        transit = max(sent - time_in(callee), 0.0) * part
+        # Serve can be set not to count a handle's running calls.
+        whole = calls.open if sent > 0 else calls.queued + time_in(callee) * part
+        if any(each.stats.get("load", 0) >= SLOTS_FULL * each.capacity for each in callee.sample):
+            return CallTime(whole, calls.queued, transit)
+        return CallTime(whole, 0.0, transit + calls.queued)
+
+    def queued_for(self, key: DeploymentKey) -> float:
+        """Callers' wait for one of its slots."""
+        return sum(self.of_calls(calls).for_slot for calls in self._inbound.get(key, ()))
+
+    def own(self, key: DeploymentKey) -> float:
+        """In its own code. Calls that it makes side by side can hide some of that."""
+        activity = self._activity.get(key)
+        if activity is None:
+            return 0.0
+        return max(time_in(activity) - sum(self.of_calls(c).whole for c in activity.calls), 0.0)
+
+    def divide(self, keys: Iterable[DeploymentKey]) -> tuple[dict[DeploymentKey, float], float]:
+        """The shares of these deployments and their callees, and the share of the handles.
+
+        Empty, and 0, if no time was spent.
+        """
+        times = {key: self.own(key) + self.queued_for(key) for key in keys}
+        foreign: defaultdict[DeploymentKey, float] = defaultdict(float)
+        overhead = 0.0
+        for key in times.keys() & self._activity.keys():
+            for calls in self._activity[key].calls:
+                time = self.of_calls(calls)
+                overhead += time.overhead
+                if calls.callee not in times:
+                    foreign[calls.callee] += max(time.whole - time.overhead, 0.0)
+        times |= foreign
+        whole = sum(times.values()) + overhead
+        if whole <= 0:
+            return {}, 0.0
+        return {key: time / whole for key, time in times.items()}, overhead / whole
+
+
+# Where workers differ about a link, the later state is shown.
+LINK_STATES = ("idle", "open", "unreachable", "stopping")
+_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
+
 Plain = dict[str, Any]
+
+
+class Deployments:
+    def __init__(self, overview: Overview) -> None:
+        self._table = table = overview.table
+        # The last table stays in force without a bridge, but its last seconds would mislead.
+        self._activity = table.activity if overview.bridge else {}
+        self._times = TimeShares(self._activity)
+        self._queued = Counter[DeploymentKey]()
+        for worker in overview.workers:
+            self._queued.update(dict(worker.queued))
+        self._replicas: defaultdict[DeploymentKey, list[Plain]] = defaultdict(list)
+        for replica_id, record in sorted(table.replicas.items()):
+            links = [w.links[replica_id] for w in overview.workers if replica_id in w.links]
+            self._replicas[record.deployment].append(_replica(replica_id, record, links))
+        # Those that the gateway calls come first.
+        self._keys: defaultdict[str, list[DeploymentKey]] = defaultdict(list)
+        every = {(name, each) for name, app in table.states.items() for each in app.deployments}
+        for key in (*sorted(table.deployments), *sorted(every - table.deployments.keys())):
+            self._keys[key[0]].append(key)
+
+    def of(self, app: str, traffic: Traffic) -> Plain:
+        """The application's `deployments` and `handle_time_share`."""
+        keys = self._keys[app]
+        shares, handles = self._times.divide(keys)
+        deployments = [self._deployment(key, shares) for key in keys]
+        if len(keys) == 1 and keys[0] not in self._activity:
+            deployments[0] |= _alone(traffic)
+        return {
+            "handle_time_share": round(handles, 3) if shares else None,
+            "deployments": deployments,
+        }
+
+    def _deployment(self, key: DeploymentKey, shares: Mapping[DeploymentKey, float]) -> Plain:
+        app = self._table.states.get(key[0])
+        state = app.deployments.get(key[1]) if app else None
+        replicas = self._replicas[key]
+        heard = [replica["vitals"]["load"] for replica in replicas if replica["vitals"]]
+        return {
+            "name": key[1],
+            "linked": key in self._table.deployments,
+            "state": state and state.state,
+            "message": state.message if state else "",
+            "running_replicas": state.running if state else len(replicas),
+            "target_replicas": state and state.target,
+            "queued": self._queued[key],
+            "handle_queued": round(self._times.queued_for(key), 3),
+            "time_share": _rounded(shares.get(key)),
+            "load": round(sum(heard), 3) if heard else None,
+            "capacity": sum(replica["capacity"] for replica in replicas) or None,
+            **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
+            "replicas": replicas,
+            "sampled_replicas": [],
+            "calls": self._calls(key, state, shares),
+        } | self._measured(key)
+
+    def _measured(self, key: DeploymentKey) -> Plain:
+        activity = self._activity.get(key)
+        if activity is None:
+            return {}
+        return {
+            "load": round(load_of(activity), 3),
+            "capacity": activity.sample[0].capacity * activity.replicas,
+            "requests_per_second": round(activity.per_second, 2),
+            "errors_per_second": round(activity.errors_per_second, 2),
+            "mean_ms": _ms(time_in(activity), activity.per_second),
+            "own_ms": _ms(self._times.own(key), activity.per_second),
+            "sampled_replicas": [
+                {"id": r.id, "host": r.host, "capacity": r.capacity, "vitals": _vitals(r.stats)}
+                for r in activity.sample
+            ],
+        }
+
+    def _calls(
+        self,
+        key: DeploymentKey,
+        state: DeploymentState | None,
+        shares: Mapping[DeploymentKey, float],
+    ) -> list[Plain]:
+        activity = self._activity.get(key)
+        by_callee = {callee: HandleCalls(callee) for callee in (state.callees if state else ())}
+        by_callee |= {calls.callee: calls for calls in (activity.calls if activity else ())}
+        entries = []
+        for callee, calls in sorted(by_callee.items()):
+            time = self._times.of_calls(calls)
+            entries.append(
+                {
+                    "application": callee[0],
+                    "deployment": callee[1],
+                    "per_second": round(calls.per_second, 2),
+                    "carried_per_second": round(calls.carried_per_second, 2),
+                    "mean_ms": _ms(time.whole, calls.per_second),
+                    "overhead_ms": _ms(time.overhead, calls.per_second),
+                    "time_share": _rounded(shares.get(callee)),
+                    "carried": calls.carried,
+                    "not_carried": calls.not_carried,
+                }
+            )
+        return entries
+
+
+def _alone(traffic: Traffic) -> Plain:
+    """Nothing samples an application of one deployment, since the gateway's own figures do."""
+    mean = traffic.phases["replica"].mean
+    ms = None if mean is None else round(mean * 1000, 3)
+    return {
+        "requests_per_second": round(traffic.requests / traffic.seconds, 2),
+        "errors_per_second": round(traffic.server_errors / traffic.seconds, 2),
+        "mean_ms": ms,
+        "own_ms": ms,
+        "time_share": None if mean is None else 1.0,
+    }
+
+
+def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> Plain:
+    stats = next((link.stats for link in links if link.stats), None)
+    return {
+        "id": replica_id,
+        "host": record.host,
+        "link": max((link.state for link in links), key=LINK_STATES.index, default="idle"),
+        "ejected": next(filter(None, (link.ejected for link in links)), None),
+        "ongoing": sum(link.ongoing for link in links),
+        "capacity": record.capacity,
+        "vitals": stats and _vitals(stats),
+    }
+
+
+def _vitals(stats: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(stats.get(name, 0), 3) for name in _STATS}
+
+
+def _ms(seconds_per_second: float, per_second: float) -> float | None:
+    return round(seconds_per_second / per_second * 1000, 3) if per_second else None
+
+
+def _rounded(share: float | None) -> float | None:
+    return None if share is None else round(share, 3)
 
 
 def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> Plain:

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from gateway.bridge.table import app_state
-from gateway.control.codec import encode
+from gateway.control.messages import encode
 from gateway.ray_compat.descriptions import DeploymentSpec, Route
 from gateway.ray_compat.driver import Node
 from gateway.ray_compat.serve_states import AppStatus, DeploymentStatus, ServeStatus

@@ -8,7 +8,6 @@ import pytest
 from gateway.bridge.installer import Installer
 from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
-from gateway.control.codec import encode
 from gateway.ray_compat.controller import Controller
 from gateway.ray_compat.descriptions import (
     ClusterDescription,
@@ -166,14 +165,3 @@ def test_a_custom_router_sends_the_application_to_the_fallback():
         assert "mine.Router" in table.snapshot.apps["app0"].fallback
 
     asyncio.run(scenario())
-
-
-def test_records_have_the_keys_that_earlier_gateways_require():
-    async def scenario():
-        return {kind: encode(record) for kind, _, record in table_of(1).snapshot.changes_since()}
-
-    sent = asyncio.run(scenario())
-    assert sent["options"].keys() >= {"cluster", "encrypt", "grpc", "reflection", "proxy"}
-    assert sent["options"]["proxy"].keys() >= {"nodes", "host", "http_port", "grpc_port"}
-    assert sent["replica"].keys() >= {"deployment", "host", "port", "capacity"}
-    assert sent["app"].keys() >= {"route", "ingress"}

@@ -2,8 +2,7 @@
 
 import msgpack
 
-from gateway.control import codec
-from gateway.control.messages import FromBridge, Heartbeat, TableChanges
+from gateway.control.messages import FromBridge, Heartbeat, Reader, TableChanges, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -25,14 +24,12 @@ TABLE = Snapshot(
 def read(*frames):
     heard = []
     for frame in frames:
-        codec.Reader(FromBridge, heard.append)(
-            msgpack.unpackb(msgpack.packb(frame), use_list=False)
-        )
+        Reader(FromBridge, heard.append)(msgpack.unpackb(msgpack.packb(frame), use_list=False))
     return heard
 
 
 def test_a_table_survives_the_wire():
-    (message,) = read(codec.encode(TableChanges(TABLE.changes_since())))
+    (message,) = read(encode(TableChanges(TABLE.changes_since())))
     copy = Snapshot()
     copy.apply(parse_changes(message.changes))
     assert copy == TABLE
@@ -42,10 +39,6 @@ def test_a_record_is_added_before_those_that_refer_to_it_and_deleted_after():
     order = ["options", "deployment", "replica", "app"]
     assert [change.kind for change in TABLE.changes_since()] == order
     assert [change.kind for change in Snapshot().changes_since(TABLE)] == order[::-1]
-
-
-def test_a_renamed_field_keeps_its_name_on_the_wire():
-    assert codec.encode(TABLE.deployments[KEY]) == {"may_sleep": True}
 
 
 def test_what_a_later_release_adds_is_skipped():

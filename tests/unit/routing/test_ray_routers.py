@@ -17,7 +17,7 @@ from ray.serve.experimental.round_robin_router import RoundRobinRouter
 from gateway.bridge import table as publish
 from gateway.bridge.controller import ClusterView
 from gateway.config.schema import Config
-from gateway.control import codec
+from gateway.control.messages import encode
 from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp, parse_changes
 from gateway.llm.catalog import ModelServers
 from gateway.llm.problems import problems
@@ -59,7 +59,7 @@ def published(router, ids="abcdef", capacity=1, agentless="", models=None, **opt
 
 def table_of(part):
     table = Table(RoutingContext(lambda: 0.0, random.Random(0).random))
-    table.apply(parse_changes(codec.encode(part.changes_since())))
+    table.apply(parse_changes(encode(part.changes_since())))
     return table
 
 

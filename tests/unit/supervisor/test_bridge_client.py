@@ -10,8 +10,7 @@ import threading
 import pytest
 
 from gateway.base.errors import UserError
-from gateway.control.codec import encode
-from gateway.control.messages import FullTable
+from gateway.control.messages import FullTable, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,

@@ -17,8 +17,8 @@ from gateway.control.records import (
     Snapshot,
 )
 from gateway.supervisor.admin import status, status_command
-from gateway.supervisor.admin.deployments import Overview
 from gateway.supervisor.admin.exposition import Exposition
+from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.admin.traffic import Recent, Totals
 
 
@@ -140,7 +140,7 @@ def test_no_diagnosis_outlives_the_bridge_that_measured_it():
     assert not status.build(dataclasses.replace(seen, bridge=None), Totals(), {})["diagnoses"]
 
 
-def test_an_older_bridge_sends_no_states():
+def test_an_application_is_shown_although_serves_states_cannot_be_read():
     seen = overview()
     seen.table.states.clear()
     document = status.build(seen, Totals(), {})

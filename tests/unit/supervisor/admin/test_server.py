@@ -16,7 +16,7 @@ from tests.support.process import Process, environment
 SERVER = r"""
 import asyncio, resource, sys
 import yaml
-from gateway.supervisor.admin.deployments import Overview
+from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.admin.server import Admin
 from gateway.base import addresses
 from gateway.control.records import Snapshot

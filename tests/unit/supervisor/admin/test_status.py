@@ -16,8 +16,8 @@ from gateway.control.records import (
     Snapshot,
 )
 from gateway.supervisor.admin import status, status_command, traffic
-from gateway.supervisor.admin.deployments import Overview
 from gateway.supervisor.admin.exposition import Exposition
+from gateway.supervisor.admin.status import Overview
 from tests.support.cluster import free_port
 from tests.support.process import ROOT
 
