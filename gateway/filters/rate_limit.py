@@ -52,7 +52,7 @@ class RateLimitFilter(Filter):
                 self.exchange.fail(Failure(Reason.RATE_LIMITED, message, retry_after=1))
                 return
             self._acquired = caller.concurrency
-        if caller.requests is not None and (wait := self.request.take_once(caller.requests)):
+        if caller.requests is not None and (wait := caller.requests.take()):
             message = f"{caller.title} is over its request rate."
             self.exchange.fail(Failure(Reason.RATE_LIMITED, message, wait))
 

@@ -148,14 +148,15 @@ class ModelFilter(Filter):
         yield from self._next_attempt()
 
     def _next_attempt(self) -> Steps[None]:
-        choice, route = None, self._own_route
-        while self.choices and (choice is None or route is None):
-            choice = self.choices.pop(0)
-            # An application may have been deleted, or have lost its models, since the choice.
-            route = self._own_route or self.exchange.router.route(choice.model.app)
-            route = route if route and route.models else None
-        if route is None:
-            raise Refusal(unknown_model(self.body.fields.get("model") or "for this request"))
+        choice, route = self.choices.pop(0) if self.choices else None, self._own_route
+        if route is None and choice is not None:
+            route = self.exchange.router.route(choice.model.app)
+        # The application may have been deleted, or have lost its models, since the choice.
+        if route is None or route.models is None:
+            if not self.choices:
+                raise Refusal(unknown_model(self.body.fields.get("model") or "for this request"))
+            yield from self._next_attempt()
+            return
         # While a guard decides, the attempt counts the body itself.
         self._hold(len(self.body.data) if self.choices else 0)
         yield
@@ -212,7 +213,7 @@ class ModelFilter(Filter):
         except Refusal as refusal:
             exchange.fail(refusal.failure)
         except Exception:
-            logger.exception("Could not read a request for a model.")
+            logger.exception("Could not prepare a request for a model.")
             exchange.fail(HANDLER_FAILED)
 
 

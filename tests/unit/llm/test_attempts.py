@@ -102,3 +102,15 @@ async def test_a_later_attempt_has_its_own_applications_timeout():
         rig.scripts = {"large": FAILS, "small": {"first": 40}}
         response = await rig.ask("smart")
         assert response.status_code == 408 and "0.05s" in response.text
+
+
+@on_uvloop
+async def test_an_application_that_loses_its_models_meanwhile_is_passed_over(tmp_path):
+    async with serving({"one": ["large"], "two": [], "three": ["tiny"]}, llm=LLM) as rig:
+        rig.set_app("two", llm=found("small"))
+        rig.scripts["large"] = {"gate": str(tmp_path / "gate"), "leg": "decode", **FAILS}
+        answer = asyncio.ensure_future(rig.ask("smart"))
+        await until(lambda: rig.calls)
+        rig.set_app("two")
+        (tmp_path / "gate").touch()
+        assert (await answer).json()["model"] == "tiny"
