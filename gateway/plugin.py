@@ -4,10 +4,17 @@ These are plain objects with no gateway behind them, so a unit test makes a `Req
 plug-in's methods itself.
 """
 
+import importlib
+import inspect
 import re
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
+
+__all__ = ["Headers", "Plugin", "Request", "Response"]
+
+_HeadersLike = Mapping[str, str] | Iterable[tuple[str, str]]
 
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VALUE = re.compile(r"[\t -~\x80-\xff]*")
@@ -18,7 +25,7 @@ _STEERING = ("serve-multiplexed-model-id", "x-session-id")
 class Headers(MutableMapping[str, str]):
     """Headers, or gRPC metadata. Names ignore case, and values are Latin-1, as in ASGI servers."""
 
-    def __init__(self, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(self, headers: _HeadersLike = ()) -> None:
         if isinstance(headers, Headers):
             headers = headers._pairs
         pairs = headers.items() if isinstance(headers, Mapping) else headers
@@ -60,20 +67,10 @@ class Headers(MutableMapping[str, str]):
         self._pairs.append(_checked(name, value))
 
     def _remove(self, name: str) -> bool:
-        """Also where `_` stands for `-`, because many frameworks read the two alike."""
+        """Also removes spellings with `_` for `-`, because many frameworks read the two alike."""
         name, before = name.lower().replace("_", "-"), len(self._pairs)
         self._pairs = [pair for pair in self._pairs if pair[0].replace("_", "-") != name]
         return len(self._pairs) < before
-
-
-def from_wire(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
-    headers = Headers()
-    headers._pairs = [(n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in pairs]
-    return headers
-
-
-def to_wire(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers._pairs]
 
 
 def _checked(name: str, value: str) -> tuple[str, str]:
@@ -82,11 +79,6 @@ def _checked(name: str, value: str) -> tuple[str, str]:
     if not _VALUE.fullmatch(value):
         raise ValueError(f"the value of {name} has a control character, or is not Latin-1")
     return name.lower(), value
-
-
-__all__ = ["Headers", "Plugin", "Request", "Response"]
-
-_HeadersLike = Mapping[str, str] | Iterable[tuple[str, str]]
 
 
 class Request:
@@ -147,3 +139,47 @@ class Plugin:
 
     def on_end(self, request: Request, outcome: str) -> None:
         """Called once. `outcome` is the status that the access log shows."""
+
+
+# The rest is for the gateway, and is not part of the public interface.
+
+_PHASES = ("on_request", "on_response", "on_end")
+_LIKE_A_PHASE = re.compile(r"on_|on[A-Z]|(?i:_?on_?(request|response|end))")
+
+
+def create_plugin(use: str, options: Mapping[str, Any], folder: str) -> Plugin:
+    """Make the class that `use` names. Its module is an installed one, or lies in `folder`."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    module, _, name = use.partition(":")
+    kind = getattr(importlib.import_module(module), name)
+    if not (isinstance(kind, type) and issubclass(kind, Plugin)):
+        raise TypeError(f"{name} is not a subclass of gateway.plugin.Plugin")
+    # A misspelt or unawaited phase would otherwise admit everyone, in silence.
+    if all(getattr(kind, phase) is getattr(Plugin, phase) for phase in _PHASES):
+        raise TypeError(f"{name} defines none of {', '.join(_PHASES)}")
+    for method in dir(kind):
+        if _LIKE_A_PHASE.match(method) and method not in _PHASES:
+            raise TypeError(f"{method} is not one of {', '.join(_PHASES)}")
+    for phase in _PHASES[1:]:
+        if inspect.iscoroutinefunction(getattr(kind, phase)):
+            raise TypeError(f"{phase} cannot be async")
+    instance = kind(**options)
+    for phase in _PHASES:
+        wanted = list(inspect.signature(getattr(Plugin, phase)).parameters)[1:]
+        try:
+            inspect.signature(getattr(instance, phase)).bind(*wanted)
+        except TypeError:
+            raise TypeError(f"{phase} must take self, {', '.join(wanted)}") from None
+    return instance
+
+
+def from_wire(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
+    headers = Headers()
+    headers._pairs = [(n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in pairs]
+    return headers
+
+
+def to_wire(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers._pairs]

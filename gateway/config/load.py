@@ -1,11 +1,18 @@
-"""Reads and checks the file. Each problem is reported with its line."""
+"""Reads and checks the configuration file. Each problem is reported with its line.
 
+The YAML is first turned into plain data, noting the line of each value. The schema then checks that
+data. Last come the checks that look outside the file.
+"""
+
+import copy
 import difflib
 import hashlib
 import json
 import os
 import re
 import ssl
+import sys
+import threading
 import typing
 import unicodedata
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -20,11 +27,25 @@ from yaml.reader import Reader
 
 from gateway.base.certificates import server_context
 from gateway.base.errors import UserError
-from gateway.config import plugins
-from gateway.config.schema import Config, Jwt, Key, Tls, is_url
+from gateway.config.schema import Config, Jwt, Key, PluginUse, Tls, is_url
+from gateway.plugin import create_plugin
 
-# The checks that need more than the file's text: variables, other files and plug-ins.
+_MAX_DEPTH = 16
+# YAML references can multiply a few lines into more than memory holds.
+_MAX_VALUES = 300_000
+# The whole configuration goes to each worker in one message.
+_MAX_BYTES = 16_000_000
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+_NOTHING = ("", "~", "null", "Null", "NULL")
+# What word processors and web pages put in place of spaces and quotes. YAML would take them as
+# part of a name, and the rule would silently apply to nothing.
+_LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufeff]")
+# YAML's line ends. `str.splitlines` also splits at control characters, which we must report.
+_LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")
+_COMMENT = re.compile(r"(^|\s)#.*")
+_PLUGIN_SECONDS = 30.0
 
+# The names and indexes that lead to a value in the file.
 Location = tuple[str | int, ...]
 
 
@@ -33,108 +54,12 @@ class Invalid(Exception):
         self.problems = problems
 
 
-def resolve(config: Config, folder: Path, in_force: Config | None = None) -> Config:
-    """On a reload, a file or plug-in that `in_force` uses already is not checked again, and a key
-    whose variable is unset gets no digest. So neither holds up the rest of the configuration.
-    """
-    keys = [_with_digest(key, index, in_force is None) for index, key in enumerate(config.keys)]
-    in_force = in_force or Config()
-    owners: dict[str | None, str] = {}
-    for index, key in enumerate(keys):
-        if key.sha256 and owners.setdefault(key.sha256, key.name) != key.name:
-            raise Invalid((("keys", index), f"has the same secret as {owners[key.sha256]}"))
-    for name, app in config.apps.items():
-        if app.auth == "required" and not config.has_callers:
-            raise Invalid((("apps", name, "auth"), "is required, but the file has no keys or jwt"))
-    jwt = [_with_key_file(entry, index, folder, in_force) for index, entry in enumerate(config.jwt)]
-    tls = _checked_tls(config.tls, folder, in_force) if config.tls else config.tls
-    _try_plugins(config, folder, in_force)
-    return config.model_copy(update={"keys": keys, "tls": tls} | ({"jwt": jwt} if jwt else {}))
-
-
-def _with_digest(key: Key, index: int, is_required: bool) -> Key:
-    if key.secret_env is None:
-        return key.model_copy(update={"sha256": str(key.sha256).lower()})
-    secret = os.environ.get(key.secret_env, "").strip()
-    if not secret and not is_required:
-        return key
-    if not secret:
-        raise Invalid((("keys", index, "secret_env"), "names a variable that is unset or empty"))
-    return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
-
-
-def _absolute(folder: Path, name: str) -> str:
-    return str((folder / name).absolute())
-
-
-def _require_readable(file: str, at: Location) -> None:
-    # A pipe or a device could be read for ever.
-    if not (os.path.isfile(file) and os.access(file, os.R_OK)):
-        raise Invalid((at, f"cannot read {file}"))
-
-
-def _with_key_file(entry: Jwt, index: int, folder: Path, in_force: Config) -> Jwt:
-    if entry.jwks is None or is_url(entry.jwks):
-        return entry
-    from gateway.config import key_sets
-
-    at = ("jwt", index, "jwks")
-    file = _absolute(folder, entry.jwks)
-    if all(each.jwks != file for each in in_force.jwt):
-        _require_readable(file, at)
-        try:
-            key_sets.parse(key_sets.read(file))
-        except (OSError, ValueError) as error:
-            raise Invalid((at, f"cannot use {file}: {error}")) from None
-    return entry.model_copy(update={"jwks": file})
-
-
-def _checked_tls(tls: Tls, folder: Path, in_force: Config) -> Tls:
-    paths = {name: _absolute(folder, file) for name, file in tls if file is not None}
-    if (tls := Tls(**paths)) == in_force.tls:
-        return tls
-    for name, file in paths.items():
-        _require_readable(file, ("tls", name))
-    try:
-        server_context(tls.cert, tls.key, tls.client_ca)
-    except (ssl.SSLError, OSError) as error:
-        problem = f"needs a PEM certificate and its key, without a password ({error})"
-        raise Invalid((("tls",), problem)) from None
-    return tls
-
-
-def _try_plugins(config: Config, folder: Path, in_force: Config) -> None:
-    loaded = [entry for app in in_force.apps.values() for entry in app.filters]
-    found = [
-        (("apps", name, "filters", index), (entry.use, entry.options))
-        for name, app in config.apps.items()
-        for index, entry in enumerate(app.filters)
-        if entry not in loaded
-    ]
-    if found and (problem := plugins.first_problem([entry for _, entry in found], folder)):
-        at, (use, _) = found[problem[0]]
-        raise Invalid((at, f"cannot load {use}: {problem[1]}"))
-
-
-_MAX_DEPTH = 16
-# References can multiply a few lines into more than memory holds.
-_MAX_VALUES = 300_000
-# All of it goes to each worker in one message.
-_MAX_BYTES = 16_000_000
-_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
-_NOTHING = ("", "~", "null", "Null", "NULL")
-# What word processors and web pages put in place of spaces and quotes. YAML would take them as
-# part of a name, and the rule would silently apply to nothing.
-_LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufeff]")
-# YAML's own. `str.splitlines` would also hide a form feed and other control characters.
-_LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")
-_COMMENT = re.compile(r"(^|\s)#.*")
-
-
 def load(path: str | Path, data: bytes | None = None, in_force: Config | None = None) -> Config:
     """The file's settings, with secrets replaced by digests and file names made absolute.
 
-    `data` is the file's content, if that has been read. A reload gives `in_force`; see `resolve`.
+    `data` is the file's content, if that has been read. A reload passes the configuration that is
+    `in_force`. Files and plug-ins that it uses are then not checked again, and a key whose variable
+    is unset gets no digest, so that neither holds up the rest of the file.
     """
     path = Path(path)
     data = read_bytes(path) if data is None else data
@@ -142,7 +67,7 @@ def load(path: str | Path, data: bytes | None = None, in_force: Config | None = 
     try:
         # Scalars stay text until the schema says what they are, so `no` can be a name.
         document = _plain(_compose(path, data), (), lines)
-        config = resolve(_validate(document), path.parent, in_force)
+        config = _resolve(_validate(document), path.parent, in_force)
         if len(msgpack.packb(to_plain(config))) > _MAX_BYTES:
             raise Invalid(((), f"holds over {_MAX_BYTES} bytes of settings"))
         return config
@@ -173,6 +98,17 @@ def read_document(path: str, data: bytes) -> Any:
         return None
 
 
+def to_plain(config: Config) -> dict[str, Any]:
+    """A loaded configuration as data that `Config.model_validate` takes back."""
+    plain = config.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    for key in plain.get("keys", ()):
+        key.pop("secret_env", None)
+    return plain
+
+
+# Parsing
+
+
 def _compose(path: Path, data: bytes) -> yaml.Node:
     loader = yaml.BaseLoader(_text(path, data))
     try:
@@ -180,7 +116,7 @@ def _compose(path: Path, data: bytes) -> yaml.Node:
     except (ValueError, OverflowError):
         raise UserError(f"{path}:{loader.line + 1}: this escape is no character.") from None
     if root is None or (isinstance(root, yaml.ScalarNode) and root.value in _NOTHING):
-        # As a failed export leaves it. Taken as it is, it would open the gateway.
+        # A failed export leaves an empty file, and applying that would remove every guard.
         raise UserError(f"{path}: the file is empty or all comments; for no settings, write {{}}.")
     return root
 
@@ -228,7 +164,7 @@ def _plain(
         if is_strict and node.style is None and node.value in _NOTHING:
             # An emptied `keys:` must not open the gateway unnoticed.
             raise Invalid((at, "has no value; give one, or remove the line"))
-        # No schema says what a plug-in's options are, so their spelling does.
+        # A plug-in's options have no schema, so unquoted booleans and numbers keep their type.
         if node.style is None and "with" in at[2:] and _JSON_SCALAR.fullmatch(node.value):
             return json.loads(node.value)
         return _scalar(node, at)
@@ -260,7 +196,7 @@ def _plain(
 
 
 def _scalar(node: yaml.ScalarNode, at: Location) -> str:
-    """An escape can spell what no file name, header or JSON document can hold."""
+    """Refuses escapes for characters that no file name, header or JSON document can hold."""
     if "\0" in node.value:
         raise Invalid((at, "has an escaped NUL; remove it"))
     try:
@@ -268,6 +204,9 @@ def _scalar(node: yaml.ScalarNode, at: Location) -> str:
         return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16").strip()
     except UnicodeDecodeError:
         raise Invalid((at, "has half of an escaped character; type the character")) from None
+
+
+# Checking against the schema
 
 
 def _validate(document: Any) -> Config:
@@ -326,9 +265,108 @@ def _describe(path: Path, lines: dict[Location, int], at: Location, message: str
     return f"{path}:{lines[known]}: {name.lstrip('.') or 'the file'}: {message}"
 
 
-def to_plain(config: Config) -> dict[str, Any]:
-    """A loaded configuration as data that `Config.model_validate` takes back."""
-    plain = config.model_dump(mode="json", exclude_unset=True, by_alias=True)
-    for key in plain.get("keys", ()):
-        key.pop("secret_env", None)
-    return plain
+# The checks that need more than the file's text: variables, other files and plug-ins
+
+
+def _resolve(config: Config, folder: Path, in_force: Config | None) -> Config:
+    keys = [_with_digest(key, index, in_force is None) for index, key in enumerate(config.keys)]
+    in_force = in_force or Config()
+    owners: dict[str | None, str] = {}
+    for index, key in enumerate(keys):
+        if key.sha256 and owners.setdefault(key.sha256, key.name) != key.name:
+            raise Invalid((("keys", index), f"has the same secret as {owners[key.sha256]}"))
+    for name, app in config.apps.items():
+        if app.auth == "required" and not config.has_callers:
+            raise Invalid((("apps", name, "auth"), "is required, but the file has no keys or jwt"))
+    jwt = [_with_key_file(entry, index, folder, in_force) for index, entry in enumerate(config.jwt)]
+    tls = _checked_tls(config.tls, folder, in_force) if config.tls else config.tls
+    _check_plugins(config, folder, in_force)
+    return config.model_copy(update={"keys": keys, "tls": tls} | ({"jwt": jwt} if jwt else {}))
+
+
+def _with_digest(key: Key, index: int, is_required: bool) -> Key:
+    if key.secret_env is None:
+        return key.model_copy(update={"sha256": str(key.sha256).lower()})
+    secret = os.environ.get(key.secret_env, "").strip()
+    if not secret and not is_required:
+        return key
+    if not secret:
+        raise Invalid((("keys", index, "secret_env"), "names a variable that is unset or empty"))
+    return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
+
+
+def _absolute(folder: Path, name: str) -> str:
+    return str((folder / name).absolute())
+
+
+def _require_readable(file: str, at: Location) -> None:
+    # A pipe or a device could be read for ever.
+    if not (os.path.isfile(file) and os.access(file, os.R_OK)):
+        raise Invalid((at, f"cannot read {file}"))
+
+
+def _with_key_file(entry: Jwt, index: int, folder: Path, in_force: Config) -> Jwt:
+    if entry.jwks is None or is_url(entry.jwks):
+        return entry
+    from gateway.config import key_sets
+
+    at = ("jwt", index, "jwks")
+    file = _absolute(folder, entry.jwks)
+    if all(each.jwks != file for each in in_force.jwt):
+        _require_readable(file, at)
+        try:
+            key_sets.parse(key_sets.read(file))
+        except (OSError, ValueError) as error:
+            raise Invalid((at, f"cannot use {file}: {error}")) from None
+    return entry.model_copy(update={"jwks": file})
+
+
+def _checked_tls(tls: Tls, folder: Path, in_force: Config) -> Tls:
+    paths = {name: _absolute(folder, file) for name, file in tls if file is not None}
+    if (tls := Tls(**paths)) == in_force.tls:
+        return tls
+    for name, file in paths.items():
+        _require_readable(file, ("tls", name))
+    try:
+        server_context(tls.cert, tls.key, tls.client_ca)
+    except (ssl.SSLError, OSError) as error:
+        problem = f"needs a PEM certificate and its key, without a password ({error})"
+        raise Invalid((("tls",), problem)) from None
+    return tls
+
+
+def _check_plugins(config: Config, folder: Path, in_force: Config) -> None:
+    """Make each new plug-in once, so that one that cannot load never reaches the workers."""
+    loaded = [entry for app in in_force.apps.values() for entry in app.filters]
+    new = {
+        ("apps", name, "filters", index): entry
+        for name, app in config.apps.items()
+        for index, entry in enumerate(app.filters)
+        if entry not in loaded
+    }
+    new_modules = {entry.use.partition(":")[0] for entry in new.values()} - sys.modules.keys()
+    for at, entry in new.items():
+        if problem := _problem_of(entry, folder):
+            # The next reload must read the corrected code, and not this copy.
+            for module in new_modules:
+                sys.modules.pop(module, None)
+            raise Invalid((at, f"cannot load {entry.use}: {problem}"))
+
+
+def _problem_of(entry: PluginUse, folder: Path) -> str | None:
+    """Uses a thread, so that a constructor that hangs cannot hold up all later reloads."""
+    problem: str | None = f"it took over {_PLUGIN_SECONDS:g} s"
+
+    def create() -> None:
+        nonlocal problem
+        try:
+            create_plugin(entry.use, copy.deepcopy(entry.options), str(folder.absolute()))
+            problem = None
+        except BaseException as error:
+            text = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            problem = text.encode(errors="replace").decode()
+
+    thread = threading.Thread(target=create, name="plug-in check", daemon=True)
+    thread.start()
+    thread.join(_PLUGIN_SECONDS)
+    return problem

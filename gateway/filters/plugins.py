@@ -1,18 +1,17 @@
 """Takes a user's plug-in through a request's phases. `gateway.plugin` is what it sees."""
 
+import asyncio
 import inspect
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from gateway import plugin
 from gateway.base.errors import HANDLER_FAILED
 from gateway.base.logs import printable
 from gateway.base.request import GRPC, Header
 from gateway.base.stream import Headers
-from gateway.config import plugins
 from gateway.config.schema import RESERVED_HEADERS, PluginUse
-from gateway.filters.interrupter import interrupter
 from gateway.filters.waiting import (
     AMBIGUOUS_PATH,
     Tasks,
@@ -38,13 +37,12 @@ class LoadedPlugin:
     def __init__(self, entry: PluginUse, folder: str) -> None:
         self.name, self.timeout = entry.use, entry.timeout
         self.waiting: Tasks = set()
-        self.interrupter = interrupter()
         self.instance: plugin.Plugin | None = None
         self._events: set[str] = set()
         try:
-            self.instance = plugins.create(entry.use, entry.options, folder)
+            self.instance = plugin.create_plugin(entry.use, entry.options, folder)
         except BaseException:
-            # It passed its trial, so this worker's copy of the module may be an older one.
+            # The supervisor could make it, so its module may have changed since then.
             logger.exception("Cannot load %s, so its requests fail until it loads.", entry.use)
 
     def filter(self, exchange: Exchange) -> Filter | None:
@@ -65,20 +63,18 @@ class PluginFilter(WaitingFilter):
         super().__init__(exchange)
         self._loaded = loaded
         self._plugin = instance
-        self._call = loaded.interrupter.call
         self._view = _view_of(exchange)
         self._awaitable: object = None
         self._has_seen_response = False
 
     def on_request_head(self) -> bool | None:
         loaded = self._loaded
-        result = self._call(self._plugin.on_request, self._view)
+        result = _call(self._plugin.on_request, self._view)
         if not inspect.isawaitable(result):
             self._decide(result)
             return None
-        work = loaded.interrupter.wait(result)
         self._awaitable = result
-        return self.hold(work, loaded.timeout, loaded.waiting, self._decide_late)
+        return self.hold(_await(result), loaded.timeout, loaded.waiting, self._decide_late)
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
         # A second head is the 500 for a failure in this phase.
@@ -87,20 +83,21 @@ class PluginFilter(WaitingFilter):
         self._has_seen_response = True
         response = plugin.Response(status)
         response.headers = from_wire(headers)
-        # It may be meant as a refusal, which comes too late here.
-        if isinstance(self._call(self._plugin.on_response, self._view, response), plugin.Response):
+        # A returned `Response` may be meant as a refusal, so it must not be ignored.
+        if isinstance(_call(self._plugin.on_response, self._view, response), plugin.Response):
             raise TypeError(f"{self._loaded.name}: on_response cannot return a Response")
         return _with_own(to_wire(response.headers), headers)
 
     def on_end(self) -> None:
         super().on_end()
         view, info, loaded = self._view, self.request.info, self._loaded
+        # A coroutine that never started would otherwise warn that it was never awaited.
         if inspect.iscoroutine(self._awaitable) and (
             inspect.getcoroutinestate(self._awaitable) == inspect.CORO_CREATED
         ):
             self._awaitable.close()
         try:
-            self._call(self._plugin.on_end, view, info.outcome)
+            _call(self._plugin.on_end, view, info.outcome)
         finally:
             fields = list(view.log.items())[:_MAX_LOG_FIELDS]
             if fields:
@@ -123,7 +120,7 @@ class PluginFilter(WaitingFilter):
                 request.headers[:] = _with_own(headers, request.headers)
                 self.exchange.router.headers.read_steering(request)
             return True
-        # Such as False, which may well be meant as a refusal.
+        # Any other result, such as False, may be meant as a refusal, so it must not admit.
         if not isinstance(result, plugin.Response) or result.status < 200:
             raise TypeError(f"{self._loaded.name}: on_request must return None or a final Response")
         headers, body = _with_own(to_wire(result.headers), ()), b"" + result.body
@@ -135,6 +132,26 @@ class PluginFilter(WaitingFilter):
     def _decide_late(self, result: object) -> None:
         if self._decide(result):
             self.exchange.resume()
+
+
+def _call(method: Callable[..., object], *arguments: object) -> object:
+    """A plug-in that calls `sys.exit` must fail its own request, and not end the worker."""
+    try:
+        return method(*arguments)
+    except Exception:
+        raise
+    except BaseException as error:
+        raise RuntimeError(f"the plug-in raised {type(error).__name__}") from error
+
+
+async def _await(result: Awaitable[object]) -> object:
+    """Does the same for an `async` method, whose task must still be able to be cancelled."""
+    try:
+        return await result
+    except (Exception, asyncio.CancelledError, GeneratorExit):
+        raise
+    except BaseException as error:
+        raise RuntimeError(f"the plug-in raised {type(error).__name__}") from error
 
 
 class _AmbiguousRequest(plugin.Request):
@@ -188,6 +205,6 @@ def _field_name(name: object) -> str:
 
 
 def _field_value(value: object) -> object:
-    """JSON has no room for every number that Python has."""
+    """A number that JSON cannot hold exactly, such as NaN or 2**60, is logged as text."""
     is_number = type(value) in (int, float, bool) and abs(value) < 2**53  # type: ignore[arg-type]
     return value if is_number else str(value)

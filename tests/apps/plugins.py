@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 
 from gateway.plugin import Plugin, Response
 
@@ -56,12 +55,13 @@ class Faulty(Plugin):
     def splits_a_header(self, request):
         request.headers["x-note"] = "a\r\nx-admin: 1"
 
-    def blocks(self, request):
-        time.sleep(600)
-
     async def raises_later(self, request):
         await asyncio.sleep(0)
         raise ZeroDivisionError
+
+    async def exits_later(self, request):
+        await asyncio.sleep(0)
+        sys.exit(0)
 
     async def cancels_itself(self, request):
         raise asyncio.CancelledError

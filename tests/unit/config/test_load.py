@@ -1,5 +1,7 @@
 import hashlib
 import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,13 @@ def read(tmp_path, monkeypatch):
         return load(path)
 
     return read
+
+
+@pytest.fixture
+def rules(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path / "rules.py"
+    sys.modules.pop("rules", None)
 
 
 def test_a_file_from_the_first_release_keeps_its_meaning(read, tmp_path):
@@ -225,7 +234,7 @@ def test_a_misplaced_secret_is_not_repeated(read, name, secret):
     ("source", "message"),
     [
         ("import gone", "ModuleNotFoundError: No module named 'gone'"),
-        ("import os; os._exit(0)", "it ends the process"),
+        ("import sys; sys.exit(3)", "SystemExit: 3"),
         ("class Rule: pass", "is not a subclass of gateway.plugin.Plugin"),
         ("class Rule(Plugin):\n  on_end = on_requests = print", "on_requests is not one of"),
         ("class Rule(Plugin):\n  on_end = onRequest = print", "onRequest is not one of"),
@@ -236,11 +245,30 @@ def test_a_misplaced_secret_is_not_repeated(read, name, secret):
         ("class Rule(Plugin):\n  on_end = print", "takes no arguments"),
     ],
 )
-def test_a_plug_in_that_cannot_load_refuses_the_file(read, tmp_path, source, message):
-    (tmp_path / "rules.py").write_text(f"from gateway.plugin import Plugin\n{source}")
+def test_a_plug_in_that_cannot_load_refuses_the_file(read, rules, source, message):
+    rules.write_text(f"from gateway.plugin import Plugin\n{source}")
     with pytest.raises(UserError, match=r":3: apps.a.filters\[0\]: cannot load") as refusal:
         read(app("filters: [{use: 'rules:Rule', with: {a: 1}}]"))
     assert message in str(refusal.value)
+
+
+def test_a_refused_plug_in_loads_once_it_is_corrected(read, rules):
+    source = "from gateway.plugin import Plugin\nclass Rule(Plugin):\n  def {}(self, r): ..."
+    text = app("filters: [{use: 'rules:Rule'}]")
+    rules.write_text(source.format("on_requests"))
+    with pytest.raises(UserError, match="defines none of"):
+        read(text)
+    rules.write_text(source.format("on_request"))
+    assert read(text).app("a").filters
+
+
+def test_a_plug_in_that_hangs_while_it_loads_refuses_the_file(read, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("gateway.config.load._PLUGIN_SECONDS", 0.01)
+    monkeypatch.setattr("gateway.config.load.create_plugin", lambda *_: released.wait(60))
+    with pytest.raises(UserError, match=r"it took over 0\.01 s"):
+        read(app("filters: [{use: 'rules:Rule'}]"))
+    released.set()
 
 
 def test_workers_get_the_same_guards(read):

@@ -18,6 +18,7 @@ def using(name, **entry):
         ("raises", 500),
         ("raises_later", 500),
         ("exits", 500),
+        ("exits_later", 500),
         ("cancels_itself", 500),
         ("returns_false", 500),
         ("splits_a_header", 500),

@@ -45,7 +45,7 @@ def test_a_guard_that_waits_still_refuses_before_the_body(door, configure, provi
             assert sock.recv(12) == b"HTTP/1.1 " + status
 
 
-def test_the_example_and_a_plug_in_that_blocks(start_gateway, tmp_path):
+def test_the_example_and_a_plug_in_that_exits(start_gateway, tmp_path):
     example = ROOT / "examples/plugins"
     (tmp_path / "tenants.py").write_text((example / "tenants.py").read_text())
     config = yaml.safe_load((example / "gateway.yaml").read_text())
@@ -56,8 +56,7 @@ def test_the_example_and_a_plug_in_that_blocks(start_gateway, tmp_path):
     assert call(gateway, "http", "outer", bearer("ada")).received("x-tenant") == ["acme"]
     assert call(gateway, "http", "outer", bearer("bob")).status == 402
     workers = gateway.workers()
-    for fault in ("blocks", "exits"):
+    for fault in ("exits", "exits_later"):
         assert call(gateway, "http", "inner", {"x-do": fault}).status == 500
         assert call(gateway, "http", "inner").status == 200
     assert gateway.workers() == workers
-    assert "held the event loop" in gateway.log
