@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
-from ..ray_compat.adapter import Slots
+from ..ray_compat.replica.adapter import Slots
 from .call import Call
 
 # Added to a router's longest back-off, for its probe and its call to arrive.

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..ray_compat.adapter import ReplicaAdapter
+from ..ray_compat.replica.adapter import ReplicaAdapter
 from ..wire import channel as blocks
 from ..wire.channel import Channel
 from ..wire.frames import Credit, Stats, encode, encode_reply

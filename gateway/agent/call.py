@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..ray_compat.adapter import CallKind, ReplicaAdapter, ServeRequest
+from ..ray_compat.replica.adapter import CallKind, ReplicaAdapter, ServeRequest
 from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
 from ..wire.messages import MessageDecoder
 

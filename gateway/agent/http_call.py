@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from starlette.websockets import WebSocketDisconnect
 
-from ..ray_compat.adapter import CallKind
+from ..ray_compat.replica.adapter import CallKind
 from ..wire import messages
 from ..wire.frames import HttpDetails
 from .call import Call, logger

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..ray_compat import names
-from ..ray_compat.adapter import ReplicaAdapter
 from ..ray_compat.handles import hook
-from ..ray_compat.replica import adapt, system_loop_of
+from ..ray_compat.replica.adapter import ReplicaAdapter
+from ..ray_compat.replica.parts import adapt, system_loop_of
 from .agent import Agent, Bootstrap
 from .call import logger
 from .handles.switch import Switch

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 from anyio import to_thread
 from pydantic import ValidationError
 
-from ..ray_compat.adapter import InvalidLlmRequest, LlmServer, StepTimes, UserCode
+from ..ray_compat.replica.adapter import InvalidLlmRequest, LlmServer, StepTimes, UserCode
 from ..wire import model_stream
 from ..wire.frames import ModelDetails
 from ..wire.model_stream import EventReader, data_of, has_output, token_counts

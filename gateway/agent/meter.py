@@ -9,9 +9,9 @@ import time
 from collections import deque
 from typing import Any
 
-from ..ray_compat.adapter import ReplicaAdapter
-from ..ray_compat.call_timing import CallTiming, uses_handles
-from ..ray_compat.replica import adapt, system_loop_of
+from ..ray_compat.replica.adapter import ReplicaAdapter
+from ..ray_compat.replica.call_timing import CallTiming, uses_handles
+from ..ray_compat.replica.parts import adapt, system_loop_of
 from . import stats
 from .stats import WINDOW_SECONDS, ReplicaStats
 

@@ -14,7 +14,7 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from ..ray_compat.adapter import ReplicaAdapter
+from ..ray_compat.replica.adapter import ReplicaAdapter
 
 # Running totals of this replica's handle calls on the link. The meter reads them.
 

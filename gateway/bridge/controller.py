@@ -9,22 +9,23 @@ from functools import partial
 from typing import TypeVar
 
 from gateway.control.records import DeploymentKey, GrpcMethod, GrpcServices
-from gateway.ray_compat.actor_calls import (
+from gateway.ray_compat.driver.actor_calls import (
     ActorGoneError,
     ActorNotFoundError,
     CallError,
     RemoteError,
 )
-from gateway.ray_compat.controller import Controller
-from gateway.ray_compat.descriptions import (
+from gateway.ray_compat.driver.controller import Controller, read_status
+from gateway.ray_compat.driver.descriptions import (
     ClusterDescription,
     DeploymentConfig,
     DeploymentSpec,
+    DeploymentStatus,
     DeploymentUpdate,
     Route,
     RunningReplica,
+    ServeStatus,
 )
-from gateway.ray_compat.serve_states import DeploymentStatus, ServeStatus, read_status
 
 logger = logging.getLogger(__name__)
 

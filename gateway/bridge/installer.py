@@ -13,9 +13,8 @@ from typing import Any
 from gateway.base.certificates import new_identity
 from gateway.control.messages import encode
 from gateway.control.records import DeploymentKey, GrpcMethod
-from gateway.ray_compat.actor_calls import CallError, RemoteError
-from gateway.ray_compat.descriptions import RunningReplica
-from gateway.ray_compat.handles.switch import turn_handles_off
+from gateway.ray_compat.driver.actor_calls import CallError, RemoteError
+from gateway.ray_compat.driver.descriptions import RunningReplica
 from gateway.wire.handshake import link_key
 
 logger = logging.getLogger(__name__)
@@ -24,6 +23,7 @@ _LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 60.0
 _RETRY_SECONDS = 10.0
 _SHIPPED = ("wire", "routing", "agent", "ray_compat")
+_NOT_SHIPPED = "ray_compat.driver"
 
 
 @cache
@@ -34,7 +34,8 @@ def agent_package() -> tuple[str, dict[str, str]]:
     for folder in _SHIPPED:
         for path in sorted((root / folder).rglob("*.py")):
             name = ".".join(path.relative_to(root).with_suffix("").parts)
-            files["." + name.removesuffix(".__init__")] = path.read_text(encoding="utf-8")
+            if not name.startswith(_NOT_SHIPPED):
+                files["." + name.removesuffix(".__init__")] = path.read_text(encoding="utf-8")
     package = "serve_gateway_" + hashlib.sha256(repr(files).encode()).hexdigest()[:12]
     return package, {package + name: source for name, source in files.items()}
 
@@ -164,4 +165,4 @@ class Installer:
 
 async def _turn_off(replica: RunningReplica) -> None:
     with contextlib.suppress(CallError):  # If it is alive, its agent's lease runs out instead.
-        await turn_handles_off(replica.actor)
+        await replica.actor.turn_handles_off()

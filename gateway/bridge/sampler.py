@@ -24,8 +24,8 @@ from gateway.control.records import (
     HandleCalls,
     SampledReplica,
 )
-from gateway.ray_compat.actor_calls import CallError, RemoteError
-from gateway.ray_compat.descriptions import RunningReplica
+from gateway.ray_compat.driver.actor_calls import CallError, RemoteError
+from gateway.ray_compat.driver.descriptions import RunningReplica
 
 logger = logging.getLogger(__name__)
 

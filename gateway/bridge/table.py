@@ -28,12 +28,18 @@ from gateway.control.records import (
     Snapshot,
 )
 from gateway.ray_compat import names
-from gateway.ray_compat.actor_calls import CallError
-from gateway.ray_compat.controller import Controller
-from gateway.ray_compat.descriptions import ClusterDescription, DeploymentSpec, Route
 from gateway.ray_compat.driver import Node
-from gateway.ray_compat.llm_apps import LlmApplication
-from gateway.ray_compat.serve_states import AppStatus, DeploymentStatus, ServeStatus
+from gateway.ray_compat.driver.actor_calls import CallError
+from gateway.ray_compat.driver.controller import Controller
+from gateway.ray_compat.driver.descriptions import (
+    AppStatus,
+    ClusterDescription,
+    DeploymentSpec,
+    DeploymentStatus,
+    Route,
+    ServeStatus,
+)
+from gateway.ray_compat.driver.llm_apps import LlmApplication
 
 logger = logging.getLogger(__name__)
 

@@ -27,6 +27,16 @@ from . import version
 _PRIVATE = "ray.serve._private"
 ANY_ACTOR = "ray.actor.ActorClass"  # Ray adds its members to each class that it makes an actor of.
 _INSTANCE_ATTRIBUTE = object()
+# The classes of ray.serve.llm that the agent can call. Each has a public and a private path.
+_LLM_SERVER_CLASSES = {
+    "LLMServer",
+    "DPServer",
+    "PDPrefillServer",
+    "PDDecodeServer",
+    "DPPDPrefillServer",
+    "DPPDDecodeServer",
+    "SGLangServer",
+}
 
 IS_OLDER = version.release_of(version.installed()) < version.NEWEST
 FEATURES: list["Feature"] = []
@@ -76,6 +86,10 @@ def fallback_reason(autoscales: bool) -> str | None:
 def finds_models() -> bool:
     """Whether the bridge can tell which applications ray.serve.llm has built."""
     return not (TABLE.lost or LLM_APPS.lost)
+
+
+def is_llm_server(module: str, name: str) -> bool:
+    return name in _LLM_SERVER_CLASSES and module.startswith("ray.")
 
 
 def constant(name: str, default: Any) -> Any:

@@ -25,8 +25,7 @@ from gateway.base.rates import Buckets
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
 from gateway.control.messages import Reader, TableUpdate, ToWorker, encode
-from gateway.ray_compat import long_poll
-from gateway.ray_compat.driver import Node
+from gateway.ray_compat.driver import Node, long_poll
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.worker.data_plane import DataPlane
 

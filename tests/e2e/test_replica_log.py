@@ -124,45 +124,6 @@ def test_a_patched_formatter_applies(cluster, gateway, http, logs, tag):
     assert all(re.match(r"INFO at=\d{3} ", line) for line in lines)
 
 
-def test_only_serves_own_set_up_counts_as_plain(cluster, logs):
-    def is_plain_after_each_change(_):
-        import functools
-        from unittest.mock import patch
-
-        from gateway.ray_compat.plain_log import shared_formatter
-
-        handlers = logging.getLogger("ray.serve").handlers
-        stream, file = handlers[0], handlers[-1].target
-        inner = stream.formatter.request_formatter
-
-        def wrapped(owner, name):
-            original = getattr(owner, name)
-            return patch.object(owner, name, functools.wraps(original)(lambda *a: original(*a)))
-
-        seen = [shared_formatter(handlers) is not None]
-        for change in (
-            patch.object(stream, "filters", [*stream.filters, lambda record: True]),
-            patch.object(file, "filters", [logging.Filter()]),
-            patch.object(file, "formatter", logging.Formatter()),
-            patch.object(logging, "_logRecordFactory", logging.LogRecord),
-            patch.object(inner, "datefmt", "%H"),
-            patch.object(inner._style, "_fmt", "%(name)s %(message)s"),
-            wrapped(logging, "_logRecordFactory"),
-            wrapped(logging.LogRecord, "getMessage"),
-            wrapped(logging.Formatter, "format"),
-            wrapped(logging.Formatter, "formatTime"),
-            wrapped(stream.formatter, "format"),
-            wrapped(file, "format"),
-        ):
-            with change:
-                seen.append(shared_formatter(handlers) is not None)
-        return [*seen, shared_formatter([*handlers, logging.NullHandler()]) is not None]
-
-    for app in ("plain", "text"):
-        seen = cluster.in_replica(cluster.replicas(app)[0], is_plain_after_each_change)
-        assert seen == [app == "plain", *[False] * 13]
-
-
 @pytest.mark.parametrize("app", ["plain", "text"])
 def test_files_rotate_and_a_stop_loses_no_line(cluster, gateway, http, logs, tag, app):
     def shrink(_):

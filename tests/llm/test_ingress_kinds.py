@@ -15,7 +15,7 @@ def ray_ingress():
 def is_customised(cls, **arguments):
     from ray import cloudpickle
 
-    from gateway.ray_compat.llm_apps import describe
+    from gateway.ray_compat.driver.llm_apps import describe
 
     keywords = {"Ingress": cloudpickle.dumps({"llm_deployments": {}, **arguments})}
     found = describe("app", "Ingress", cloudpickle.dumps(cls), keywords)

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.ray_compat import names
-from gateway.ray_compat.user_code import WrappedUserCode
+from gateway.ray_compat.replica.parts import WrappedUserCode
 
 
 @pytest.mark.parametrize("feature", [names.LLM_SERVERS, names.PREFILL_SERVERS])

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 def proxies_after_deploying(document):
     from ray import serve
 
-    from gateway.ray_compat.deploy import ServeConfig
+    from gateway.ray_compat.driver.deploy import ServeConfig
 
     ServeConfig(document).submit()
     details = serve.context._get_global_client().get_serve_details()

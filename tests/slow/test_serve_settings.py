@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def what_the_bridge_reads():
-    from gateway.ray_compat.controller import Controller
+    from gateway.ray_compat.driver.controller import Controller
 
     async def read():
         controller = await Controller.find()

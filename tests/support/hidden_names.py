@@ -195,7 +195,8 @@ class Bridges:
         self._reloader.hidden = hidden
         from gateway.bridge import installer, process, sampler
         from gateway.config.settings import ClusterSettings
-        from gateway.ray_compat import driver, long_poll, names
+        from gateway.ray_compat import driver, names
+        from gateway.ray_compat.driver import long_poll
 
         losses = names.losses()
         names.losses = lambda: (*losses, f"case {number}")

@@ -29,9 +29,9 @@ from gateway.bridge.launch import join
 from gateway.config.settings import ClusterSettings, DeploySettings
 from gateway.control.messages import ServeAddresses
 from gateway.control.parent import guard_process_group
-from gateway.ray_compat import deploy
-from gateway.ray_compat.controller import serve_is_running
-from gateway.ray_compat.deploy import Application, ServeConfig
+from gateway.ray_compat.driver import deploy
+from gateway.ray_compat.driver.controller import serve_is_running
+from gateway.ray_compat.driver.deploy import Application, ServeConfig
 
 logger = logging.getLogger(__name__)
 

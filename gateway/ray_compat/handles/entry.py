@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.serve import context as serve_context
 
-from ..adapter import ServeRequest
-from ..user_methods import WrapperMethods
+from ..replica.adapter import ServeRequest
+from ..replica.entry import WrapperMethods
 from . import metadata
 from .values import encode_error
 

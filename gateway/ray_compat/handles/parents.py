@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from ray.serve import context as serve_context
 
-from ..hooks import Hooks
+from ..replica.hooks import Hooks
 
 # A cancellation needs a few turns of the loop to reach every task, so only recent ones matter.
 _REMEMBERED_CANCELS = 4096

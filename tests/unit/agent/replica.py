@@ -15,7 +15,7 @@ import grpc
 from gateway.agent.agent import Agent, Bootstrap
 from gateway.agent.call import MethodShape
 from gateway.agent.llm_call import model_for
-from gateway.ray_compat.adapter import ReplicaAdapter
+from gateway.ray_compat.replica.adapter import ReplicaAdapter
 from gateway.wire import channel as blocks
 from gateway.wire import frames
 from gateway.wire.handshake import dial, link_key

@@ -1,9 +1,13 @@
+import ast
+import inspect
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import msgpack
 
 from gateway.bridge.installer import agent_package
+from gateway.ray_compat.driver import in_actors
 
 # Runs where the gateway cannot be imported, as in a replica.
 IMPORT_EVERYTHING = """
@@ -20,5 +24,28 @@ importlib.import_module(package + ".routing.balancers")
 
 def test_the_shipped_sources_load_by_themselves_with_their_subpackages():
     package, sources = agent_package()
-    given = msgpack.packb((sources[package + ".ray_compat.in_actors"], package, sources))
+    given = msgpack.packb((inspect.getsource(in_actors), package, sources))
     subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], input=given, check=True, timeout=120)
+
+
+def test_exactly_the_modules_that_a_replica_can_import_are_shipped():
+    package, sources = agent_package()
+    reached = set()
+
+    def visit(name):
+        if name in reached or not name:
+            return
+        reached.add(name)
+        parent = name.rpartition(".")[0]
+        visit(parent)
+        is_package = any(other.startswith(f"{name}.") for other in sources)
+        for node in ast.walk(ast.parse(sources[name])):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                relative = "." * node.level + (node.module or "")
+                visit(module := resolve_name(relative, name if is_package else parent))
+                for member in sources.keys() & {f"{module}.{each.name}" for each in node.names}:
+                    visit(member)
+
+    visit(f"{package}.agent.install")
+    visit(f"{package}.agent.meter")
+    assert sources.keys() == reached

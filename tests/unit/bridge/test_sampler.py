@@ -7,9 +7,8 @@ from gateway.bridge import sampler
 from gateway.bridge.controller import ClusterView
 from gateway.bridge.sampler import BUSY_READS, IDLE_READS, SAMPLE_SIZE, Sampler
 from gateway.control.records import Snapshot
-from gateway.ray_compat.actor_calls import ActorGoneError
-from gateway.ray_compat.descriptions import DeploymentSpec, RunningReplica
-from gateway.ray_compat.serve_states import ServeStatus
+from gateway.ray_compat.driver.actor_calls import ActorGoneError
+from gateway.ray_compat.driver.descriptions import DeploymentSpec, RunningReplica, ServeStatus
 from tests.unit.bridge.test_states import HEALTHY, app
 
 FRONT, MODEL = ("app0", "Front"), ("app0", "Model")

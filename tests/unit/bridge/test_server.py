@@ -8,8 +8,8 @@ from gateway.bridge import controller, server
 from gateway.bridge.server import Bridge
 from gateway.config.settings import ClusterSettings
 from gateway.control.records import ClusterOptions
-from gateway.ray_compat.descriptions import ClusterDescription, Proxies
 from gateway.ray_compat.driver import Node
+from gateway.ray_compat.driver.descriptions import ClusterDescription, Proxies
 from tests.unit.bridge.test_table import FIRST, OPTIONS
 
 CLUSTER = ClusterDescription(OPTIONS, Proxies((), "127.0.0.1", 8000, 9000), {}, ())

@@ -7,9 +7,14 @@ import pytest
 
 from gateway.bridge.table import app_state
 from gateway.control.messages import encode
-from gateway.ray_compat.descriptions import DeploymentSpec, Route
 from gateway.ray_compat.driver import Node
-from gateway.ray_compat.serve_states import AppStatus, DeploymentStatus, ServeStatus
+from gateway.ray_compat.driver.descriptions import (
+    AppStatus,
+    DeploymentSpec,
+    DeploymentStatus,
+    Route,
+    ServeStatus,
+)
 from tests.unit.bridge.test_table import FIRST, instant_agents, replicas, table_of  # noqa: F401
 
 HEALTHY = DeploymentStatus("HEALTHY", "", 10, 10, False, {}, ())

@@ -8,8 +8,9 @@ import pytest
 from gateway.bridge.installer import Installer
 from gateway.bridge.table import TableBuilder
 from gateway.config.settings import ClusterSettings
-from gateway.ray_compat.controller import Controller
-from gateway.ray_compat.descriptions import (
+from gateway.ray_compat.driver import Node
+from gateway.ray_compat.driver.controller import Controller
+from gateway.ray_compat.driver.descriptions import (
     ClusterDescription,
     DeploymentConfig,
     DeploymentSpec,
@@ -20,7 +21,6 @@ from gateway.ray_compat.descriptions import (
     RunningReplica,
     ServeOptions,
 )
-from gateway.ray_compat.driver import Node
 
 FIRST = ("app0", "Model")
 CONFIG = DeploymentConfig(False, -1, None, "ray.Router", "least-load", None)

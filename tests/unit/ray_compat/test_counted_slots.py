@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 from unittest.mock import Mock, call
 
-from gateway.ray_compat.older.slots import CountedSlots
+from gateway.ray_compat.replica.older import CountedSlots
 
 
 class Counter:

@@ -7,12 +7,11 @@ import pytest
 from ray.serve._private.router import RouterMetricsManager
 
 from gateway.agent import install
-from gateway.ray_compat import access_log
-from gateway.ray_compat.adapter import ReplicaAdapter
-from gateway.ray_compat.call_timing import CallTiming
-from gateway.ray_compat.older.slots import CountedSlots
-from gateway.ray_compat.serve_metrics import ReplicaMetrics
-from gateway.ray_compat.slots import SemaphoreSlots
+from gateway.ray_compat.replica.adapter import ReplicaAdapter
+from gateway.ray_compat.replica.call_timing import CallTiming
+from gateway.ray_compat.replica.metrics import BatchedAccessLog, ReplicaMetrics, logger
+from gateway.ray_compat.replica.older import CountedSlots
+from gateway.ray_compat.replica.parts import SemaphoreSlots
 
 
 def fail(*_, **__):
@@ -67,7 +66,7 @@ def test_after_a_batch_fails_serve_records_each_request(monkeypatch, broken):
     replica = Mock()
     metrics = ReplicaMetrics(replica, None)
     if broken == "log":
-        monkeypatch.setattr(access_log.AccessLog, "flush", fail)
+        monkeypatch.setattr(BatchedAccessLog, "flush", fail)
     else:
         replica._metrics_manager.record_request_metrics = fail
     metrics.record_success("/route", 1.0)
@@ -78,12 +77,12 @@ def test_after_a_batch_fails_serve_records_each_request(monkeypatch, broken):
 
 
 def test_serve_logs_a_request_whose_line_we_cannot_make(caplog):
-    replica = Mock(_record_errors_and_metrics=lambda *_: access_log._logger.warning("its own line"))
-    log = access_log.AccessLog(replica)
-    access_log._logger.addHandler(caplog.handler)
+    replica = Mock(_record_errors_and_metrics=lambda *_: logger.warning("its own line"))
+    log = BatchedAccessLog(replica)
+    logger.addHandler(caplog.handler)
     with caplog.at_level("INFO", "ray.serve"):
         log.record_through_serve(object(), "200", 1.0)
-    access_log._logger.removeHandler(caplog.handler)
+    logger.removeHandler(caplog.handler)
     assert "its own line" in caplog.messages
     assert not log.is_batching
 

@@ -1,6 +1,6 @@
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
-from gateway.ray_compat.in_controller_grpc import load_servicers
+from gateway.ray_compat.driver.in_actors import load_servicers
 
 LAYOUTS = "tests.apps.layouts"
 INTEROP = f"{LAYOUTS}.interop_pb2_grpc.add_InteropServicer_to_server"

@@ -14,10 +14,10 @@ from ray.serve._private.long_poll import LongPollNamespace, LongPollState
 from ray.serve._private.thirdparty.get_asgi_route_name import RoutePattern
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
-from gateway.ray_compat import long_poll
-from gateway.ray_compat.actor_calls import ActorGoneError
-from gateway.ray_compat.controller import Controller
-from gateway.ray_compat.descriptions import Route
+from gateway.ray_compat.driver import long_poll
+from gateway.ray_compat.driver.actor_calls import ActorGoneError
+from gateway.ray_compat.driver.controller import Controller
+from gateway.ray_compat.driver.descriptions import Route
 
 KEY = ("app", "Model")
 ID = common.DeploymentID(name="Model", app_name="app")

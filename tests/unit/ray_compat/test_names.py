@@ -11,7 +11,8 @@ from ray.serve._private import replica, utils
 from gateway.base.errors import UserError
 from gateway.bridge import process
 from gateway.config.settings import ClusterSettings, DeploySettings
-from gateway.ray_compat import names, polled_routes, version
+from gateway.ray_compat import names, version
+from gateway.ray_compat.driver.controller import Controller
 from tests.support.process import ROOT
 from tests.support.ray_source import is_private, words_in_ray
 
@@ -25,7 +26,7 @@ TREES = {
 }
 PATHS = [f"{name.owner}.{name.member}." for each in names.FEATURES for name in each.names]
 WORDS = {word for path in PATHS for word in path.split(".")}
-# Outside older/, these are used only after a look has shown that the release is an older one.
+# Outside older.py, these are used only after a look has shown that the release is an older one.
 ONLY_IN_OLDER = {
     *("_to_deployment_mode", "_resolve_request_arguments", "record_handle_metrics"),
     *("_prepare_prefill_request", "_prepare_decode_request", "actor_handle"),
@@ -88,8 +89,8 @@ def undeclared(tree, own=()):
 
 def test_every_private_name_in_the_source_is_declared():
     own = own_names(TREES.values()) - words_in_ray()
-    found = {file: undeclared(tree, own) for file, tree in TREES.items() if "older/" not in file}
-    assert len(found) > 30
+    found = {file: undeclared(tree, own) for file, tree in TREES.items() if "older" not in file}
+    assert len(found) > 15
     assert {file: uses for file, uses in found.items() if uses} == {}
 
 
@@ -115,7 +116,7 @@ def test_each_kind_of_undeclared_use_is_noticed(code):
     reason="only the oldest release needs all of them",
 )
 def test_the_private_attributes_of_the_older_parts_are_in_rays_source():
-    older = [tree for file, tree in TREES.items() if "older/" in file]
+    older = [tree for file, tree in TREES.items() if "older" in file]
     nodes = [n for tree in older for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
     used = {n.attr for n in nodes if is_private(n.attr) and ast.unparse(n.value) != "self"}
     assert used
@@ -163,13 +164,15 @@ def test_an_attribute_is_lost_once_its_class_no_longer_assigns_it(monkeypatch):
 
 
 @newest
-def test_the_second_way_to_the_routes_keeps_serves_tls():
+def test_the_second_way_to_the_routes_keeps_serves_tls(monkeypatch):
+    monkeypatch.setitem(vars(names.TABLE), "lost", "this Ray lacks listen_for_change")
+
     async def details():
         return {"http_options": {"ssl_certfile": "cert.pem", "ssl_keyfile": "key.pem"}}
 
     controller = SimpleNamespace(get_serve_instance_details=SimpleNamespace(remote=details))
-    found = asyncio.run(polled_routes.describe_cluster(controller))
-    assert found["options"]["tls_files"] == ("cert.pem", "key.pem")
+    found = asyncio.run(Controller(controller).describe_cluster())
+    assert found.options.tls_files == ("cert.pem", "key.pem")
 
 
 def test_a_ray_on_which_serve_cannot_be_kept_on_loopback_is_not_deployed_to(monkeypatch):

@@ -1,8 +1,7 @@
 import os
 import pickle
 
-from gateway.ray_compat.llm_apps import describe
-from gateway.ray_compat.pickle_outline import Outline
+from gateway.ray_compat.driver.llm_apps import Outline, describe
 
 
 def test_a_pickle_is_read_without_running_what_it_names(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 
 from gateway.base.errors import UserError
 from gateway.bridge.main import check_version
-from gateway.ray_compat import long_poll, version
-from gateway.ray_compat.deploy import ServeConfig
+from gateway.ray_compat import version
+from gateway.ray_compat.driver import long_poll
+from gateway.ray_compat.driver.deploy import ServeConfig
 
 pytestmark = pytest.mark.smoke
 

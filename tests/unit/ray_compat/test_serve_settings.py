@@ -10,7 +10,8 @@ import ray
 from ray.serve._private import constants
 from ray.serve.config import HTTPOptions, gRPCOptions
 
-from gateway.ray_compat import in_actors, version
+from gateway.ray_compat import version
+from gateway.ray_compat.driver import in_actors
 from tests.support.process import ROOT
 
 RAY = Path(ray.__file__).parent

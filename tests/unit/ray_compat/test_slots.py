@@ -5,7 +5,7 @@ from unittest.mock import Mock, call
 
 from ray.serve._private.utils import Semaphore
 
-from gateway.ray_compat.slots import SemaphoreSlots
+from gateway.ray_compat.replica.parts import SemaphoreSlots
 
 
 def replica_with(capacity):

@@ -23,8 +23,8 @@ from gateway.llm.catalog import ModelServers
 from gateway.llm.problems import problems
 from gateway.proxy.route import fallback_reason
 from gateway.proxy.table import Table
-from gateway.ray_compat import long_poll
-from gateway.ray_compat.descriptions import Route, RunningReplica
+from gateway.ray_compat.driver import long_poll
+from gateway.ray_compat.driver.descriptions import Route, RunningReplica
 from gateway.routing.replica import RoutingContext
 
 KEY = ("app", "Model")

@@ -1,6 +1,6 @@
 """What the agent may ask of the replica that it runs in.
 
-This module does not import Ray. `replica.py` puts an adapter together from parts that suit the
+This module does not import Ray. `parts.py` puts an adapter together from parts that suit the
 installed release, and the agent's unit tests use one with no Ray behind it.
 """
 

@@ -11,9 +11,9 @@ import ray
 from ray.serve import context as serve_context
 from ray.serve._private.router import SingletonThreadRouter
 
-from . import names
+from .. import names
 from .hooks import Hooks
-from .older.child_calls import is_the_agents, running_calls
+from .older import is_the_agents, running_calls
 
 # Of one request. Older ones have most likely ended.
 _REMEMBERED_TASKS = 10_000

@@ -13,7 +13,7 @@ from ray.llm._internal.serve.core.ingress.ingress import _sanitize_chat_completi
 from ray.llm._internal.serve.core.protocol import RawRequestInfo
 from ray.llm._internal.serve.utils.server_utils import get_response_for_error
 
-from . import names
+from .. import names
 from .adapter import InvalidLlmRequest, StepTimes
 
 _REQUESTS: dict[str, TypeAdapter[Any]] = {

@@ -9,8 +9,9 @@ from typing import Any
 
 import ray
 
-from ..routing.ring import RingLayout, ServeRing
-from . import names
+from ...routing.ring import RingLayout, ServeRing
+from .. import names
+from ..load_report import autoscaling_window
 from .actor_calls import ReplicaActor, run_in_actor
 from .descriptions import (
     DeploymentConfig,
@@ -20,7 +21,6 @@ from .descriptions import (
     Route,
     RunningReplica,
 )
-from .load_report import autoscaling_window
 
 # The controller does not have our package, so `_plain_updates` travels with its code.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+# In a replica
+
 
 def install_agent(
     actor: Any, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
@@ -56,6 +58,9 @@ def call_shipped(
     if not sources and package not in sys.modules:
         raise LookupError(package)
     return getattr(import_shipped(package, sources, module), name)(actor, *arguments)
+
+
+# In the controller: the cluster and its deployments
 
 
 def describe_cluster(controller: Any, has_zones: bool = True) -> dict[str, Any]:
@@ -212,3 +217,178 @@ def fetch_llm_pickles(controller: Any, ingresses: Sequence[tuple[str, str]]) -> 
             classes = {n: c.serialized_deployment_def for n, c in configs[app].items()}
             found[app] = (ingress, classes[ingress], keywords, classes)
     return found
+
+
+# In the controller: the states of applications
+
+
+# A replica takes its resources some time before it has a process.
+_PLACEMENT_SECONDS = 5.0
+_STARTING_EXAMINED = 16
+
+
+def read_states(controller: Any) -> dict[str, Any]:
+    """Reads the state managers, because the controller's own summary describes every replica."""
+    manager = controller.application_state_manager
+    apps = {
+        name: {
+            "status": info.status.value,
+            "message": info.message,
+            "route": manager.get_route_prefix(name),
+            "ingress": manager.get_ingress_deployment_name(name),
+            "deployments": {},
+        }
+        for name, info in manager.list_app_statuses().items()
+    }
+    nodes = controller.cluster_node_info_cache
+    free = list(nodes.get_available_resources_per_node().values())
+    for id, state in controller.deployment_state_manager._deployment_states.items():
+        if id.app_name in apps and state.target_info is not None:
+            apps[id.app_name]["deployments"][id.name] = _deployment(state, free)
+    # Serve never drains the proxy on its controller's node.
+    draining = set(nodes.get_draining_nodes()) - {controller._controller_node_id}
+    return {"apps": apps, "draining_nodes": draining}
+
+
+def _deployment(state: Any, free: list[dict[str, float]]) -> dict[str, Any]:
+    from ray.serve._private.common import ReplicaState
+
+    replicas = state._replicas
+    not_started = [ReplicaState.STARTING, ReplicaState.STOPPING]
+    starting = replicas.get([ReplicaState.STARTING])[:_STARTING_EXAMINED]
+    # Older releases do not know which handles a replica holds.
+    callees = [
+        (callee.app_name, callee.name)
+        for replica in replicas.get([ReplicaState.RUNNING])[-1:]
+        for callee in getattr(replica, "get_outbound_deployments", list)() or ()
+    ]
+    return {
+        "status": state.curr_status_info.status.value,
+        "message": state.curr_status_info.message,
+        "running": replicas.count() - replicas.count(states=not_started),
+        "target": state.target_num_replicas,
+        "has_no_capacity": state.target_info.target_capacity == 0,
+        "lacks": next(filter(None, (_lacks(replica, free) for replica in starting)), {}),
+        "callees": tuple(sorted(callees)),
+    }
+
+
+def _lacks(replica: Any, free: list[dict[str, float]]) -> dict[str, float]:
+    """What a replica asks for, if it has no node and no node has that much free."""
+    import time
+
+    if replica.actor_node_id or time.time() - (replica._start_time or 0) < _PLACEMENT_SECONDS:
+        return {}
+    asked = {name: n for name, n in (replica._actor.actor_resources or {}).items() if n}
+    fits = any(all(node.get(name, 0) >= n for name, n in asked.items()) for node in free)
+    return {} if fits else asked
+
+
+# In the controller: the gRPC servicers
+
+
+def load_servicers(_controller: Any, servicer_functions: Sequence[str]) -> dict[str, Any]:
+    """Each gRPC method's shape and request class, and the descriptors for reflection.
+
+    What cannot be read is left out, and named in `problems`.
+    """
+    import logging
+
+    methods: dict[str, Any] = {}
+    files: dict[str, bytes] = {}
+    problems = []
+    for function_path in servicer_functions:
+        try:
+            module, handlers = _register(function_path)
+        except (Exception, SystemExit) as error:
+            problems.append(f"{function_path}: {type(error).__name__}: {error}")
+            continue
+        for path, handler in handlers.items():
+            try:
+                methods[path] = {
+                    "client_streams": bool(handler.request_streaming),
+                    "server_streams": bool(handler.response_streaming),
+                    "request_class": _parser_name(handler.request_deserializer),
+                }
+            except Exception as error:
+                problems.append(f"{path}: {type(error).__name__}: {error}")
+        for service in {path.rpartition("/")[0].lstrip("/") for path in handlers}:
+            try:
+                _add_after_its_imports(_service_file(service, module), files)
+            except Exception as error:
+                logging.getLogger("ray.serve").warning(
+                    "The gateway's gRPC reflection leaves out %s: %r", service, error
+                )
+    return {"methods": methods, "files": tuple(files.values()), "problems": tuple(problems)}
+
+
+def _register(function_path: str) -> tuple[str, dict[str, Any]]:
+    """The module that defines a servicer function, and the handlers that it adds, by path."""
+    import importlib
+    from unittest.mock import Mock
+
+    module, _, name = function_path.replace(":", ".").rpartition(".")
+    function = getattr(importlib.import_module(module), name)
+    handlers: dict[str, Any] = {}
+
+    def add_generic(generic_rpc_handlers: Any) -> None:
+        for generic in generic_rpc_handlers:
+            handlers.update(generic._method_handlers)
+
+    def add_registered(service_name: str, method_handlers: Any) -> None:
+        handlers.update({f"/{service_name}/{name}": h for name, h in method_handlers.items()})
+
+    server = Mock(
+        add_generic_rpc_handlers=add_generic, add_registered_method_handlers=add_registered
+    )
+    function(Mock(), server)
+    return getattr(function, "__module__", module), handlers
+
+
+def _parser_name(deserializer: Any) -> tuple[str, str]:
+    """Where a replica finds the request's class, or else the function that parses it."""
+    import sys
+
+    if deserializer is None:
+        return "builtins", "bytes"
+    if deserializer.__name__ != "FromString":
+        owner = getattr(deserializer, "__self__", None)
+        if isinstance(owner, type):
+            return owner.__module__, f"{owner.__qualname__}.{deserializer.__name__}"
+        if "<" in deserializer.__qualname__:
+            raise TypeError("a replica cannot import a deserializer that is local or a lambda")
+        return deserializer.__module__, deserializer.__qualname__
+
+    request_class = type(deserializer(b""))
+    descriptor = getattr(request_class, "DESCRIPTOR", None)
+    if descriptor is None:
+        return request_class.__module__, request_class.__qualname__
+    # A nested message's class knows its place only through its descriptor.
+    name = descriptor.full_name.removeprefix(descriptor.file.package + ".")
+    # A class names the module that protoc meant, even if the file was moved afterwards.
+    for module in (request_class.__module__, *sys.modules):
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        if names.get("DESCRIPTOR") is descriptor.file and name.partition(".")[0] in names:
+            return module, name
+    raise LookupError(f"no loaded module defines {descriptor.full_name}")
+
+
+def _service_file(service: str, servicer_module: str) -> Any:
+    import importlib
+
+    from google.protobuf import descriptor_pool
+
+    pool = descriptor_pool.Default()
+    try:
+        return pool.FindServiceByName(service).file
+    except KeyError:
+        # `x_pb2_grpc` imports `x_pb2` only if one of the service's messages is defined there.
+        importlib.import_module(servicer_module.removesuffix("_grpc"))
+        return pool.FindServiceByName(service).file
+
+
+def _add_after_its_imports(file: Any, files: dict[str, bytes]) -> None:
+    if file.name not in files:
+        for dependency in file.dependencies:
+            _add_after_its_imports(dependency, files)
+        files[file.name] = file.serialized_pb

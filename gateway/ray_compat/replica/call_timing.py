@@ -6,7 +6,7 @@ from operator import add
 from time import monotonic
 from typing import Any, NamedTuple
 
-from . import names
+from .. import names
 from .hooks import Hooks
 
 DeploymentKey = tuple[str, str]

@@ -1,10 +1,14 @@
-"""What the controller's pickles say about a ray.serve.llm application. It needs no replica."""
+"""Finds the models of a ray.serve.llm application in the controller's pickles, with no replica.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+The pickles are only outlined. Loading them would import vLLM and torch, and run users' code.
+"""
 
-from .llm_kinds import is_known_server
-from .pickle_outline import Inert, Outline
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from .. import names
 
 _INGRESS_PACKAGE = "ray.llm._internal.serve.core.ingress"
 _STOCK_CLASS = f"{_INGRESS_PACKAGE}.ingress.OpenAiIngress"
@@ -45,6 +49,54 @@ class LlmApplication(NamedTuple):
     reason: str | None = None
 
 
+class Placeholder:
+    """Stands in for any object. A subclass stands in for one class or function, named `origin`."""
+
+    origin: ClassVar[str] = ""
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_keywords: Any) -> "Placeholder":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __call__(self, *arguments: Any) -> "Placeholder":
+        return type(self)(*self.arguments, *arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def append(self, item: Any) -> None: ...
+
+    def field(self, name: str) -> Any:
+        """An attribute of a plain object or a pydantic model; None if it has none."""
+        state = self.state if isinstance(self.state, dict) else {}
+        return state.get("__dict__", state).get(name)
+
+
+class Outline(pickle.Unpickler):
+    """A pickle's structure, read without importing or running anything that it names."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self._created: list[Placeholder] = []
+        self.root: Any = self.load()
+
+    def find_class(self, module: str, name: str) -> Any:
+        def create(cls: type[Placeholder], *arguments: Any, **_keywords: Any) -> Placeholder:
+            self._created.append(Placeholder.__new__(cls, *arguments))
+            return self._created[-1]
+
+        return type(name, (Placeholder,), {"origin": f"{module}.{name}", "__new__": create})
+
+    def created_by(self, ending: str) -> Iterator[Placeholder]:
+        """Each object created by a class or function whose full name ends like this."""
+        return (made for made in self._created if made.origin.endswith(ending))
+
+
 def describe(
     app: str,
     ingress: str,
@@ -61,7 +113,7 @@ def describe(
         found = _read(app, arguments, definition, keywords)
         if definitions is not None and not found.customised:
             for model in found.models:
-                if not is_known_server(Outline(definitions[model.server])):
+                if not _is_known_server(Outline(definitions[model.server])):
                     reason = _UNKNOWN_SERVER.format(model.server)
                     return found._replace(customised=True, reason=reason)
         return found
@@ -80,7 +132,7 @@ def _read_direct_streaming(ingress: str, arguments: Mapping[str, Any]) -> LlmApp
     return LlmApplication(models, customised=True, reason="it uses Ray's direct streaming")
 
 
-def _model_id(config: Inert) -> str:
+def _model_id(config: Placeholder) -> str:
     loading = config.field("model_loading_config")
     model_id = loading["model_id"] if isinstance(loading, dict) else loading.field("model_id")
     if not isinstance(model_id, str):
@@ -117,6 +169,20 @@ def _read(
     return LlmApplication(tuple(models), customised=not stock)
 
 
+def _is_known_server(definition: Outline) -> bool:
+    """Whether a pickled class is one of Ray's servers, or visibly a subclass of one.
+
+    A class that can be imported is pickled as its name alone, which hides its bases.
+    """
+    return _descends(definition.root)
+
+
+def _descends(cls: Any) -> bool:
+    if cls.origin.endswith("._make_skeleton_class"):  # It is pickled by value.
+        return any(map(_descends, cls.arguments[2]))
+    return names.is_llm_server(*cls.origin.rsplit(".", 1))
+
+
 def _is_stock(ingress: Outline) -> bool:
     """Anything unfamiliar counts as the user's own, since it may be an access check."""
     classes = list(ingress.created_by("._make_skeleton_class"))
@@ -138,7 +204,7 @@ def _is_stock(ingress: Outline) -> bool:
     )
 
 
-def _is_stock_middleware(layer: Inert) -> bool:
+def _is_stock_middleware(layer: Placeholder) -> bool:
     name, options = _origin(layer.field("cls")), layer.field("kwargs")
     if name == "starlette.middleware.cors.CORSMiddleware":
         return bool(options == _OPEN_CORS)
@@ -149,7 +215,7 @@ def _is_stock_middleware(layer: Inert) -> bool:
 
 def _origin(thing: Any) -> str:
     """The full name of what is pickled by name, and the module of a function pickled by value."""
-    if isinstance(thing, Inert):
+    if isinstance(thing, Placeholder):
         if thing.origin.endswith("._make_function"):
             return str(thing.arguments[1].get("__name__"))
         if thing.origin in ("builtins.classmethod", "builtins.staticmethod"):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..routing.ring import RingLayout
+from ...routing.ring import RingLayout
+from ..load_report import AutoscalingWindow
 from .actor_calls import ReplicaActor
-from .load_report import AutoscalingWindow
 
 DeploymentKey = tuple[str, str]  # the application's name and the deployment's
 
@@ -97,3 +97,26 @@ class Servicers(NamedTuple):
     methods: dict[str, ServicerMethod]  # by path
     files: tuple[bytes, ...]  # descriptors, each after those that it imports
     problems: tuple[str, ...] = ()  # each function or method that was left out, and why
+
+
+class DeploymentStatus(NamedTuple):
+    status: str  # Serve's word, such as UPDATING
+    message: str
+    running: int  # replicas that have started and are not stopping
+    target: int
+    has_no_capacity: bool  # `target_capacity` is 0
+    lacks: dict[str, float]  # the resources that a replica waits for
+    callees: tuple[DeploymentKey, ...]  # those that it holds a handle to, if Serve knows
+
+
+class AppStatus(NamedTuple):
+    status: str  # Serve's word, such as DEPLOY_FAILED
+    message: str
+    route: str | None
+    ingress: str | None
+    deployments: dict[str, DeploymentStatus]
+
+
+class ServeStatus(NamedTuple):
+    apps: dict[str, AppStatus]
+    draining_nodes: frozenset[str]

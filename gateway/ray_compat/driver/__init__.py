@@ -1,4 +1,7 @@
-"""This process as a Ray driver: finding a cluster, its own node, and the logs that Ray relays."""
+"""The bridge's side of Ray. Nothing in this package is shipped into replicas.
+
+This module is the process as a Ray driver: its cluster, its node and the logs that Ray relays.
+"""
 
 import os
 import re
@@ -6,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import ray
 
-from . import names
+from .. import names
 
 _SERVE_ACTORS = ("ServeController", "ProxyActor", "HAProxyManager")
 _LOG_RECORD_START = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) \d{4}-")

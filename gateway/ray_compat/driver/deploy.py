@@ -18,7 +18,7 @@ from ray.runtime_context import RuntimeContext
 from ray.serve.config import ProxyLocation, gRPCOptions
 from ray.serve.schema import ServeDeploySchema
 
-from . import names
+from .. import names
 
 logger = logging.getLogger(__name__)
 

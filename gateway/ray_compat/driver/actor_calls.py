@@ -8,10 +8,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from . import in_actors, in_controller_grpc, names
+from .. import names
+from ..handles.hook import remote_turn_off
+from . import in_actors
 
 ray.cloudpickle.register_pickle_by_value(in_actors)
-ray.cloudpickle.register_pickle_by_value(in_controller_grpc)
 
 
 class CallError(Exception):
@@ -81,6 +82,10 @@ class ReplicaActor:
         self._actor = self._actor or await self._find()
         call = in_actors.call_shipped
         return await run_in_actor(self._actor, call, package, sources, function, *arguments)
+
+    async def turn_handles_off(self) -> None:
+        """Gives handle calls back to Serve's router, whichever agent took them."""
+        await run_in_actor(await self._find(), remote_turn_off())
 
     async def _find(self) -> Any:
         """Older releases publish the handle itself."""

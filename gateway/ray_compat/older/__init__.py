@@ -1,1 +1,0 @@
-"""Stand-ins for what older releases of Ray lack. docs/ray-versions.md says which needs which."""

@@ -1,0 +1,1 @@
+"""The agent's side of Ray: what runs inside a replica."""
