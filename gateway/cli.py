@@ -186,6 +186,8 @@ def check(file: str | None, schema: bool) -> None:
         raise click.UsageError("Name the file to check.")
     else:
         for entry in load(file).jwt:
+            if entry.refusal:
+                click.echo(f"Warning: {entry.refusal}", err=True)
             try:
                 entry.check_source(entry.key_source)
             except ValueError as error:

@@ -242,6 +242,13 @@ _OneOrMore = Annotated[
     WithJsonSchema({"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}, "minItems": 1}),
 ]
 DISCOVERY_PATH = "/.well-known/openid-configuration"
+# Anyone can have an account with these, and get a token for an audience of their choice.
+_PUBLIC_ISSUERS = (
+    "https://accounts.google.com",
+    "accounts.google.com",
+    "https://token.actions.githubusercontent.com",
+    "https://gitlab.com",
+)
 
 
 class Jwt(Rights):
@@ -269,6 +276,16 @@ class Jwt(Rights):
     def key_source(self) -> str:
         """The file or URL from which its keys are found."""
         return self.jwks or self.issuer.rstrip("/") + DISCOVERY_PATH
+
+    @property
+    def refusal(self) -> str | None:
+        """Why this entry admits nobody, if it would otherwise admit the whole world."""
+        if self.issuer in _PUBLIC_ISSUERS and not self.require:
+            return (
+                f"Anyone can get a token of {self.issuer} for any audience, so a jwt entry for it "
+                "admits nobody without `require`."
+            )
+        return None
 
     def check_source(self, source: str) -> None:
         """Whoever is on the path to a plain HTTP URL can replace the keys, and forge any token."""

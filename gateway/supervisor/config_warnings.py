@@ -24,6 +24,8 @@ def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
         if (left := key.expires_at - time.time()) < _NOTICE_SECONDS:
             yield f"The key {key.name} {'expires' if left > 0 else 'expired'} on {key.expires}."
     for entry in config.jwt:
+        if entry.refusal:
+            yield entry.refusal
         if is_remote_http(entry.key_source):
             yield (
                 f"The keys of {entry.issuer} come over plain HTTP, so whoever is on the path can "

@@ -147,6 +147,8 @@ class TokenVerifier:
             return invalid_token("its exp claim is not a time")
         if expires_at <= time.time():
             return TOKEN_EXPIRED
+        if entry.refusal:
+            return credentials.lacks_rights(entry.refusal)
         for claim, values in entry.require.items():
             if not _values(claims, claim).issuperset(values):
                 return credentials.lacks_rights(

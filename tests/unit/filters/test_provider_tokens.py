@@ -1,10 +1,13 @@
 """Tokens in the shapes that real providers issue, with the entry that the manual gives for each."""
 
+import json
 import time
 
 import jwt
 import pytest
+from click.testing import CliRunner
 
+from gateway import cli
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.filters.issuer import SIGNER, issuer, plane_with_tokens
 from tests.unit.rig import ADMITTED, ask
@@ -145,3 +148,24 @@ async def test_no_other_kind_of_token_gets_in(shape):
 async def test_a_claim_with_dots_can_also_refuse():
     account = {"namespace": "web", "serviceaccount": {"name": "job"}}
     assert send(None, kubernetes | {"kubernetes.io": account}).status == 403
+
+
+@pytest.mark.parametrize(
+    "name", [GOOGLE, "https://token.actions.githubusercontent.com", "https://gitlab.com"]
+)
+@on_a_loop
+async def test_an_issuer_that_serves_the_public_admits_only_whom_the_file_requires(name, tmp_path):
+    ours = issuer(issuer=name, audience="serve", require={"sub": "ada"})
+    everyone = issuer(issuer=name, audience="serve")
+
+    def status(caller):
+        claims = {"iss": name, "aud": "serve", "sub": caller, "exp": time.time() + 300}
+        token = jwt.encode(claims, SIGNER.key, "ES256", {"kid": SIGNER.id})
+        return ask(plane_with_tokens(ours, everyone), {"authorization": f"Bearer {token}"}).status
+
+    assert (status("ada"), status("stranger")) == (None, 403)
+    file = tmp_path / "gateway.yaml"
+    file.write_text(json.dumps({"jwt": [{"issuer": name, "audience": "serve"}]}))
+    result = CliRunner().invoke(cli.check, [str(file)])
+    assert result.exit_code == 0
+    assert "admits nobody without `require`" in result.stderr
