@@ -1,4 +1,4 @@
-"""Compares a new configuration with the one in force: what it opens, and what has to wait."""
+"""Compares two configurations: what it loosens, and what needs a restart."""
 
 import math
 import secrets
@@ -14,7 +14,7 @@ _FIXED_LIMITS = ("max_grpc_message", "grpc_connection_age")
 _FIXED_FOR_GRPC = (
     *("max_header_bytes", "header_timeout", "keep_alive", "stall_timeout", "max_connections"),
 )
-# While it is the only key, applications need a credential and nobody has one.
+# A reload that removes the last key leaves this one, which nobody knows, so nothing is opened.
 _UNKNOWN_KEY = Key(name="(none)", sha256=secrets.token_hex(32))
 
 
@@ -138,13 +138,13 @@ def _differing(old: Config, new: Config, limits: Sequence[str]) -> list[str]:
 
 
 def without_revoked(old: Config, document: Any) -> Config:
-    """`old`, less the keys and issuers that a refused file no longer names."""
+    """`old`, without the keys and issuers that a refused file no longer names."""
     try:
         Config.model_validate(document)
         is_valid = True
     except ValueError:
         is_valid = False
-    # A value counts wherever it stands, so that a misspelt or misplaced name revokes nothing.
+    # A key counts as named wherever it stands in the file, so that a misspelling revokes nothing.
     named = {value.lower() for value in _values(document)}
     keys = [k for k in old.keys if {k.sha256, k.secret_env and k.secret_env.lower()} & named]
     jwt = [entry for entry in old.jwt if entry.issuer.lower() in named]

@@ -25,6 +25,7 @@ from gateway.config.values import (
     Count,
     Duration,
     Name,
+    NameOrStar,
     Network,
     Origin,
     OrOff,
@@ -33,7 +34,6 @@ from gateway.config.values import (
     Section,
     Size,
     Text,
-    Token,
     Url,
     checked_url,
     is_off,
@@ -41,9 +41,9 @@ from gateway.config.values import (
     require_unique,
 )
 
-# The sections that guard one application.
+# Guards
 
-# They frame or route the request, or are the gateway's own word.
+# No guard may set these: they frame or route the request, or applications trust them to be ours.
 RESERVED_HEADERS = frozenset(
     {"connection", "content-length", "expect", "host", "transfer-encoding", "upgrade"}
     | {"x-gateway-issuer", "x-gateway-key-name"}
@@ -77,7 +77,7 @@ class PluginUse(Section):
     timeout: _Wait = 5
 
 
-# The `limits` section: what clients may cost a worker.
+# Limits on what clients may cost a worker
 
 
 class Limits(Section):
@@ -100,7 +100,7 @@ class Limits(Section):
     grpc_connection_age: Annotated[Duration, Field(le=20 * 86400)] = 300
 
 
-# The sections that describe language models.
+# Language models
 
 
 class Model(Section):
@@ -139,7 +139,7 @@ class Llm(Section):
             require_unique(models, "model")
             if isinstance(models, dict) and abs((total := sum(models.values())) - 100) > 0.011:
                 raise ValueError(f"the shares of {name} add up to {total:g}, not 100")
-            # An alias may have the name of one of its own models, to give that one a fallback.
+            # An alias may have the name of one of its own models, so that this one can fail over.
             if nested := [
                 model for model in models if model in aliases and model not in aliases[model]
             ]:
@@ -147,20 +147,20 @@ class Llm(Section):
         return aliases
 
 
-# The sections that say who may call: `keys` and `jwt`.
+# Callers: `keys` and `jwt`
 
-# How the shared limits of callers with tokens are named.
+# The prefix of the names under which gateways share the limits of callers with JWTs.
 TOKEN_LIMITS = "jwt "
 
 _DAY = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
-_MOMENT = _DAY + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2})?(Z|[+-][0-9]{2}:[0-9]{2})"
+_DAY_AND_TIME = _DAY + r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2})?(Z|[+-][0-9]{2}:[0-9]{2})"
 
 
 def _end_of(text: str) -> datetime:
     try:
         if re.fullmatch(_DAY, text):
             return datetime.combine(date.fromisoformat(text), time(), timezone.utc) + timedelta(1)
-        if re.fullmatch(_MOMENT, text):
+        if re.fullmatch(_DAY_AND_TIME, text):
             return datetime.fromisoformat(text.replace("Z", "+00:00"))
     except OverflowError:
         return datetime.max.replace(tzinfo=timezone.utc)
@@ -296,6 +296,8 @@ class Jwt(Rights):
             )
 
 
+# Applications, and the file as a whole
+
 _Host = Annotated[
     str,
     matching(r"[\w-]+(\.[\w-]+)*\.?", "a name such as api.example.com, with no scheme, port or *"),
@@ -305,9 +307,9 @@ _Host = Annotated[
 
 class Cors(Section):
     origins: list[Origin]
-    methods: list[Token] = ["*"]
-    headers: list[Token] = ["*"]
-    expose_headers: list[Token] = ["retry-after", "x-request-id"]
+    methods: list[NameOrStar] = ["*"]
+    headers: list[NameOrStar] = ["*"]
+    expose_headers: list[NameOrStar] = ["retry-after", "x-request-id"]
     credentials: bool = False
     max_age: Duration = 600
 

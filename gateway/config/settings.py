@@ -93,9 +93,6 @@ def _cpu_quota(cgroup: Path) -> float:
     return math.inf
 
 
-# Reads the options that `gateway run` has in common with `serve run`.
-
-
 def deploy_settings(
     target: str,
     arguments: Sequence[str],
@@ -104,6 +101,7 @@ def deploy_settings(
     working_dir: str | None,
     **others: Any,
 ) -> DeploySettings:
+    """Reads the options that `gateway run` has in common with `serve run`."""
     environment = _runtime_env(runtime_env, runtime_env_json)
     if working_dir is not None:
         environment["working_dir"] = working_dir

@@ -1,4 +1,4 @@
-"""What the sections of the file share: their base class, and checked kinds of value."""
+"""What the schema's sections share: their base class, and values such as sizes and durations."""
 
 import ipaddress
 import re
@@ -17,8 +17,6 @@ from pydantic import (
     IPvAnyNetwork,
     WithJsonSchema,
 )
-
-# Sizes and durations as people write them.
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -113,7 +111,7 @@ def checked_url(text: str) -> str:
 
 
 def _not_vanishing(rate: float) -> float:
-    # Waits and shares are worked out by dividing by it.
+    # Waits and shares are divided by the rate, and must stay finite.
     if rate < 1e-12:
         raise ValueError("is too close to 0")
     return rate
@@ -136,7 +134,7 @@ OrOff = Annotated[T | None, BeforeValidator(lambda v: None if is_off(v) else v),
 Text = Annotated[str, Field(min_length=1)]
 Url = Annotated[str, AfterValidator(checked_url)]
 Name = Annotated[str, matching(r"[\w!#$%&'+.^`|~-]+", "one header's or cookie's name")]
-Token = Annotated[str, matching(r"[\w!#$%&'*+.^`|~-]+", "a header or method name, or *")]
+NameOrStar = Annotated[str, matching(r"[\w!#$%&'*+.^`|~-]+", "a header or method name, or *")]
 Origin = Annotated[
     str, matching(r"\*|[a-z][\w+.-]*://[^/\s*]+", "* or an origin such as https://app.example.com")
 ]
@@ -146,7 +144,7 @@ Network = Annotated[IPvAnyNetwork, BeforeValidator(_network), WithJsonSchema({"t
 
 
 def _as_the_file_has_it(schema: dict[str, Any]) -> None:
-    """In the file, a name is left out rather than given no value."""
+    """Removes null from the JSON Schema, because the file leaves out a name that has no value."""
     for field in schema["properties"].values():
         field.pop("title", None)
         if field.get("default", ...) is None:

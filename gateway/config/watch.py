@@ -1,4 +1,10 @@
-"""Puts changes to the configuration file in force, and knows what is not in force yet."""
+"""Puts changes to the configuration file in force, and knows what is not in force yet.
+
+A half-written file can be valid YAML that lacks a guard. So a change applies only once two polls
+have seen it and no program has the file open. If it loosens a guard or adds a caller, it must also
+show no sign of being cut off, and a file that was rewritten in place must first stay unchanged for
+a few seconds. A refused file changes nothing, except that the keys it no longer names are revoked.
+"""
 
 import asyncio
 import logging
@@ -69,7 +75,7 @@ class ConfigWatch:
                 on_config()
             if paths := self._certificates():
                 current = [await asyncio.to_thread(_read, path) for path in paths]
-                # Seen twice, because a certificate and its key are replaced one after the other.
+                # Two polls must agree, because a certificate and its key are replaced separately.
                 if asked or previous == current != loaded:
                     loaded = current
                     on_certificate()
@@ -84,7 +90,7 @@ class ConfigWatch:
             self._was_in_place = seen is None or file is None or file.inode == seen.inode
             self._changed_at, self._try_at, self._has_stalled = now, now, False
             if not asked:
-                return False  # It must be seen twice, for writers that the kernel cannot tell of.
+                return False  # The kernel cannot report every writer, so wait for a second look.
         if file and file.has_writer:
             self._has_stalled |= now - self._changed_at >= _STALL_SECONDS
             if (asked or self._has_stalled) and file.data != self._applied:
@@ -156,7 +162,7 @@ class ConfigWatch:
         self._problem = {"unfinished": f"{self._path} is not in force, because {cause}"}
 
     def _sign_of_cut_off(self, data: bytes) -> str | None:
-        """The kernel closes a dead writer's file as it does any other, so these are only signs."""
+        """Why the writer may have died midway. This is a guess, because the kernel cannot tell."""
         if self._has_stalled:
             return "its writer stalled and then closed it; if it is complete, save it again"
         old = self._applied or b""
@@ -175,7 +181,7 @@ class ConfigWatch:
 def _read_at_start(path: str) -> files.File | None:
     started_at, has_said = time.monotonic(), False
     while (file := _read(path)) is not None:
-        # Kubernetes fills a folder named `..DATE` before it shows it.
+        # Kubernetes links to a folder named `..DATE` only once its files are complete.
         may_be_open = file.has_writer is None and "/.." not in os.path.realpath(path)
         is_fresh = 0 <= time.time() - file.modified_at < _QUIET_SECONDS
         if not (file.has_writer or (may_be_open and is_fresh)):

@@ -1,1 +1,1 @@
-"""One policy a file. A route's chain holds only the filters that it is configured for."""
+"""The policies, as filters. A route's chain holds only the filters that it is configured for."""

@@ -7,10 +7,10 @@ from gateway.config import schema
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 
-_NOT_ALLOWED = Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed.")
+ORIGIN_REFUSED = Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed.")
 
 
-class Cors:
+class CorsRules:
     def __init__(self, config: schema.Cors) -> None:
         self.config = config
         self._origins = {origin.lower().encode() for origin in config.origins}
@@ -50,7 +50,7 @@ class Cors:
 
 
 class CorsFilter(Filter):
-    def __init__(self, cors: Cors, exchange: Exchange) -> None:
+    def __init__(self, cors: CorsRules, exchange: Exchange) -> None:
         super().__init__(exchange)
         self.cors = cors
         self._headers: list[Header] = []
@@ -64,16 +64,16 @@ class CorsFilter(Filter):
         if is_preflight(request):
             allowed = cors.preflight_headers(request, origin)
             if allowed is None:
-                self.exchange.fail(_NOT_ALLOWED)
+                self.exchange.fail(ORIGIN_REFUSED)
             else:
                 self._headers += allowed
                 self.exchange.respond(204)
         # Browsers leave it to the server to check a WebSocket's origin.
         elif request.protocol == WEBSOCKET and not cors.allows(origin):
-            self.exchange.fail(_NOT_ALLOWED)
+            self.exchange.fail(ORIGIN_REFUSED)
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
-        # Browsers reject a response on which two parties have set these.
+        # Browsers reject a response with two sets of these headers, so the application's go.
         kept = [h for h in headers if not h[0].lower().startswith(b"access-control-")]
         return kept + self._headers
 

@@ -36,7 +36,7 @@ class Mirrors:
     def __init__(self, router: Router, upstreams: UpstreamContext, recorder: Recorder) -> None:
         self.router = router
         self.recorder = recorder
-        # An account of their own, or waiting copies would use up the room for clients' requests.
+        # Copies have their own account, so that they cannot use up the room for clients' requests.
         self.buffers = BufferAccount(_LIMITS)
         self.upstreams = UpstreamContext(
             upstreams.links, self.buffers, upstreams.open_requests, upstreams.count_retry
@@ -109,7 +109,7 @@ class MirrorFilter(Filter):
 
 
 class Copy:
-    """The client of a copy. It drops the answer, and drops the copy rather than slow the body."""
+    """Acts as a copy's client. It discards the answer, and never slows the original request."""
 
     def __init__(self, mirrors: Mirrors, target: RouteConfig, request: Request) -> None:
         self._mirrors = mirrors

@@ -21,7 +21,8 @@ class Split:
         self._by_value = {name.encode(): name for name in percentages}
         self._salt = f"split {app} ".encode()
         self._random = random
-        # By name, so that reordering the file moves no session.
+        # Each application gets a range of 0 to 100. They are sorted by name, so that reordering the
+        # file moves no session.
         names = sorted(name for name, share in percentages.items() if share)
         ends = itertools.accumulate(percentages[name] for name in names)
         self._ranges = list(zip(ends, names, strict=True))
@@ -39,7 +40,7 @@ class Split:
         return next((name for end, name in self._ranges if point < end), self._ranges[-1][1])
 
     def target(self, exchange: Exchange) -> RouteConfig | None:
-        """None to stay at the source, as when the target is missing or closed to this caller."""
+        """None if it stays here, as when the target is missing or closed to its caller."""
         request = exchange.request
         target = exchange.router.route(self.asked_for(request) or self.choose(request.session_id))
         if target and target.app.name != request.info.app and target.is_open_to(request):
@@ -47,6 +48,6 @@ class Split:
         return None
 
     def apply(self, exchange: Exchange) -> None:
-        """The filter."""
+        """The filter, which redirects the request if it has a target."""
         if target := self.target(exchange):
             exchange.redirect(target)

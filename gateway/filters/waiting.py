@@ -1,4 +1,4 @@
-"""What forward authentication and plug-ins share. Both may have to wait for their verdict."""
+"""What forward authentication and plug-ins share: waiting for a verdict, and ambiguous paths."""
 
 import asyncio
 import inspect
@@ -28,7 +28,7 @@ AMBIGUOUS_PATH = Failure(
     Reason.BAD_REQUEST,
     "The path must not have //, a control character, a . or .. segment, or / after a file's name.",
 )
-_BY_STATUS = {
+_REASON_BY_STATUS = {
     400: Reason.BAD_REQUEST,
     401: Reason.NO_KEY,
     404: Reason.NOT_FOUND,
@@ -37,8 +37,8 @@ _BY_STATUS = {
     429: Reason.RATE_LIMITED,
     500: Reason.HANDLER_FAILED,
 }
-# A redirect leads to a sign-in page.
-_BY_CLASS = {3: Reason.NO_KEY, 5: Reason.UNAVAILABLE}
+# A redirect usually leads to a sign-in page, so for gRPC it means "unauthenticated".
+_REASON_BY_CLASS = {3: Reason.NO_KEY, 5: Reason.UNAVAILABLE}
 
 Tasks = set[asyncio.Future[Any]]
 
@@ -50,7 +50,10 @@ class WaitingFilter(Filter):
     def hold(
         self, work: Awaitable[T], timeout: float, waiting: Tasks, then: Callable[[T], None]
     ) -> bool:
-        """`then` resumes the request or answers it. An error, or no result in time, fails it."""
+        """Hold the request until `work` is done, and give its result to `then`.
+
+        `then` must resume the request or answer it. An error, or no result in time, fails it.
+        """
 
         def on_done(task: asyncio.Future[T]) -> None:
             waiting.discard(task)
@@ -73,17 +76,19 @@ class WaitingFilter(Filter):
         task = self._task = asyncio.ensure_future(work)
         waiting.add(task)
         task.add_done_callback(on_done)
-        # A timer of our own, because the work may swallow its cancellation.
+        # This is not `wait_for`, because the work may swallow its cancellation.
         self._timer = task.get_loop().call_later(timeout, self.exchange.fail, NO_VERDICT)
         self.exchange.pause_reading()
         return HOLD
 
     def answer(self, status: int, headers: Headers, body: bytes, grpc_details: str) -> None:
-        """gRPC has no such answer, so a call gets the status code that is nearest."""
+        """Send a guard's own HTTP answer. A gRPC call gets the nearest status code instead."""
         if self.request.protocol != GRPC:
             self.exchange.respond(status, headers, body)
             return
-        reason = _BY_STATUS.get(status) or _BY_CLASS.get(status // 100, Reason.FORBIDDEN)
+        reason = _REASON_BY_STATUS.get(status) or _REASON_BY_CLASS.get(
+            status // 100, Reason.FORBIDDEN
+        )
         self.exchange.fail(Failure(reason, grpc_details))
 
     def on_end(self) -> None:

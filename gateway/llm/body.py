@@ -50,7 +50,7 @@ _MEDIA = re.compile(rb'"(?:url|data|image_url)": ?"')
 class Body:
     data: bytes
     fields: dict[str, Any]
-    is_whole: bool = True  # or `fields` has only the settings, and the start of the prompt
+    is_whole: bool = True  # if False, `fields` has only the settings, and the start of the prompt
     error: Failure | None = None  # why it could not be read; an ingress may still accept it
 
     def with_fields(self, **changes: Any) -> "Body":

@@ -31,7 +31,7 @@ from gateway.llm.body import (
 )
 from gateway.llm.catalog import Chooser, ModelServers, ServedModel
 from gateway.llm.errors import Refusal, bad_request
-from gateway.llm.usage import UsageTracker, count_usage
+from gateway.llm.usage import TokenUsage, UsageTracker, count_usage
 from gateway.telemetry import llm_metrics
 from gateway.transport.link_request import UpstreamRequest
 from gateway.wire.frames import ModelDetails
@@ -58,13 +58,13 @@ class ModelCall:
         self._owner, self._exchange, self._writer = owner, owner.exchange, owner.writer
         self._request = owner.exchange.request
         self._servers, self._api = servers, api
-        self._uses_fallback = bool(owner.exchange.route and owner.exchange.route.http_fallback)
+        self._via_proxy = bool(owner.exchange.route and owner.exchange.route.http_fallback)
         self._name = ""  # of the model, with any adapter
         self._model: ServedModel | None = None  # None if only the ingress knows that name
         self._translator: Translator | None = None
         self._usage = UsageTracker(self._exchange.started_at)
         self._has_started = False
-        self._via_ingress = api.ingress_only or self._uses_fallback
+        self._via_ingress = api.ingress_only or self._via_proxy
         self._leg: Upstream | None = None
         self._handoff: bytearray | None = None  # prefill's answer so far, while that leg runs
         self._timer: asyncio.TimerHandle | None = None  # for the model's first item
@@ -78,7 +78,7 @@ class ModelCall:
         caller, servers, translation = self._request.caller, self._servers, self._api.translation
         is_restricted = caller is not None and caller.models is not None
         # An ingress may accept a body or a model that the gateway does not understand.
-        is_lenient = servers.catalog.uses_ingress or self._uses_fallback
+        is_lenient = servers.catalog.uses_ingress or self._via_proxy
         # An alias may have the name of one of its models, so it is never resolved twice.
         chooser = Chooser(servers.catalog, {} if is_resolved else servers.aliases, self._request)
         if is_restricted and is_lenient and body.error is None:
@@ -210,7 +210,7 @@ class ModelCall:
             self.on_failure(leg)
             return
         self._leg = leg
-        # Each of these calls can end this one, as when the account of memory or a queue is full.
+        # Each call below may end the leg at once, as when memory or a queue is full.
         leg.on_request_body(body, end_stream=True)
         if self._leg is leg:
             leg.start()
@@ -269,8 +269,8 @@ class ModelCall:
         self._writer.on_body(data, end_stream)
 
     def on_failure(self, failure: Failure) -> None:
-        is_models = failure.reason is Reason.OVERLOADED or _is_models_fault(failure.http_status)
-        if is_models and not self._usage.status and self._owner.choices:
+        may_fail_over = failure.reason is Reason.OVERLOADED or _is_models_fault(failure.http_status)
+        if may_fail_over and not self._usage.status and self._owner.choices:
             self._fail_over(failure.http_status)
         else:
             self._exchange.fail(failure)
@@ -297,7 +297,7 @@ class ModelCall:
             error = str(failure.http_status)
         else:
             error = "" if self._writer.is_complete else "cancelled"
-        read, written = self._measure(error)
+        prompt, answer = self._measure(error)
         if self._model is not None:
             info.log_fields = {"model": self._name, **(info.log_fields or {})}
         # A name that only an ingress knows is the client's text, so it must not become a label.
@@ -305,9 +305,9 @@ class ModelCall:
         # A request that was refused costs nothing. One that was abandoned has been worked on.
         if usage.status >= 400 or not (usage.status or info.replica_id):
             return 0
-        if read is None and self._api.method != "embeddings":
-            written = written or usage.answer_size // CHARACTERS_PER_TOKEN
-        return (self.estimate if read is None else read) + written
+        if prompt is None and self._api.method != "embeddings":
+            answer = answer or usage.answer_size // CHARACTERS_PER_TOKEN
+        return (self.estimate if prompt is None else prompt) + answer
 
     def _fail_over(self, status: int) -> None:
         self.cancel()
@@ -316,7 +316,7 @@ class ModelCall:
         self._exchange.recorder.count(llm_metrics.FAILOVERS.name, labels)
         self._owner.fail_over(status)
 
-    def _measure(self, error: str) -> tuple[int | None, int]:
+    def _measure(self, error: str) -> TokenUsage:
         info, model = self._request.info, self._model
         labels = (info.app, self._api.operation, model.id) if model else None
         return self._usage.close(info, self._exchange.recorder, labels, error)

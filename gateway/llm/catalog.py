@@ -15,7 +15,7 @@ from gateway.base.request import Caller, Request
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, LlmApp
 from gateway.llm.apis import APIS, Api
-from gateway.llm.errors import printable
+from gateway.llm.errors import safe_text
 from gateway.proxy.table import App, Table
 from gateway.routing.pool import Pool
 from gateway.routing.ring import stable_hash
@@ -132,12 +132,12 @@ def plain_card(model_id: str) -> dict[str, Any]:
 
 
 def unknown_model(name: str) -> Failure:
-    message = f"The model {printable(name[:_LONGEST_NAME])} does not exist."
+    message = f"The model {safe_text(name[:_LONGEST_NAME])} does not exist."
     return Failure(Reason.NOT_FOUND, message, param="model")
 
 
 def forbidden_model(caller: Caller, name: str) -> Failure:
-    message = f"{caller.title} may not use the model {printable(name[:_LONGEST_NAME])}."
+    message = f"{caller.title} may not use the model {safe_text(name[:_LONGEST_NAME])}."
     return Failure(Reason.FORBIDDEN, message, param="model")
 
 

@@ -21,7 +21,7 @@ class Refusal(Exception):
 
 def bad_request(message: str, param: str | None = None) -> Refusal:
     return Refusal(
-        Failure(Reason.BAD_REQUEST, printable(message), param=param and printable(param))
+        Failure(Reason.BAD_REQUEST, safe_text(message), param=param and safe_text(param))
     )
 
 
@@ -29,8 +29,8 @@ def bad_answer(problem: str) -> Refusal:
     return Refusal(Failure(Reason.HANDLER_FAILED, f"The model's answer {problem}.", status=502))
 
 
-def printable(text: str) -> str:
-    """Text from a body may be of any length, and may hold half of a surrogate pair."""
+def safe_text(text: str) -> str:
+    """Shortens text from a body, and escapes lone surrogates, which UTF-8 cannot encode."""
     return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
@@ -46,7 +46,7 @@ def model_failure(status: int, body: bytes) -> Failure:
     code = fields.get("code")
     status = status or (code if isinstance(code, int) and 400 <= code <= 599 else 500)
     reason = _REASONS.get(status, Reason.BAD_REQUEST if status < 500 else Reason.HANDLER_FAILED)
-    return Failure(reason, printable(str(fields.get("message", error))), status=status)
+    return Failure(reason, safe_text(str(fields.get("message", error))), status=status)
 
 
 def openai_error(failure: Failure) -> dict[str, Any]:

@@ -43,7 +43,7 @@ _COPIES_IN_TRANSLATION = 3
 
 
 class ModelFilter(Filter):
-    """The last filter of the client's exchange. It counts the body in the account of memory."""
+    """The last filter of the client's exchange. It holds the body, and runs the attempts."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class ModelFilter(Filter):
         if self._size > MAX_BODY:
             self.exchange.fail(_TOO_LARGE)
             return
-        self._hold(self._size, queued=True)
+        self._account(self._size, queued=True)
         if end_stream:
             self._work(self._resolve())
 
@@ -98,7 +98,7 @@ class ModelFilter(Filter):
     def on_response_head(self, status: int, headers: Headers) -> Headers:
         # No other model is tried once a head has left.
         self.choices, self.body = [], NO_BODY
-        self._hold(0)
+        self._account(0)
         caller = self.request.caller
         if caller is not None and caller.tokens is not None:
             ours = caller.tokens.headers(b"tokens")
@@ -110,7 +110,7 @@ class ModelFilter(Filter):
         attempt, call = self._attempt, self._call
         self._attempt = self._call = None
         self._pieces, self.body = [], NO_BODY
-        self._hold(0)
+        self._account(0)
         self.writer.close()
         try:
             used = call.finish() if call else 0
@@ -138,7 +138,7 @@ class ModelFilter(Filter):
         request.charged, self.exchange.request = failed.request.charged, request
         info.outcome = str(status)  # for the plug-ins of the failed attempt
         failed.close()
-        # In the loop's next turn, because a pool or a link is in the middle of its own work.
+        # This waits for the loop's next turn, because the pool or link that called us is not done.
         asyncio.get_running_loop().call_soon(self._work, self._next_attempt())
 
     def _resolve(self) -> Steps[None]:
@@ -158,7 +158,7 @@ class ModelFilter(Filter):
             yield from self._next_attempt()
             return
         # While a guard decides, the attempt counts the body itself.
-        self._hold(len(self.body.data) if self.choices else 0)
+        self._account(len(self.body.data) if self.choices else 0)
         yield
         attempt = self._attempt = Attempt(self, route, choice)
         if self._own_route is None:
@@ -173,7 +173,7 @@ class ModelFilter(Filter):
         exchange, body, caller = self.exchange, self.body, self.request.caller
         servers: ModelServers = attempt.route.models
         api = servers.apis[self._path]
-        self._hold(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
+        self._account(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
         yield
         call = self._call = ModelCall(self, servers, api)
         yield from call.prepare(body, attempt.model_name, attempt.is_resolved)
@@ -183,7 +183,7 @@ class ModelFilter(Filter):
             return
         if not self.choices:
             self.body = NO_BODY
-        self._hold(len(self.body.data))
+        self._account(len(self.body.data))
         yield
         if caller is not None and caller.tokens is not None and self._reservation is None:
             fields = call.body.fields if api.generates else None
@@ -195,8 +195,8 @@ class ModelFilter(Filter):
             call.start()
             self.on_dispatch()
 
-    def _hold(self, size: int, queued: bool = False) -> None:
-        """Going over the budget ends the request, so a `yield` or a return must follow growth."""
+    def _account(self, size: int, queued: bool = False) -> None:
+        """Going over the memory budget ends the request, so yield or return after a rise."""
         self.exchange.upstreams.buffers.hold_request(self, size, queued)
 
     def _work(self, steps: Steps[None]) -> None:

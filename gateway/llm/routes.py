@@ -11,7 +11,8 @@ from gateway.base.errors import Failure, Reason
 from gateway.base.request import HTTP, Request
 from gateway.base.stream import Headers
 from gateway.config import schema
-from gateway.filters.cors import Cors, CorsFilter, is_preflight
+from gateway.filters.auth.credentials import NO_KEY
+from gateway.filters.cors import ORIGIN_REFUSED, CorsFilter, CorsRules, is_preflight
 from gateway.filters.split import Split
 from gateway.llm.apis import APIS, api_path, error_format, is_listing, template_of
 from gateway.llm.body import Body
@@ -23,7 +24,7 @@ from gateway.llm.catalog import (
     ServedModel,
     forbidden_model,
 )
-from gateway.llm.errors import Refusal, printable
+from gateway.llm.errors import Refusal, safe_text
 from gateway.llm.listing import ListingFilter, list_at_root
 from gateway.llm.request import Attempt, ModelFilter
 from gateway.proxy.exchange import Exchange
@@ -33,12 +34,8 @@ from gateway.proxy.router import Router
 from gateway.proxy.table import Table
 from gateway.wire.frames import HttpDetails
 
-_OPEN = Cors(schema.Cors.model_construct(origins=["*"]))
-_NO_CREDENTIAL = Failure(
-    Reason.NO_KEY, "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-)
+_OPEN = CorsRules(schema.Cors.model_construct(origins=["*"]))
 _NO_MODELS = Failure(Reason.FORBIDDEN, "No application with models is open to this request.")
-_CROSS_ORIGIN = Failure(Reason.FORBIDDEN, "This cross-origin request is not allowed.")
 
 
 class ModelRoutes:
@@ -46,10 +43,12 @@ class ModelRoutes:
 
     def __init__(self, route: RouteConfig, servers: ModelServers, split: Split | None) -> None:
         self._servers, self._catalog, self._split = servers, servers.catalog, split
-        self._own_cors = Cors(route.settings.cors) if route.settings.cors else None
+        self._own_cors = CorsRules(route.settings.cors) if route.settings.cors else None
         # CORS is open by default, as in Ray's ingress.
         credentials = servers.catalog.discovered
-        self._open_cors = Cors(schema.Cors.model_construct(origins=["*"], credentials=credentials))
+        self._open_cors = CorsRules(
+            schema.Cors.model_construct(origins=["*"], credentials=credentials)
+        )
 
     @classmethod
     def of(
@@ -80,10 +79,10 @@ class ModelRoutes:
         return CorsFilter(self._open_cors, exchange) if is_ours or is_preflight(request) else None
 
     def check_origin(self, exchange: Exchange) -> None:
-        """For an attempt from the root, where every preflight passes because it names no model."""
+        """For attempts from the root, where a preflight names no model and so always passes."""
         origin, cors = exchange.request.header(b"origin"), self._own_cors
         if origin is not None and (not cors.allows(origin) if cors else self._catalog.uses_ingress):
-            exchange.fail(_CROSS_ORIGIN)
+            exchange.fail(ORIGIN_REFUSED)
 
     def check_rights(self, exchange: Exchange) -> None:
         """Holds a caller to its `models`. The model in a body is checked when that is read."""
@@ -132,7 +131,7 @@ class ModelRoutes:
         return None if self._servers.ingress_route(request.method, path) else _Unserved(exchange)
 
     def _choose(self, request: Request, body: Body) -> list[Choice]:
-        """Empty if no model is found, because the ingress or a split's target may still know it."""
+        """An unknown model is no error yet, because the ingress or a split's target may know it."""
         chooser = Chooser(self._catalog, self._servers.aliases, request)
         choices = body.error or chooser.choose(body.fields.get("model"))
         return [] if isinstance(choices, Failure) else choices
@@ -169,7 +168,7 @@ class RootRoutes:
         request, catalog = exchange.request, self._current(exchange.router)
         path = api_path(request) or ""
         if not any(_is_open(exchange, app) for app in catalog.apps):
-            exchange.fail(_NO_CREDENTIAL if self._needs_credential(exchange) else _NO_MODELS)
+            exchange.fail(NO_KEY if self._needs_credential(exchange) else _NO_MODELS)
         elif request.method == "GET" and is_listing(path):
             list_at_root(exchange, catalog, self._config.llm.aliases, path)
         elif _names_a_model(request):
@@ -191,7 +190,7 @@ class RootRoutes:
         if not isinstance(choices, Failure):
             return choices
         is_hidden = choices.reason is Reason.NOT_FOUND and self._needs_credential(exchange)
-        raise Refusal(_NO_CREDENTIAL if is_hidden else choices)
+        raise Refusal(NO_KEY if is_hidden else choices)
 
     def _needs_credential(self, exchange: Exchange) -> bool:
         routes = filter(None, map(exchange.router.route, self._catalog.apps))
@@ -261,5 +260,5 @@ def _is_open(exchange: Exchange, app: str) -> bool:
 
 
 def _unknown_route(request: Request) -> Failure:
-    route = printable(f"{request.method} {request.path[:256]}")
+    route = safe_text(f"{request.method} {request.path[:256]}")
     return Failure(Reason.NOT_FOUND, f"Nothing serves {route}.")

@@ -22,7 +22,7 @@ _ACCOUNT_STEP = 16 * 1024
 
 
 class AnswerWriter:
-    """One for all of a request's attempts. It counts what a translation keeps in memory."""
+    """All of a request's attempts share one, so that keep-alives go on across a failover."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._translator: Translator | None = None
@@ -72,10 +72,10 @@ class AnswerWriter:
                 if end_stream:
                     self._rewrite(bytes(self._whole))
                 else:
-                    self._hold(len(self._whole))
+                    self._account(len(self._whole))
             elif self._translator is not None:
                 self._write(self._translator.feed(data, end_stream), end_stream)
-                self._hold(self._translator.size)
+                self._account(self._translator.size)
             else:
                 if data:
                     self._is_between_events = data.endswith(_EVENT_ENDS)
@@ -129,7 +129,7 @@ class AnswerWriter:
             request.error_format = OPENAI_STREAM
         self._exchange.on_response_head(self._status or 200, self._headers, data, end_stream)
 
-    def _hold(self, size: int) -> None:
+    def _account(self, size: int) -> None:
         if size > _MAX_KEPT:
             raise bad_answer(f"is over the limit of {_MAX_KEPT} bytes for a translation")
         if size > self._held + _ACCOUNT_STEP and not self._exchange.ended:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -32,7 +32,14 @@ _MOST_MINUTES = 5
 _ANSWER_BOUNDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
+class TokenUsage(NamedTuple):
+    input: int | None  # None if the model did not report it
+    output: int
+
+
 class UsageTracker:
+    """Watches one attempt's answer as it passes, and keeps none of it."""
+
     def __init__(self, arrived_at: float) -> None:
         self.status = 0
         self.answer_size = 0  # in bytes, if it is not a stream
@@ -88,17 +95,17 @@ class UsageTracker:
 
     def close(
         self, info: StreamInfo, recorder: Recorder, labels: tuple[str, ...] | None, error: str
-    ) -> tuple[int | None, int]:
-        """Fill in the log's fields and, with `labels`, the metrics. Returns tokens in and out."""
+    ) -> TokenUsage:
+        """Fill in the log's fields and, with `labels`, the metrics."""
         now, first = monotonic(), self._first_token_at
         fields = info.log_fields = {**self._counts, **(info.log_fields or {})}
         error = error or str(
             fields.get("stream_error") or (self.status >= 400 and self.status) or ""
         )
         if first is not None and "output_tokens" not in fields:
-            # A whole stream's last event is `[DONE]`.
+            # Each event counts as a token, except the `[DONE]` that ends a complete stream.
             fields["output_tokens"] = max(1, self._events - (not error))
-        tokens = fields.get("input_tokens"), fields.get("output_tokens", 0)
+        tokens = TokenUsage(fields.get("input_tokens"), fields.get("output_tokens", 0))
 
         def note(
             metric: llm_metrics.LlmMetric, start: float | None, end: float | None, n: int = 1
@@ -114,8 +121,8 @@ class UsageTracker:
         note(llm_metrics.PREFILL_DURATION, prefill_started, prefill_ended)
         note(llm_metrics.PREFILL_START_TO_FIRST_TOKEN, prefill_started, first)
         note(llm_metrics.DECODE_START_TO_FIRST_TOKEN, decode_started, first)
-        if tokens[1] > 1 and not error:
-            note(llm_metrics.TIME_PER_OUTPUT_TOKEN, first, now, tokens[1] - 1)
+        if tokens.output > 1 and not error:
+            note(llm_metrics.TIME_PER_OUTPUT_TOKEN, first, now, tokens.output - 1)
         if labels:
             duration = now - self._arrived_at
             recorder.observe(llm_metrics.REQUEST_DURATION.name, (*labels, error), duration)
@@ -157,20 +164,20 @@ class Reservation:
     ) -> None:
         """Raises `Refusal` while the caller is in debt. With no `fields`, nothing is generated.
 
-        Any tokens left are enough, or small requests could keep a large one out for ever.
+        Any balance above zero admits it, so that small requests cannot starve a large one.
         """
         if wait := limit.wait():
             message = f"{caller.title} is over its tokens per minute."
             raise Refusal(Failure(Reason.RATE_LIMITED, message, wait))
         self._limit = limit
-        self._amount = min(prompt + _answer(fields, limit), _MOST_MINUTES * limit.capacity)
+        self._amount = min(prompt + _longest_answer(fields, limit), _MOST_MINUTES * limit.capacity)
         limit.charge(self._amount)
 
     def settle(self, used: int) -> None:
         self._limit.settle(self._amount, used)
 
 
-def _answer(fields: Mapping[str, Any] | None, limit: Limit) -> int:
+def _longest_answer(fields: Mapping[str, Any] | None, limit: Limit) -> int:
     if fields is None:
         return 0
     usual = int(min(_USUAL_ANSWER, _MOST_OF_LIMIT * limit.capacity))

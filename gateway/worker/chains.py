@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 from gateway.base.rates import Buckets
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
-from gateway.filters.access import RefusePlaintextFilter, check_address
+from gateway.filters.access import RefusePlaintextFilter, check_address, limit_address, limit_caller
 from gateway.filters.auth.authentication import Authenticator, hand_over_token
-from gateway.filters.auth.forward import ForwardAuth, ForwardAuthFilter
-from gateway.filters.cors import Cors, CorsFilter
-from gateway.filters.endpoints import Directory, OwnPathsFilter
+from gateway.filters.cors import CorsFilter, CorsRules
 from gateway.filters.mirror import MirrorFilter, Mirrors
+from gateway.filters.observability import (
+    Directory,
+    OwnPathsFilter,
+    ServerTimingFilter,
+    TracingFilter,
+)
 from gateway.filters.plugins import LoadedPlugin
-from gateway.filters.rate_limit import limit_address, limit_caller
 from gateway.filters.split import Split
-from gateway.filters.tracing import ServerTimingFilter, TracingFilter
 from gateway.llm.request import once_per_app
 from gateway.llm.routes import ModelRoutes, RootRoutes, normalize_path
 from gateway.proxy.exchange import Exchange
@@ -31,7 +33,7 @@ from gateway.telemetry.recorder import Tracer
 # What the guards of all routes share in one worker, and each route's own guards.
 
 if TYPE_CHECKING:
-    from gateway.filters.auth.client import AuthClient
+    from gateway.filters.auth.forward import AuthClient
 
 
 class Guards:
@@ -45,7 +47,7 @@ class Guards:
         """Imports happen here, and not on a request. An unchanged plug-in keeps its state."""
         apps = config.apps.values()
         if self._client is None and any(app.forward_auth for app in apps):
-            from gateway.filters.auth.client import AuthClient
+            from gateway.filters.auth.forward import AuthClient
 
             self._client = AuthClient()
         entries = {entry.model_dump_json(): entry for app in apps for entry in app.filters}
@@ -69,7 +71,7 @@ class Guards:
             yield _drop_overridden_headers
         if route.settings.forward_auth:
             assert self._client is not None
-            yield partial(ForwardAuthFilter, ForwardAuth(route, self._client))
+            yield self._client.filter_for(route)
         for entry in route.settings.filters:
             yield self._plugins[entry.model_dump_json()].filter
 
@@ -104,7 +106,7 @@ class Chains:
         by_address = tuple(self.guards.by_address(route))
         default_cors = models.default_cors if models else None
         before_limits = (
-            partial(CorsFilter, Cors(own.cors)) if own.cors else default_cors,
+            partial(CorsFilter, CorsRules(own.cors)) if own.cors else default_cors,
             *by_address,
             partial(self.authenticator.check, route) if config.has_callers else None,
         )

@@ -18,7 +18,7 @@ from gateway.config.settings import Settings
 from gateway.control import messages as control
 from gateway.control.messages import LinkState, WorkerState
 from gateway.control.records import APP, DEPLOYMENT, OPTIONS, DeploymentKey, parse_changes
-from gateway.filters.endpoints import Directory
+from gateway.filters.observability import Directory
 from gateway.proxy import exchange
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table

@@ -7,17 +7,16 @@ from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
 from gateway.control.messages import WantKeys
-from gateway.filters.auth.authentication import Authenticator, Keyring
-from gateway.filters.auth.key_fetches import KeyFetches
-from gateway.filters.endpoints import Directory
+from gateway.filters.auth.authentication import Authenticator, KeyFetches, Keyring
 from gateway.filters.mirror import Mirrors
+from gateway.filters.observability import Directory
 from gateway.proxy.router import Router
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext
 from gateway.worker.chains import Chains, Guards
 
 if TYPE_CHECKING:
-    from gateway.filters.auth.jwt import TokenVerifier
+    from gateway.filters.auth.jwt import JwtVerifier
 
 
 class Policies:
@@ -49,12 +48,12 @@ class Policies:
         """`places` gives each key's place in shared memory. Call `build_routes` afterwards."""
         self._config = config
         self._keyring = Keyring(config.keys, self._buckets, places)
-        self._verifier: TokenVerifier | None = None
+        self._verifier: JwtVerifier | None = None
         if config.jwt:
             # Imported late: most gateways have no use for a JOSE library.
             from gateway.filters.auth import jwt
 
-            self._verifier = jwt.TokenVerifier(config.jwt, self._buckets, self._keyring.names)
+            self._verifier = jwt.JwtVerifier(config.jwt, self._buckets, self._keyring.names)
             self._verifier.set_keys(self._key_sets)
         self._authenticator.configure(self._keyring, self._verifier)
         self._guards.configure(config)

@@ -1,1 +1,1 @@
-"""Who is calling: API keys, access tokens and authentication services."""
+"""Who is calling: API keys, JWTs and authentication services."""

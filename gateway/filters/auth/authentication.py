@@ -1,4 +1,7 @@
-"""Who is calling, by key or by token, and whether they may use the application."""
+"""Finds who is calling, by API key or by JWT, and whether they may use the application.
+
+`Authenticator` is the filter. The classes before it are its parts.
+"""
 
 import asyncio
 import hmac
@@ -14,28 +17,45 @@ from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Buckets, Limit, fingerprint
 from gateway.base.request import GRPC, HTTP, Header, Request
 from gateway.config.schema import Key
+from gateway.control.messages import KeysFetched, WantKeys
+from gateway.filters.access import address_limit
 from gateway.filters.auth import credentials
 from gateway.filters.auth.credentials import (
     Identity,
-    UnknownKey,
+    UnknownSigningKey,
     headers_with_tokens,
     identity,
     rates,
     withhold_tokens,
 )
-from gateway.filters.auth.key_fetches import KeyFetches, KeyWaitFilter
-from gateway.filters.rate_limit import address_limit
+from gateway.filters.waiting import MAX_WAITING
 from gateway.proxy.client_address import client_host, subscriber
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.filter import Filter
+from gateway.proxy.filter import HOLD, Filter
 from gateway.proxy.route import RouteConfig
 
-# API keys, and the caller that each stands for.
+if TYPE_CHECKING:
+    from gateway.filters.auth.jwt import JwtVerifier
+
+# The wrong credentials that one address may send.
+PER_SECOND, BURST = 1, 20
+SWEEP_SECONDS = 0.5
+# Verifying a JWT again costs a signature check, so many streams are spread over several sweeps.
+_SWEEP_BUDGET_SECONDS = 0.02
+WAIT_SECONDS = 5.0  # for an issuer's signing keys
+MAX_RECENT = 10_000
+# At most this many of a request's JWTs are verified, because each may cost a signature check.
+_MAX_JWTS = 2
+
+# What a credential turned out to be. None if the request has none.
+_Finding = Identity | Failure | UnknownSigningKey | None
 
 
 class Keyring:
+    """The API keys, and the caller that each stands for."""
+
     def __init__(self, keys: Sequence[Key], buckets: Buckets, places: Mapping[str, int]) -> None:
-        """`places` gives each key's place among the buckets."""
+        """`places` gives each key's index in shared memory, where it has two buckets."""
         self.limits: dict[str, Limit] = {}  # by the name under which gateways share them
         self.names = frozenset(key.name for key in keys)
         self._by_digest: dict[bytes, tuple[bytes, Identity]] = {}
@@ -56,22 +76,19 @@ class Keyring:
         return known[1] if known is not None and hmac.compare_digest(known[0], digest) else None
 
 
-# Throttles wrong credentials by address, without locking out the others behind that address.
-#
-# A refusal slows a guesser only if a right guess is refused too. So once an address has tried too
-# many different keys, it gets no verdict on any that it has not tried before. Keys that it has used
-# go on working, and a client that repeats one stale key is not guessing.
+class GuessThrottle:
+    """Throttles wrong credentials by address, without locking out others behind that address.
 
-PER_SECOND = 1
-BURST = 20
+    Refusing wrong keys slows a guesser only if a right guess is refused too. So once an address has
+    tried too many different keys, it gets 429 for every key that it has not tried before. Keys that
+    it has used go on working, and a client that repeats one stale key counts as one guess.
+    """
 
-
-class Guessing:
     def __init__(self, buckets: Buckets, keys_version: int) -> None:
-        """A change to the keys forgives everyone, as their clients may have been early."""
+        """New keys reset all counts, because clients may have sent a key before it was added."""
         self._buckets = buckets
         self._refusals = f"refusals {keys_version}"
-        # Apart, because on an open application an unknown credential is often the application's.
+        # Open applications count separately, because an unknown key there is often their own.
         self._guesses = {guarded: f"guesses {guarded} {keys_version}" for guarded in (False, True)}
 
     def try_key(self, host: str, digest: bytes, is_right: bool, guarded: bool) -> float:
@@ -89,15 +106,6 @@ class Guessing:
         return address_limit(self._buckets, self._refusals, PER_SECOND, BURST, host).take()
 
 
-# Ends WebSockets and gRPC client streams whose credential has expired or been withdrawn.
-#
-# Their clients could otherwise send new work for ever. Any other request is left to finish.
-
-SWEEP_SECONDS = 0.5
-# Checking a token again costs a signature, so many streams are spread over several sweeps.
-_SWEEP_BUDGET_SECONDS = 0.02
-
-
 @dataclass(slots=True, eq=False)
 class _Stream:
     exchange: Exchange
@@ -106,6 +114,11 @@ class _Stream:
 
 
 class OpenStreams:
+    """Ends WebSockets and gRPC client streams whose credential has expired or been withdrawn.
+
+    Their clients could otherwise send new work for ever. Any other request is left to finish.
+    """
+
     def __init__(self, verify_again: Callable[[Request], Identity | Failure]) -> None:
         self._verify_again = verify_again
         self._streams: list[_Stream] = []
@@ -157,46 +170,111 @@ def _takes_messages(exchange: Exchange) -> bool:
     return not (exchange.ended or (exchange.request.protocol == GRPC and exchange.body_complete))
 
 
-if TYPE_CHECKING:
-    from gateway.filters.auth.jwt import TokenVerifier
+class KeyFetches:
+    """Asks the supervisor to fetch an issuer's signing keys. The supervisor limits the rate."""
 
-MAX_RECENT = 10_000
-# Of one request. Each may cost the check of a signature.
-_MAX_TOKENS = 2
+    def __init__(self, send: Callable[[WantKeys], None]) -> None:
+        self.waiting: dict[KeyWaitFilter, str] = {}  # each with the source that it waits for
+        self._send = send
+        self._asked: set[str] = set()
 
-_Finding = Identity | Failure | UnknownKey | None
+    def ask(self, source: str) -> None:
+        if source not in self._asked:
+            self._asked.add(source)
+            self._send(WantKeys(source))
+
+    def on_fetched(self, fetch: KeysFetched) -> None:
+        self._asked.discard(fetch.source)
+        for waiter in list(self.waiting):
+            if self.waiting.get(waiter) == fetch.source:
+                waiter.on_fetched(fetch)
+
+
+class KeyWaitFilter(Filter):
+    """Holds a request whose JWT names an unknown signing key, until the keys have been fetched.
+
+    Dex and Keycloak sign with a new key from the moment that they publish it.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        fetches: KeyFetches,
+        source: str,
+        identify: Callable[[], Failure | UnknownSigningKey | None],
+        decide: Callable[[Failure | None], None],
+    ) -> None:
+        """`decide` gets the last result of `identify`, and may fail the request."""
+        super().__init__(exchange)
+        self._fetches = fetches
+        self._source = source
+        self._identify = identify
+        self._decide = decide
+        self._since = time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def on_request_head(self) -> bool | None:
+        if len(self._fetches.waiting) >= MAX_WAITING:
+            self._decide(credentials.KEYS_UNAVAILABLE)
+            return None
+        self._fetches.waiting[self] = self._source
+        self._fetches.ask(self._source)
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(WAIT_SECONDS, self._go_on, credentials.KEYS_UNAVAILABLE)
+        self.exchange.pause_reading()
+        return HOLD
+
+    def on_fetched(self, fetch: KeysFetched) -> None:
+        refusal = self._identify()
+        if not isinstance(refusal, UnknownSigningKey):
+            self._go_on(refusal)
+        elif fetch.began_at < self._since:
+            # That fetch began before this request came, so perhaps before the key was published.
+            self._fetches.ask(self._source)
+        else:
+            self._go_on(credentials.NOT_SIGNED if fetch.succeeded else credentials.KEYS_UNAVAILABLE)
+
+    def on_end(self) -> None:
+        self._fetches.waiting.pop(self, None)
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _go_on(self, refusal: Failure | None) -> None:
+        self.on_end()
+        self._decide(refusal)
+        self.exchange.resume()
 
 
 class Authenticator:
-    """One for a worker's whole life, because held requests and open streams outlast a reload."""
+    """A worker keeps one for life, because held requests and open streams outlast a reload."""
 
     def __init__(self, buckets: Buckets, fetches: KeyFetches) -> None:
         self._buckets = buckets
         self._fetches = fetches
         self._streams = OpenStreams(self._verify_again)
-        # The usual request has one credential, which its address has sent before.
+        # A cache for the usual request, which has one credential that its address has sent before.
         self._recent: dict[tuple[str, bytes, bytes], Identity] = {}
 
-    def configure(self, keyring: Keyring, verifier: "TokenVerifier | None") -> None:
+    def configure(self, keyring: Keyring, verifier: "JwtVerifier | None") -> None:
         self._keyring = keyring
         self._verifier = verifier
-        self._guessing = Guessing(self._buckets, keyring.version)
+        self._throttle = GuessThrottle(self._buckets, keyring.version)
         self._no_credential = credentials.NO_TOKEN if verifier else credentials.NO_KEY
         self._wrong_credential = credentials.WRONG_TOKEN if verifier else credentials.WRONG_KEY
-        self._carriers = {b"authorization", b"x-api-key"}
+        self._credential_headers = {b"authorization", b"x-api-key"}
         if verifier is not None and verifier.cookies:
-            self._carriers.add(b"cookie")
+            self._credential_headers.add(b"cookie")
         self.forget()
 
     def forget(self) -> None:
-        """The configuration or a provider's keys have changed."""
+        """Call this when the configuration or an issuer's signing keys have changed."""
         self._recent.clear()
         self._streams.check_all_soon()
 
     def check(self, route: RouteConfig, exchange: Exchange) -> Filter | None:
-        """The filter."""
+        """The filter for a request that has matched an application."""
         refusal = self._identify(exchange.request, route)
-        if type(refusal) is UnknownKey:
+        if type(refusal) is UnknownSigningKey:
             return self._wait(exchange, route, refusal, partial(self._decide, route, exchange))
         self._decide(route, exchange, refusal)
         return None
@@ -209,21 +287,21 @@ class Authenticator:
                 exchange.fail(refusal)
 
         refusal = self._identify(exchange.request, None)
-        if type(refusal) is UnknownKey:
+        if type(refusal) is UnknownSigningKey:
             return self._wait(exchange, None, refusal, decide)
         decide(refusal)
         return None
 
     def identify_now(self, request: Request) -> None:
         """For gRPC's built-in services, which have no filters and so cannot hold a call."""
-        if type(refusal := self._identify(request, None)) is UnknownKey:
+        if type(refusal := self._identify(request, None)) is UnknownSigningKey:
             self._fetches.ask(refusal.source)
 
     def _wait(
         self,
         exchange: Exchange,
         route: RouteConfig | None,
-        key: UnknownKey,
+        key: UnknownSigningKey,
         decide: Callable[[Failure | None], None],
     ) -> Filter:
         identify = partial(self._identify, exchange.request, route)
@@ -239,7 +317,7 @@ class Authenticator:
                 message = f"{caller.title} may not use this application."
                 exchange.fail(credentials.lacks_rights(message))
                 return
-        if request.tokens and _keeps_token(route):
+        if request.jwts and _keeps_token(route):
             request.headers[:] = headers_with_tokens(request)
         if request.protocol != HTTP:
             self._streams.watch(exchange, route)
@@ -253,43 +331,45 @@ class Authenticator:
             if found is not None and time.time() >= found.expires_at:
                 return credentials.KEY_EXPIRED
         elif caller is not None and verifier is not None:
-            name, value = header = request.tokens[0]
-            token = credentials.value_of(value) if name == b"cookie" else _secret(header) or b""
+            name, value = header = request.jwts[0]
+            token = credentials.cookie_value(value) if name == b"cookie" else _secret(header) or b""
             found = verifier.verify(token, sha256(token).digest())
         return found if isinstance(found, Identity | Failure) else credentials.WITHDRAWN
 
-    def _identify(self, request: Request, route: RouteConfig | None) -> Failure | UnknownKey | None:
-        """Name the request's caller, and take the credential out of it. Or say what is wrong.
+    def _identify(
+        self, request: Request, route: RouteConfig | None
+    ) -> Failure | UnknownSigningKey | None:
+        """Set the request's caller and remove its credential, or return what is wrong.
 
         A credential that is not ours stays, because the application may check its own.
         """
         if request.caller is not None:
             withhold_tokens(request)
             return None
-        headers, carriers = request.headers, self._carriers
+        headers, names = request.headers, self._credential_headers
         sent = []
         for header in headers:
-            if header[0] in carriers:
+            if header[0] in names:
                 sent.append(header)
-        memo = None
+        cache_key = None
         found: _Finding = None
         if len(sent) == 1 and sent[0][0] != b"cookie":
             name, value = sent[0]
             # Tokens are long, and SHA-256 is slow on a CPU that has no instructions for it.
-            memo = (client_host(request), name, blake2b(value).digest())
-            found = self._recent.get(memo)
+            cache_key = (client_host(request), name, blake2b(value).digest())
+            found = self._recent.get(cache_key)
         if isinstance(found, Identity) and time.time() < found.expires_at:
             headers.remove(sent[0])
             if found.caller.issuer:
-                request.tokens = sent
+                request.jwts = sent
         else:
             found = self._examine(request, route, sent)
             if not isinstance(found, Identity):
                 return found
-            if memo is not None:
+            if cache_key is not None:
                 if len(self._recent) >= MAX_RECENT:
                     self._recent.clear()
-                self._recent[memo] = found
+                self._recent[cache_key] = found
         headers += found.headers
         request.caller, request.priority = found.caller, found.caller.priority
         return None
@@ -305,7 +385,7 @@ class Authenticator:
             and found.reason is Reason.NO_KEY
             and found not in credentials.OUT_OF_TIME
         )
-        if guarded and is_wrong and (wait := self._guessing.count_refusal(client_host(request))):
+        if guarded and is_wrong and (wait := self._throttle.count_refusal(client_host(request))):
             return credentials.throttled(wait)
         return found
 
@@ -323,15 +403,15 @@ class Authenticator:
                 result = self._use_key(key, digest, host, guarded)
             elif not _is_token(secret):
                 unknown.append(digest)
-            elif self._verifier is None or (tokens := tokens + 1) > _MAX_TOKENS:
+            elif self._verifier is None or (tokens := tokens + 1) > _MAX_JWTS:
                 result = self._wrong_credential
             elif isinstance(result := self._verifier.verify(secret, digest), Identity):
                 request.headers.remove(header)
-                request.tokens = [*request.tokens, header]
+                request.jwts = [*request.jwts, header]
             found = _better(found, result)
         if unknown and not isinstance(found, Identity):
-            wait = max(self._guessing.try_key(host, digest, False, guarded) for digest in unknown)
-            if wait and not isinstance(found, UnknownKey):
+            wait = max(self._throttle.try_key(host, digest, False, guarded) for digest in unknown)
+            if wait and not isinstance(found, UnknownSigningKey):
                 return credentials.throttled(wait)
             return found or self._wrong_credential
         return found
@@ -339,21 +419,21 @@ class Authenticator:
     def _use_key(
         self, key: Identity, digest: bytes, host: str, guarded: bool
     ) -> Identity | Failure:
-        if wait := self._guessing.try_key(host, digest, True, guarded):
+        if wait := self._throttle.try_key(host, digest, True, guarded):
             return credentials.throttled(wait)
         return key if time.time() < key.expires_at else credentials.KEY_EXPIRED
 
     def _from_cookies(
-        self, request: Request, route: RouteConfig | None, verifier: "TokenVerifier"
+        self, request: Request, route: RouteConfig | None, verifier: "JwtVerifier"
     ) -> _Finding:
         found: _Finding = None
-        for name, cookie in credentials.read(request.headers, verifier.cookies).items():
-            token = credentials.value_of(cookie)
+        for name, cookie in credentials.find_cookies(request.headers, verifier.cookies).items():
+            token = credentials.cookie_value(cookie)
             result = verifier.verify(token, sha256(token).digest())
             if isinstance(result, Identity):
-                credentials.remove(request, name)
-                request.tokens = [*request.tokens, (b"cookie", cookie)]
-                if not credentials.is_users_own(request, route.settings.cors if route else None):
+                credentials.remove_cookie(request, name)
+                request.jwts = [*request.jwts, (b"cookie", cookie)]
+                if not credentials.may_use_cookies(request, route.settings.cors if route else None):
                     result = credentials.CROSS_SITE
             found = _better(found, result)
         return found
@@ -362,7 +442,8 @@ class Authenticator:
 def hand_over_token(route: RouteConfig, exchange: Exchange) -> None:
     """The filter for a request that a split or a mirror sends to this application.
 
-    The client did not address it, so being open does not earn it a token that the source withholds.
+    The client did not address this application. So if the source withholds the token, this one gets
+    it only with `keep_token: true`, and not merely because it is open.
     """
     if route.settings.keep_token:
         exchange.request.headers[:] = headers_with_tokens(exchange.request)
@@ -377,10 +458,10 @@ def _keeps_token(route: RouteConfig) -> bool:
 
 
 def _better(earlier: _Finding, later: _Finding) -> _Finding:
-    """A right credential wins, and after it a token that may yet prove right."""
+    """Prefers a valid credential, and then a JWT whose signing key may still be fetched."""
     if isinstance(earlier, Identity):
         return earlier
-    if isinstance(earlier, UnknownKey) and not isinstance(later, Identity):
+    if isinstance(earlier, UnknownSigningKey) and not isinstance(later, Identity):
         return earlier
     return later or earlier
 

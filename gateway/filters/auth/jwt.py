@@ -1,4 +1,8 @@
-"""Verifies JSON Web Tokens. Import this only when the configuration has `jwt`."""
+"""Verifies JSON Web Tokens. This loads PyJWT, so import it only when the configuration has `jwt`.
+
+Each `jwt` entry of the token's issuer checks its signature, then that it is an access token, and
+then its claims. The first entry that accepts it gives the caller's rights. The result is cached.
+"""
 
 import json
 import math
@@ -20,7 +24,7 @@ from gateway.filters.auth import credentials
 from gateway.filters.auth.credentials import (
     TOKEN_EXPIRED,
     Identity,
-    UnknownKey,
+    UnknownSigningKey,
     identity,
     invalid_token,
     rates,
@@ -44,9 +48,9 @@ _OTHER_PURPOSES = {"refresh", "offline", "logout", "serialized-id"}
 Claims = Mapping[str, Any]
 
 
-class TokenVerifier:
+class JwtVerifier:
     def __init__(self, entries: Sequence[Jwt], buckets: Buckets, key_names: frozenset[str]):
-        # By the name under which gateways share them. One lives while a token of its caller does.
+        # By the name under which gateways share them. Each lasts while its caller is cached.
         self.limits: WeakValueDictionary[str, Limit] = WeakValueDictionary()
         self.shares: Mapping[str, float] = {}
         self.cookies = frozenset(entry.cookie.encode() for entry in entries if entry.cookie)
@@ -61,7 +65,7 @@ class TokenVerifier:
         self._keys = {source: key_sets.parse(text) for source, text in texts.items()}
         self._cache.clear()  # A key may have been withdrawn.
 
-    def verify(self, token: bytes, digest: bytes) -> Identity | Failure | UnknownKey:
+    def verify(self, token: bytes, digest: bytes) -> Identity | Failure | UnknownSigningKey:
         if (cached := self._cache.get(digest)) is not None:
             return cached if time.time() < cached.expires_at else TOKEN_EXPIRED
         result = self._verify(token)
@@ -72,7 +76,7 @@ class TokenVerifier:
         self._cache[digest] = result
         return result
 
-    def _verify(self, token: bytes) -> Identity | Failure | UnknownKey:
+    def _verify(self, token: bytes) -> Identity | Failure | UnknownSigningKey:
         if len(token) > _LONGEST_TOKEN:
             return invalid_token("it is too long")
         try:
@@ -80,8 +84,7 @@ class TokenVerifier:
         except _MALFORMED:
             return invalid_token("it is malformed")
         header, claims = unverified["header"], unverified["payload"]
-        refusal: Failure | UnknownKey | None = None
-        # The first entry that accepts it counts, so one issuer's groups can differ in rights.
+        refusal: Failure | UnknownSigningKey | None = None
         for entry in self._entries:
             if claims.get("iss") in (entry.issuer, *_ISSUER_SPELLINGS.get(entry.issuer, ())):
                 result = (
@@ -99,7 +102,7 @@ class TokenVerifier:
 
     def _check_signature(
         self, token: bytes, header: Claims, claims: Claims, entry: Jwt
-    ) -> Failure | UnknownKey | None:
+    ) -> Failure | UnknownSigningKey | None:
         """The library also checks the audience, and that the token's time has come."""
         keys, wanted = self._keys.get(entry.key_source), header.get("kid")
         # Cognito's access tokens have no aud claim. They name their app client instead.
@@ -138,7 +141,7 @@ class TokenVerifier:
             return credentials.KEYS_UNAVAILABLE
         is_new = wanted and all(key.id != wanted for key in keys)
         if is_new and header.get("alg") in key_sets.ALGORITHMS:
-            return UnknownKey(entry.key_source)
+            return UnknownSigningKey(entry.key_source)
         return credentials.NOT_SIGNED
 
     def _admit(self, claims: Claims, entry: Jwt) -> Identity | Failure:
@@ -179,7 +182,7 @@ class TokenVerifier:
         )
 
     def _limit(self, owner: str, per_second: float, burst: float) -> Limit:
-        # A digest, so that the bridge learns nobody's name.
+        # The name is a digest, so that the bridge does not learn who is calling.
         name = f"{TOKEN_LIMITS}{fingerprint(f'{owner} {per_second} {burst}'.encode()):x}"
         limit = self.limits.get(name)
         if limit is None:
@@ -201,7 +204,7 @@ def _check_purpose(header: Claims, claims: Claims, entry: Jwt) -> Failure | None
         return invalid_token("it is not an access token")
     if claims.get("cnf"):
         return invalid_token("it is bound to a key or a certificate, so it is no bearer token")
-    # Dex, Google and Kubernetes have only one kind, so `nonce` and `at_hash` prove nothing.
+    # `nonce` and `at_hash` are not used, because Dex, Google and Kubernetes have one kind of token.
     is_id_token = (
         "id" in purposes
         or media_type == "id_token+jwt"

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.config.settings import Settings
 from gateway.control.messages import KeysFetched, ProviderKeys, WantKeys
-from gateway.filters.auth import authentication, key_fetches
+from gateway.filters.auth import authentication
 from gateway.supervisor import providers
 from gateway.supervisor.control_plane import ControlPlane
 from tests.support.provider import Provider, Signer, key_set
@@ -22,7 +22,7 @@ from tests.unit.rig import ADMITTED, Plane, ask, decided, verdict
 def provider(monkeypatch):
     monkeypatch.setattr(providers, "REFRESH_SECONDS", 3600)
     monkeypatch.setattr(providers, "LEAST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(key_fetches, "WAIT_SECONDS", 3600)
+    monkeypatch.setattr(authentication, "WAIT_SECONDS", 3600)
     monkeypatch.setenv("GATEWAY_TOKEN", "secret")
     with Provider() as provider:
         yield provider
@@ -58,7 +58,7 @@ async def test_the_first_token_of_a_new_signing_key_gets_in(provider, tmp_path, 
 @on_a_loop
 async def test_unknown_key_ids_cannot_shorten_the_pause(provider, tmp_path, monkeypatch):
     monkeypatch.setattr(providers, "LEAST_PAUSE_SECONDS", 3600)
-    monkeypatch.setattr(key_fetches, "WAIT_SECONDS", 0.02)
+    monkeypatch.setattr(authentication, "WAIT_SECONDS", 0.02)
     async with following(provider, tmp_path) as plane:
         for _ in range(5):
             assert await decided(ask(plane, Signer(provider.url).bearer())) == 503
@@ -110,7 +110,7 @@ async def test_a_fetch_that_began_before_the_request_does_not_refuse_it():
 
 @on_a_loop
 async def test_few_requests_wait_for_a_key_and_an_expired_token_never_does(monkeypatch):
-    monkeypatch.setattr(key_fetches, "MAX_WAITING", 2)
+    monkeypatch.setattr(authentication, "MAX_WAITING", 2)
     plane, new = plane_with_tokens(), Signer(ISSUER)
     assert verdict(plane, new.bearer(exp=1)) == 401
     clients = [ask(plane, new.bearer()) for _ in range(3)]

@@ -1,14 +1,17 @@
-"""What the gateway says about itself on the traffic ports: its health, and its routes."""
+"""What the gateway tells about itself: its health, its routes, `Server-Timing` and spans."""
 
 from collections.abc import Callable
+from time import monotonic
 
 import orjson
 
 from gateway.base.request import GRPC, Request
+from gateway.base.stream import Headers
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 from gateway.proxy.router import Router
 from gateway.proxy.table import NO_TABLE, OWN_PATHS
+from gateway.telemetry.recorder import Tracer
 
 _TEXT = (b"content-type", b"text/plain; charset=utf-8")
 _JSON = (b"content-type", b"application/json")
@@ -39,6 +42,8 @@ class Directory:
 
 
 class OwnPathsFilter(Filter):
+    """Answers `/-/healthz` and `/-/routes`, as Serve's proxy does."""
+
     def __init__(self, directory: Directory, exchange: Exchange) -> None:
         super().__init__(exchange)
         self._directory = directory
@@ -53,3 +58,30 @@ class OwnPathsFilter(Filter):
             self.exchange.respond(200, [_JSON], orjson.dumps(self._directory.visible_apps(request)))
         else:
             self.exchange.respond(200 if healthy else 503, [_TEXT], message.encode())
+
+
+class ServerTimingFilter(Filter):
+    """Adds `Server-Timing`, which covers the time up to the response's head."""
+
+    def on_response_head(self, status: int, headers: Headers) -> Headers:
+        info, total = self.request.info, monotonic() - self.exchange.started_at
+        queue, replica = info.queue_seconds, info.replica_seconds
+        parts = {"total": total}
+        if info.replica_id:
+            parts["queue"] = queue
+        # A stream's replica is still at work, so its time is not known yet.
+        if replica is not None:
+            parts |= {"replica": replica, "gateway": max(0, total - queue - replica)}
+        text = ", ".join(f"{name};dur={value * 1000:.2f}" for name, value in parts.items())
+        return [*headers, (b"server-timing", text.encode())]
+
+
+class TracingFilter(Filter):
+    """Makes one span for each request."""
+
+    def __init__(self, tracer: Tracer, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._end_span: Callable[[Request], None] = tracer.start(self.request)
+
+    def on_end(self) -> None:
+        self._end_span(self.request)
