@@ -2,7 +2,7 @@
 
 Workers that were refused wait in line, and each freed slot is granted to the first of them.
 Serve's routers cannot wait in line: they ask, back off and ask again, so they would never find a
-slot free. While one is asking, gateways and routers therefore take the last slot in turns.
+slot free. While one is asking, the last free slot therefore alternates between us and them.
 """
 
 import asyncio
@@ -15,10 +15,18 @@ from typing import TYPE_CHECKING, Protocol
 from ..ray_compat.replica.adapter import Slots
 from .call import Call
 
+if TYPE_CHECKING:
+    from .peer import Peer
+
 # Added to a router's longest back-off, for its probe and its call to arrive.
 _ROUTER_SLACK = 0.15
-# Serve wakes nobody when `max_ongoing_requests` is raised, so a line looks for itself this often.
+# Serve wakes nobody when `max_ongoing_requests` is raised, so we poll it while workers wait.
 _CAPACITY_CHECK = 0.25
+
+_SHORT_SECONDS = 0.01  # standby is offered while the last second's calls took less, on average
+_LONGEST_WAIT = 0.05  # on standby
+_PLACES_PER_SLOT = 2
+_MOST_PLACES = 16
 
 
 class Claimant(Protocol):
@@ -36,7 +44,7 @@ class Admission:
         self._changed = asyncio.Event()
         self._router_asks_until = 0.0
         self._routers_turn = False
-        self._reconfigures = 0  # that are running
+        self._reconfigures = 0  # how many `reconfigure` calls are running
         slots.watch(self)
 
     @property
@@ -62,7 +70,7 @@ class Admission:
     def join_line(self, claimant: Claimant) -> None:
         self._line[claimant] = None
         if self._granting is None or self._granting.done():
-            self._granting = asyncio.create_task(self._grant_in_turn())
+            self._granting = asyncio.create_task(self._grant_slots())
         if self._capacity_check is None:
             self._check_capacity(self._slots.capacity)
 
@@ -94,7 +102,7 @@ class Admission:
     def on_stopping(self) -> None:
         self._on_stopping()
 
-    async def _grant_in_turn(self) -> None:
+    async def _grant_slots(self) -> None:
         slots = self._slots
         while self._line:
             await slots.acquire()
@@ -124,7 +132,7 @@ class Admission:
         capacity, loop = self._slots.capacity, asyncio.get_running_loop()
         if capacity > before:
             self._granting.cancel()
-            self._granting = loop.create_task(self._grant_in_turn())
+            self._granting = loop.create_task(self._grant_slots())
         self._capacity_check = loop.call_later(_CAPACITY_CHECK, self._check_capacity, capacity)
 
     def _kept_for_router(self, slot_number: int) -> bool:
@@ -135,22 +143,14 @@ class Admission:
         )
 
 
-# Lets a few requests wait in the replica while its calls are short. Runs on the system loop.
-#
-# A freed slot is then filled at once, and not a round trip later. A call on standby holds no slot
-# and has run no user code, so it can still be refused. That happens as soon as calls turn slow, or
-# another caller is owed the slot.
-
-if TYPE_CHECKING:
-    from .peer import Peer
-
-_SHORT_SECONDS = 0.01  # the mean time of the calls in the last second
-_LONGEST_WAIT = 0.05
-_PLACES_PER_SLOT = 2
-_MOST_PLACES = 16
-
-
 class StandbyQueue:
+    """Lets a few requests wait in the replica while its calls are short.
+
+    A freed slot is then filled at once, and not a round trip later. A call on standby holds no slot
+    and has run no user code, so it can still be refused. That happens as soon as calls become slow,
+    or another caller waits for a slot.
+    """
+
     def __init__(
         self,
         slots: Slots,
@@ -168,7 +168,7 @@ class StandbyQueue:
         self._calls, self._seconds = 0, 0.0  # since the last review
 
     def add(self, call: Call, peer: "Peer") -> bool:
-        """Returns whether there was a place. A worker's other calls hold the slots or wait too."""
+        """Returns whether there was a place. The limit counts the worker's running calls too."""
         has_place = self.places and len(peer.calls) < self._slots.capacity + self.places
         if not has_place or self._admission.is_contended:
             return False
@@ -198,7 +198,7 @@ class StandbyQueue:
         self._seconds += seconds
 
     def review(self) -> None:
-        """Called each second."""
+        """Called each second, to offer or withdraw standby by the mean time of its calls."""
         are_short = self._seconds < _SHORT_SECONDS * self._calls
         self._calls, self._seconds = 0, 0.0
         self._offer(min(_PLACES_PER_SLOT * self._slots.capacity, _MOST_PLACES) if are_short else 0)

@@ -1,4 +1,8 @@
-"""Listens for workers, runs their calls, and reports the replica's load. On the system loop."""
+"""Listens for workers, runs their calls, and reports the replica's load. Runs on the system loop.
+
+A call that gets a slot is passed to the user's loop. Whenever it has output, it is passed back to
+`_send_output`, which writes its frames and, once the call has ended, frees its slot.
+"""
 
 import asyncio
 import contextlib
@@ -10,65 +14,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..ray_compat.replica.adapter import ReplicaAdapter
-from ..wire import channel as blocks
-from ..wire.channel import Channel
-from ..wire.frames import Credit, Stats, encode, encode_reply
+from ..wire.channel import MAX_LINK_BLOCK, Channel
+from ..wire.frames import Stats, encode
 from ..wire.handshake import Listener
 from .admission import Admission, StandbyQueue
-from .call import AgentContext, Call, MethodShape, logger
+from .call import ENDED, AgentContext, Call, MethodShape, logger
 from .llm_call import ModelBackend
 from .peer import Peer
 from .stats import ReplicaStats
 from .threads import Mailbox
 
-# Keeps links out of the processes that user code forks.
-#
-# A child that held a copy of a link's socket would keep the link open after the replica's death, so
-# requests would hang for as long as the child lives. `exec` closes the copies, but a bare fork, as
-# `multiprocessing` makes, does not.
-
-_NONBLOCK: int = getattr(socket, "SOCK_NONBLOCK", 0)
-
-_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def close_in_forks(listener: socket.socket) -> None:
-    """Covers the listener, and every connection that it has accepted at the time of a fork."""
-    _listeners.add(listener)
-
-
-def _after_fork() -> None:
-    ports = {_tcp_port(listener.fileno()) for listener in _listeners} - {None}
-    if not ports:
-        return
-    # Replaced and not closed: their objects live on, and would close a number that is in use again.
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        if _tcp_port(descriptor) in ports:
-            os.dup2(null, descriptor, inheritable=False)
-    os.close(null)
-
-
-def _tcp_port(descriptor: int) -> int | None:
-    with contextlib.suppress(OSError, ValueError):  # It is closed, or is not a socket.
-        # Told that it is non-blocking, Python leaves alone the mode, which the parent shares.
-        sock = socket.socket(type=socket.SOCK_STREAM | _NONBLOCK, fileno=descriptor)
-        try:
-            is_tcp = sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
-            if is_tcp and sock.family in (socket.AF_INET, socket.AF_INET6):
-                return int(sock.getsockname()[1])
-        finally:
-            sock.detach()
-    return None
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 _TICK = 0.25
 _TICKS_PER_STATS = 4
 
-Job = tuple[Callable[..., None], tuple[Any, ...]]
+_NONBLOCK: int = getattr(socket, "SOCK_NONBLOCK", 0)
+
+Job = tuple[Callable[..., None], tuple[Any, ...]]  # a function and its arguments
+
+_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 class Bootstrap(NamedTuple):
@@ -102,7 +65,7 @@ class Agent:
         self.removed = False
         self.peers: set[Peer] = set()
         self.on_removed: Callable[[], None] = lambda: None
-        # Keys that no gateway has, each with what takes the channels that it opens.
+        # The keys for handle calls, which no gateway has. Each maps to what accepts its channels.
         self.entries: dict[bytes, Callable[[Channel], object]] = {}
         self._adapter = adapter
         self._slots = adapter.slots
@@ -117,18 +80,11 @@ class Agent:
         self._running: dict[Call, Peer] = {}  # each holds a slot
         self._starting: list[Call] = []  # running calls that `begin_calls` has yet to begin
         self._last_starting: dict[Peer, int] = {}  # the highest stream among them
-        self._muted: set[Call] = set()  # their output could not be sent, and only their end is
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
         self._sampled_at = time.monotonic()
         self._is_stopping = False
         self._stats = ReplicaStats(adapter)
-        self._listener = Listener(
-            sock,
-            lambda: (*self._keys, *self.entries),
-            self._accept,
-            blocks.MAX_LINK_BLOCK,
-            identity,
-        )
+        self._listener = Listener(sock, self._all_keys, self._accept, MAX_LINK_BLOCK, identity)
         self.take_connection = self._listener.take_over
         self.admission = Admission(adapter.slots, self._on_stopping)
         self.standby = StandbyQueue(adapter.slots, self.admission, self.start, self._offer_standby)
@@ -166,6 +122,9 @@ class Agent:
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._to_user_loop.post((function, arguments))
 
+    def _all_keys(self) -> tuple[bytes, ...]:
+        return (*self._keys, *self.entries)
+
     def _accept(self, channel: Channel) -> None:
         if entry := self.entries.get(channel.key):
             entry(channel)
@@ -178,38 +137,26 @@ class Agent:
             peer = self._running.get(call)
             if peer is None:
                 continue
-            head, chunks, finish, ended, credit = call.take_reply()
+            call.posted = False  # Cleared first, so that later output posts the call again.
             channel = peer.channel
             channels.add(channel)
             end = None
-            if ended:
+            if call.state is ENDED:
                 del self._running[call], peer.calls[call.stream]
                 self.admission.release()
                 ended_calls.append((call, peer))
                 if self.standby.waiting:
                     self.standby.fill()
                 end = (self._slots.load, call.has_failed())
-            elif credit:
-                call.unacked_bytes -= credit
-                channel.add(encode(Credit(call.stream, credit)))
-            if call not in self._muted:
-                try:
-                    if len(chunks) > peer.chunks_per_frame:
-                        *earlier, chunks = _batched(chunks, peer.chunks_per_frame)
-                        for batch in earlier:
-                            channel.add(encode_reply(call.stream, head, batch, None, None))
-                            head = None
-                    if head or chunks or finish or end:
-                        channel.add(encode_reply(call.stream, head, chunks, finish, end))
-                    continue
-                except (ValueError, TypeError, OverflowError) as error:
-                    logger.error("The response to %s cannot be sent: %s", call.head.route, error)
-                    self._muted.add(call)
-                    self.on_user_loop(call.hang_up, True)
-            if ended:
-                self._muted.remove(call)
+            try:
+                call.send_output(channel, end)
+            except (ValueError, TypeError, OverflowError) as error:
+                logger.error("The response to %s cannot be sent: %s", call.head.route, error)
+                call.unsendable = True
+                self.on_user_loop(call.hang_up, True)
+            if call.unsendable and end:
                 peer.fail(call.stream)
-        self.begin_calls()  # those from standby
+        self.begin_calls()  # The freed slots may have gone to calls on standby.
         for channel in channels:
             channel.flush()
         # Logs and metrics come after the write, so that no client waits for them.
@@ -270,9 +217,10 @@ class Agent:
         self._stats.close()
 
     def _take_mean_load(self) -> float:
-        """The mean since the last sample. A count at one instant would miss most short calls.
+        """The mean number of running calls since the last sample.
 
-        Handle calls are left out: as in Serve, their callers report them.
+        A count at one instant would miss most short calls. Handle calls are left out because, as
+        in Serve, their callers report them.
         """
         now, since = time.monotonic(), self._sampled_at
         running = (call for call, peer in self._running.items() if peer.is_gateway)
@@ -281,13 +229,9 @@ class Agent:
         return busy / (now - since)
 
     def _send_stats(self) -> None:
-        frame = encode(Stats(0, self._stats.sample(), self._slots.load))
+        frame = encode(Stats(self._stats.sample(), self._slots.load))
         for peer in self.peers:
             peer.channel.send(frame)
-
-
-def _batched(chunks: list[bytes], size: int) -> list[list[bytes]]:
-    return [chunks[start : start + size] for start in range(0, len(chunks), size)]
 
 
 def _begin_all(calls: list[Call]) -> None:
@@ -302,3 +246,41 @@ def _run_jobs(jobs: list[Job]) -> None:
             function(*arguments)
         except Exception:
             logger.exception("The gateway's agent failed in one call.")
+
+
+def close_in_forks(listener: socket.socket) -> None:
+    """Keep a listener, and the connections that it accepts, out of processes that user code forks.
+
+    A child's copy of a link's socket would keep the link open after the replica's death, and its
+    requests would hang. `exec` closes the copies, but the bare fork of `multiprocessing` does not.
+    """
+    _listeners.add(listener)
+
+
+def _after_fork() -> None:
+    ports = {_tcp_port(listener.fileno()) for listener in _listeners} - {None}
+    if not ports:
+        return
+    # Each descriptor is replaced and not closed. Its socket object lives on in the child, and would
+    # later close whichever file had taken over the number.
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if _tcp_port(descriptor) in ports:
+            os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
+
+
+def _tcp_port(descriptor: int) -> int | None:
+    with contextlib.suppress(OSError, ValueError):  # It is closed, or is not a socket.
+        # Told that it is non-blocking, Python leaves alone the mode, which the parent shares.
+        sock = socket.socket(type=socket.SOCK_STREAM | _NONBLOCK, fileno=descriptor)
+        try:
+            is_tcp = sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+            if is_tcp and sock.family in (socket.AF_INET, socket.AF_INET6):
+                return int(sock.getsockname()[1])
+        finally:
+            sock.detach()
+    return None
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """One request inside the replica: its task, and its bytes in both directions.
 
 A call belongs to the user's loop until its state is `ENDED`, and to the system loop from then on.
-Before that, the system loop only constructs it, keeps `unacked_bytes` and calls `take_reply`.
+Before that, the system loop only constructs it, keeps `unacked_bytes` and sends its output.
 """
 
 import asyncio
@@ -17,64 +17,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..ray_compat.replica.adapter import CallKind, ReplicaAdapter, ServeRequest
-from ..wire.frames import BULK_PIECE, PIECE, WINDOW, Header, RequestHead
+from ..wire import frames
+from ..wire.channel import Channel
+from ..wire.frames import BULK_PIECE, PIECE, WINDOW, End, Header, RequestHead, ResponseHead
 from ..wire.messages import MessageDecoder
 
 if TYPE_CHECKING:
     from .llm_call import ModelBackend
-
-# The writes of one call that its window has no room for. It belongs to the user's loop.
-
-
-class WriteQueue:
-    """Writes leave in the order in which they were made, and each leaves whole or not at all.
-
-    One write at a time is accepted: its writer goes on, and the rest of it leaves as credit comes.
-    The others wait for their turns. The writer itself calls `accept`, so a write that is cancelled
-    leaves no trace, even if its turn had just come.
-    """
-
-    def __init__(self) -> None:
-        self.has_last = False  # it has accepted the write that ends the response
-        self._accepted = b""
-        self._position = 0  # in `_accepted`
-        self._turns: dict[asyncio.Future[None], None] = {}
-
-    @property
-    def is_empty(self) -> bool:
-        return self._position == len(self._accepted) and not self._turns
-
-    def join(self) -> asyncio.Future[None]:
-        """The turn is done once `take` has emptied all before it. Call `leave` in any case."""
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._turns[turn] = None
-        return turn
-
-    def accept(self, data: bytes, more: bool) -> None:
-        if not self.has_last:
-            self._accepted, self._position, self.has_last = data, 0, not more
-
-    def leave(self, turn: asyncio.Future[None]) -> None:
-        del self._turns[turn]
-
-    def take(self, credit: int) -> list[bytes]:
-        """The next pieces, of `credit` bytes at most."""
-        pieces = []
-        while credit > 0 and self._position < len(self._accepted):
-            piece = self._accepted[self._position : self._position + min(credit, PIECE)]
-            self._position += len(piece)
-            credit -= len(piece)
-            pieces.append(piece)
-        if self._position == len(self._accepted) and self._turns:
-            turn = next(iter(self._turns))
-            if not turn.done():
-                turn.set_result(None)
-        return pieces
-
-    def cancel(self) -> None:
-        for turn in self._turns:
-            turn.cancel()
-
 
 logger = logging.getLogger("ray.serve")  # so that errors reach the replica's own log
 
@@ -82,10 +31,8 @@ logger = logging.getLogger("ray.serve")  # so that errors reach the replica's ow
 # Clients choose request ids and may repeat them, so Serve needs another that is unique.
 _internal_ids = map(f"{os.urandom(12).hex()}-{{}}".format, itertools.count())
 
-# When there is no other thread to write, output waits for the loop at most this long.
+# When user code shares the system loop, output waits at most this long for the loop to turn.
 _FLUSH_INTERVAL = 0.001
-# This many unsent chunks show that the handler has not paused between them.
-_BURST = 64
 
 
 class CallState(enum.Enum):
@@ -105,8 +52,8 @@ class ClientState(enum.Enum):
 
 
 # Globals, because looking up an enum's member is slow before Python 3.12.
-_ADMITTED, _RUNNING, _ENDED = CallState
-_CONNECTED, _LEFT, _CANCELLED = ClientState
+ADMITTED, RUNNING, ENDED = CallState
+CONNECTED, LEFT, CANCELLED = ClientState
 
 
 class MethodShape(NamedTuple):
@@ -117,13 +64,63 @@ class MethodShape(NamedTuple):
     request_class: tuple[str, str]  # its module, and its dotted name there
 
 
+class WriteQueue:
+    """The writes that wait for credit. They leave in order, and each leaves whole or not at all.
+
+    The queue holds the data of one write, whose writer goes on while it leaves piece by piece.
+    Later writers wait. Each hands over its own data with `accept` when it wakes, so a writer that
+    is cancelled sends nothing, even if it was just about to wake.
+    """
+
+    def __init__(self) -> None:
+        self.has_last = False  # it has accepted the write that ends the response
+        self._accepted = b""
+        self._position = 0  # in `_accepted`
+        self._writers: dict[asyncio.Future[None], None] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return self._position == len(self._accepted) and not self._writers
+
+    def join(self) -> asyncio.Future[None]:
+        """The future is done when all earlier writes have left. Always call `leave` afterwards."""
+        writer: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._writers[writer] = None
+        return writer
+
+    def accept(self, data: bytes, more: bool) -> None:
+        if not self.has_last:
+            self._accepted, self._position, self.has_last = data, 0, not more
+
+    def leave(self, writer: asyncio.Future[None]) -> None:
+        del self._writers[writer]
+
+    def take(self, credit: int) -> list[bytes]:
+        """The next pieces, of `credit` bytes at most."""
+        pieces = []
+        while credit > 0 and self._position < len(self._accepted):
+            piece = self._accepted[self._position : self._position + min(credit, PIECE)]
+            self._position += len(piece)
+            credit -= len(piece)
+            pieces.append(piece)
+        if self._position == len(self._accepted) and self._writers:
+            writer = next(iter(self._writers))
+            if not writer.done():
+                writer.set_result(None)
+        return pieces
+
+    def cancel(self) -> None:
+        for writer in self._writers:
+            writer.cancel()
+
+
 @dataclass(slots=True)
 class AgentContext:
     """What calls need from their agent."""
 
     adapter: ReplicaAdapter
     model: "ModelBackend"
-    post: Callable[["Call"], None]  # has the system loop call `take_reply`
+    post: Callable[["Call"], None]  # has the system loop call `send_output`
     flush: Callable[[], None] | None  # does so at once; only if user code shares that loop
     grpc_methods: Mapping[str, MethodShape] = field(default_factory=dict)
 
@@ -141,33 +138,34 @@ class Call:
     head: RequestHead
     _input: list[bytes]
     more_input: bool
-    unacked_bytes: int  # of the request, that the worker has no credit back for
+    unacked_bytes: int  # request bytes for which the worker has not got its credit back
 
     started_at: float = field(default_factory=time.monotonic)
-    waited: float = 0.0  # on standby, before that
+    waited: float = 0.0  # seconds on standby, before `started_at`
     internal_id: str = field(default_factory=_internal_ids.__next__)
     status: str = ""  # for Serve's access log
     log_fields: dict[str, Any] | None = None  # sent to the worker with the response's last byte
     error: BaseException | None = None
     finished: bool = False  # the response is written. Background work may still be running.
-    _state: CallState = _ADMITTED
-    _client: ClientState = _CONNECTED
+    state: CallState = ADMITTED
+    _client: ClientState = CONNECTED
     _serve_request: ServeRequest | None = None
     _task: asyncio.Task[None] | None = None
     _waiters: list[asyncio.Future[None]] | None = None
     _messages: tuple[MessageDecoder, deque[tuple[int, bytes]]] | None = None
     _consumed: int = 0  # request bytes that the handler has read
-    _response_head: tuple[int, Sequence[Header]] | None = None
+    _response_head: ResponseHead | None = None
     _output: list[bytes] = field(default_factory=list)
     _credit: int = WINDOW
-    _backlog: WriteQueue | None = None  # only while a write waits for credit
+    _queue: WriteQueue | None = None  # only while a write waits for credit
     _finished_at: float | None = None  # when the response's last byte joined the output
     _flushed_at: float = 0.0
-    _posted: bool = False
-    # How far `take_reply` has come.
+    posted: bool = False  # the system loop has been told that there is output
+    unsendable: bool = False  # its response did not fit in a frame, so the rest is dropped
+    # What `send_output` has sent already.
     _credited: int = 0
-    _head_taken: bool = False
-    _finish_taken: bool = False
+    _head_sent: bool = False
+    _finish_sent: bool = False
 
     def prepare(self) -> None:
         """Runs before the task gets Serve's request context."""
@@ -191,7 +189,7 @@ class Call:
 
     @property
     def client_left(self) -> bool:
-        return self._client is not _CONNECTED
+        return self._client is not CONNECTED
 
     # What the worker sends
 
@@ -206,21 +204,21 @@ class Call:
 
     def add_credit(self, size: int) -> None:
         self._credit += size
-        if self._backlog is not None:
-            self._advance(self._backlog)
+        if self._queue is not None:
+            self._advance(self._queue)
         self._wake()
 
     def hang_up(self, interrupt: bool) -> None:
-        if self._client is not _CANCELLED:
+        if self._client is not CANCELLED:
             # Work that follows a complete response, such as a background task, is not cancelled.
-            self._client = _CANCELLED if interrupt and not self.finished else _LEFT
-            if self._client is _CANCELLED and self._state is _RUNNING and self._task is not None:
-                # First, so that the calls which the handler's clean-up makes are spared.
+            self._client = CANCELLED if interrupt and not self.finished else LEFT
+            if self._client is CANCELLED and self.state is RUNNING and self._task is not None:
+                # Its handle calls are cancelled first, so that those of its clean-up still run.
                 self.context.adapter.cancel_children(self.internal_id)
                 self._task.cancel()
-        if interrupt and self._backlog is not None:
-            self._backlog.cancel()  # No more credit will come.
-            self._backlog = None
+        if interrupt and self._queue is not None:
+            self._queue.cancel()  # No more credit will come.
+            self._queue = None
         self._wake()
 
     # For subclasses
@@ -234,7 +232,7 @@ class Call:
         while not self._input:
             if not self.more_input:
                 return b""
-            if self._client is _CANCELLED or self.finished:
+            if self._client is CANCELLED or self.finished:
                 return None
             await self.changed()
         if len(self._input[0]) >= BULK_PIECE:
@@ -247,6 +245,14 @@ class Call:
             if self._consumed - self._credited >= WINDOW // 2:
                 self._post()
         return data
+
+    async def read_all(self) -> bytes:
+        pieces = []
+        while piece := await self.read():
+            pieces.append(piece)
+        if piece is None:
+            raise asyncio.CancelledError
+        return b"".join(pieces)
 
     async def read_message(self) -> tuple[int, bytes] | None:
         if self._messages is None:
@@ -271,7 +277,7 @@ class Call:
         if self.finished:
             return
         size = len(data)
-        if size <= self._credit and size <= PIECE and self._backlog is None:
+        if size <= self._credit and size <= PIECE and self._queue is None:
             self._credit -= size
             if size:
                 self._output.append(data)
@@ -279,20 +285,16 @@ class Call:
                 self.finished, self._finished_at = True, time.monotonic()
                 if self._waiters:
                     self._wake()
-            if not self._posted:
+            if not self.posted:
                 self._post()
         else:
-            await self._write_in_turn(data, more)
+            await self._queue_write(data, more)
         if more and (flush := self.context.flush):
             # A generator may block between two events, and never let the loop turn.
             now = time.monotonic()
             if now - self._flushed_at > _FLUSH_INTERVAL:
                 self._flushed_at = now
                 flush()
-        elif not more and len(self._output) >= _BURST:
-            # Lets the system loop have the GIL, so that the worker need not idle through the
-            # next call's burst too.
-            time.sleep(0)
 
     def changed(self) -> asyncio.Future[None]:
         """Done at the next input, credit, hang-up or end of the response."""
@@ -304,38 +306,46 @@ class Call:
     # For the system loop
 
     def has_failed(self) -> bool:
-        """Once it has ended: whether that speaks against the replica."""
+        """Whether the ended call counts as a failure of the replica, for outlier ejection."""
         return self.error is not None
 
-    def take_reply(self) -> tuple[Any, list[bytes], tuple[Any, ...] | None, bool, int]:
-        """The new head, chunks and finish, whether the call has ended, and credit to return.
+    def send_output(self, channel: Channel, end: End | None) -> None:
+        """Add the frames for what is new to `channel`. Read `state` first, to find `end`.
 
         The user's loop writes head, data, finish and end in that order. They are read in reverse,
-        so that none is taken without those before it, and no lock is needed.
+        so that none is sent without those before it, and no lock is needed.
         """
-        self._posted = False
-        ended, finished_at = self._state is _ENDED, self._finished_at
+        finished_at = self._finished_at
         chunks = self._output.copy()  # The user's loop may append meanwhile.
         del self._output[: len(chunks)]
-        if len(chunks) > 1 and not self.keeps_chunks:
-            chunks = [b"".join(chunks)]
-        head = None
-        finish: tuple[Any, ...] | None = None
-        if not self._head_taken and self._response_head is not None:
-            self._head_taken, head = True, self._response_head
-        if not self._finish_taken and finished_at is not None:
-            self._finish_taken, finish = True, (finished_at - self.started_at, self.log_fields)
-            if self.waited:
-                finish += (self.waited,)
-        if credit := self._consumed - self._credited:
+        head = finish = None
+        if not self._head_sent and self._response_head is not None:
+            self._head_sent, head = True, self._response_head
+        if not self._finish_sent and finished_at is not None:
+            self._finish_sent = True
+            finish = (finished_at - self.started_at, self.waited, self.log_fields)
+        if end is None and (credit := self._consumed - self._credited):
             self._credited += credit
-        return head, chunks, finish, ended, credit
+            self.unacked_bytes -= credit
+            channel.add(frames.encode(frames.Credit(self.stream, credit)))
+        if self.unsendable:
+            return
+        if len(chunks) > 1:
+            if not self.keeps_chunks:
+                chunks = [b"".join(chunks)]
+            most = frames.CHUNKS_PER_REPLY
+            while len(chunks) > most:
+                channel.add(frames.encode_reply(self.stream, head, chunks[:most], None, None))
+                head = None
+                del chunks[:most]
+        if head or chunks or finish or end:
+            channel.add(frames.encode_reply(self.stream, head, chunks, finish, end))
 
     async def _run(self) -> None:
         adapter = self.context.adapter
-        self._state = _RUNNING
+        self.state = RUNNING
         try:
-            if self._client is _CANCELLED:
+            if self._client is CANCELLED:
                 raise asyncio.CancelledError
             if adapter.find_route is not None:
                 self.head = self.head._replace(route=adapter.find_route(self.kind, self.head))
@@ -353,45 +363,45 @@ class Call:
             self.error = error
             logger.exception("Request failed.")
         self._task = None
-        while self._backlog is not None:
+        while self._queue is not None:
             with contextlib.suppress(asyncio.CancelledError):
                 await self.changed()
-        self._state = _ENDED
-        if not self._posted:
+        self.state = ENDED
+        if not self.posted:
             self._post()
 
-    async def _write_in_turn(self, data: bytes, more: bool) -> None:
-        if self._client is _CANCELLED or self._state is _ENDED:
+    async def _queue_write(self, data: bytes, more: bool) -> None:
+        if self._client is CANCELLED or self.state is ENDED:
             raise asyncio.CancelledError  # The writer would wait for credit for ever.
-        if self._backlog is None:
-            self._backlog = WriteQueue()
-        backlog = self._backlog
-        turn = backlog.join()
+        if self._queue is None:
+            self._queue = WriteQueue()
+        queue = self._queue
+        writer = queue.join()
         try:
-            self._advance(backlog)
-            await turn
-            backlog.accept(data, more)
+            self._advance(queue)
+            await writer
+            queue.accept(data, more)
         finally:
-            backlog.leave(turn)
-            if self._backlog is backlog:  # A hang-up drops it.
-                self._advance(backlog)
+            queue.leave(writer)
+            if self._queue is queue:  # A hang-up drops it.
+                self._advance(queue)
 
-    def _advance(self, backlog: WriteQueue) -> None:
-        pieces = backlog.take(self._credit)
+    def _advance(self, queue: WriteQueue) -> None:
+        pieces = queue.take(self._credit)
         self._credit -= sum(map(len, pieces))
         self._output += pieces
-        if backlog.is_empty:
-            self._backlog = None
-        if backlog.has_last:
+        if queue.is_empty:
+            self._queue = None
+        if queue.has_last:
             self.finished = True
-            if backlog.is_empty:
+            if queue.is_empty:
                 self._finished_at = time.monotonic()
             self._wake()
         self._post()
 
     def _post(self) -> None:
-        if not self._posted:
-            self._posted = True
+        if not self.posted:
+            self.posted = True
             self.context.post(self)
 
     def _wake(self) -> None:

@@ -305,12 +305,7 @@ class LlmCall(Call):
                 raise
 
     async def _read_request(self, leg: str) -> dict[str, Any]:
-        pieces = []
-        while piece := await self.read():
-            pieces.append(piece)
-        if piece is None:
-            raise asyncio.CancelledError
-        data = b"".join(pieces)
+        data = await self.read_all()
         # In the decode leg, prefill's kv_transfer_params come ahead of the client's body.
         cut = self.details.handoff_size
         try:

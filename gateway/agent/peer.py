@@ -6,21 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..wire import frames
 from ..wire.channel import Channel
-from ..wire.frames import (
-    Batching,
-    Cancel,
-    Credit,
-    Data,
-    Grant,
-    Open,
-    Receipts,
-    Refused,
-    Reply,
-    Return,
-    Standby,
-    Stopping,
-    Want,
-)
 from ..wire.receipts import ReceiptWriter
 from .call import Call, logger
 from .grpc_call import GrpcCall
@@ -36,7 +21,7 @@ _GRANT_SECONDS = 1.0
 
 class Peer:
     is_gateway = True
-    # The kinds of call that this peer may open. None of a gateway's unpickles anything.
+    # The kinds of call that this peer may open. No kind that a gateway may open unpickles.
     kinds: Mapping[str, Callable[..., Call]] = {
         cls.kind: cls for cls in (HttpCall, WebSocketCall, GrpcCall, LlmCall)
     }
@@ -44,7 +29,6 @@ class Peer:
     def __init__(self, agent: "Agent", channel: Channel, stopped: bool = False) -> None:
         self.channel = channel
         self.calls: dict[int, Call] = {}  # by stream; the agent removes those that end
-        self.chunks_per_frame = 1
         self._agent = agent
         self._admission = agent.admission
         self._slots = agent.context.adapter.slots
@@ -62,11 +46,11 @@ class Peer:
     def grant(self, more_room: bool) -> None:
         self._release_grant()
         self._grant = asyncio.get_running_loop().call_later(_GRANT_SECONDS, self._release_grant)
-        self.channel.add(frames.encode(frames.build(Grant, (0, self._slots.load, more_room))))
+        self.channel.add(frames.encode(frames.build(frames.Grant, (self._slots.load, more_room))))
         self.channel.flush()
 
     def write_receipt(self, stream: int) -> None:
-        """Before any user code runs for this stream or an earlier one."""
+        """Call this before any user code runs for the stream, or for an earlier one."""
         if self._receipts is not None:
             self._receipts.write(stream)
 
@@ -77,55 +61,51 @@ class Peer:
             self._stopped = True
             self._admission.leave_line(self)
             self._release_grant()
-            self.channel.send(frames.encode(Stopping(self._last_stream)))
+            self.channel.send(frames.encode(frames.Stopping(self._last_stream)))
 
     def offer_standby(self, places: int) -> None:
-        # Handle calls count their queue for themselves.
+        # Handle calls get no standby, because their callers must count every call that waits.
         if self.is_gateway and (places or self._offered):
             self._offered = places
-            self.channel.send(frames.encode(Standby(0, places)))
+            self.channel.send(frames.encode(frames.Standby(places)))
 
     def refuse(self, stream: int) -> None:
-        self.channel.send(frames.encode(Refused(stream, self._slots.load)))
+        self.channel.send(frames.encode(frames.Refused(stream, self._slots.load)))
         self._admission.join_line(self)
 
     def fail(self, stream: int) -> None:
         """End a stream that holds no slot, as if its handler had raised."""
-        self.channel.send(frames.encode(Reply(stream, None, b"", None, (self._slots.load, True))))
+        self.channel.send(
+            frames.encode(frames.Reply(stream, None, b"", None, (self._slots.load, True)))
+        )
 
     def _on_frame(self, array: Sequence[Any]) -> None:
         frame = frames.decode(array)
-        if type(frame) is Open:
+        if type(frame) is frames.Open:
             self._open(frame)
-        elif type(frame) is Want:
+        elif type(frame) is frames.Want:
             if not self._stopped:
                 self._admission.join_line(self)
-        elif type(frame) is Return:
+        elif type(frame) is frames.Return:
             self._release_grant()
-        elif type(frame) is Standby:
+        elif type(frame) is frames.Standby:
             self._takes_standby = bool(frame.places)
-        elif type(frame) is Batching:
-            self.chunks_per_frame = max(1, int(frame.chunks))
-        elif type(frame) is Receipts:
+        elif type(frame) is frames.Receipts:
             if self._receipts is None and (sock := self._agent.take_connection(frame.greeting)):
                 self._receipts = ReceiptWriter(sock)
                 self._receipts.write(self._last_stream)
         # A stream with no call was refused, or has just ended.
-        elif isinstance(frame, (Data, Credit, Cancel)) and (call := self.calls.get(frame.stream)):
-            self._on_stream_frame(call, frame)
-
-    def _on_stream_frame(self, call: Call, frame: Data | Credit | Cancel) -> None:
-        if isinstance(frame, Data):
+        elif type(frame) is frames.Data and (call := self.calls.get(frame.stream)):
             call.unacked_bytes += len(frame.data)
             if call.unacked_bytes > frames.WINDOW:
                 raise frames.ProtocolError("a stream overran its window")
             self._agent.on_user_loop(call.add_input, frame.data, frame.more)
-        elif isinstance(frame, Credit):
+        elif type(frame) is frames.Credit and (call := self.calls.get(frame.stream)):
             self._agent.on_user_loop(call.add_credit, int(frame.size))
-        else:
+        elif type(frame) is frames.Cancel and (call := self.calls.get(frame.stream)):
             self._agent.on_user_loop(call.hang_up, frame.interrupt)
 
-    def _open(self, frame: Open) -> None:
+    def _open(self, frame: frames.Open) -> None:
         if self._stopped:
             return
         stream, granted, kind, head, data, more = frame
@@ -134,7 +114,7 @@ class Peer:
         self._last_stream = stream
         make_call = self.kinds.get(kind)
         if make_call is None:
-            logger.warning("Refused a call of the unknown kind %.40r.", kind)
+            logger.warning("frames.Refused a call of the unknown kind %.40r.", kind)
             if granted:
                 self._release_grant()
             self.fail(stream)

@@ -1,4 +1,6 @@
-"""How busy the replica is, for explaining a slow service. Each figure is a five-second mean.
+"""Counts a replica's handle calls, and measures how busy it is, to explain a slow service.
+
+Each figure of `ReplicaStats` is a five-second mean:
 
 load      requests in the replica, from every caller
 cpu       the process's CPU time per second
@@ -16,12 +18,17 @@ from pathlib import Path
 
 from ..ray_compat.replica.adapter import ReplicaAdapter
 
-# Running totals of this replica's handle calls on the link. The meter reads them.
+WINDOW_SECONDS = 5  # with one sample a second
+_PROBE_INTERVAL = 0.1
+_LATE_SECONDS = 0.008
+_CGROUP = Path("/sys/fs/cgroup")
 
 DeploymentKey = tuple[str, str]
 
 
 class CalleeTally:
+    """How many calls to one deployment went on the link, and how many did not."""
+
     __slots__ = ("carried", "not_carried")
 
     def __init__(self) -> None:
@@ -38,15 +45,9 @@ def count_carried(callee: DeploymentKey) -> None:
 
 
 def count_not_carried(callee: DeploymentKey, reason: str) -> None:
-    """A call goes through Serve's router. `reason` is one of a few fixed words: a label."""
+    """Count a call through Serve's router. `reason` is a metric's label, so it has few values."""
     reasons = by_callee[callee].not_carried
     reasons[reason] = reasons.get(reason, 0) + 1
-
-
-WINDOW_SECONDS = 5  # with one sample a second
-_PROBE_INTERVAL = 0.1
-_LATE_SECONDS = 0.008
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class ReplicaStats:

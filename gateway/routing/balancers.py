@@ -14,15 +14,27 @@ from typing import Protocol
 from .replica import Replica, RoutingContext, least_loaded
 from .ring import Ring, stable_hash
 
-# Power of two choices, on this node, in this zone and elsewhere.
-#
-# The nearest of those candidates wins, unless it is clearly busier than a farther one. Room alone
-# would not do: a model server never fills, so it would get every request.
+_NEAR_ADVANTAGE = 1.1  # how much busier a near replica may be than a far one, and still win
 
-_NEAR_ADVANTAGE = 1.1
+_MEMORY_SECONDS = 10.0  # how long a worker remembers where it sent a model
+_MAX_REMEMBERED = 256
+# LLM servers never fill up, so one also counts as busy this far above twice the lowest load.
+_BUSY_MARGIN = 16
+
+# The load bound for prefixes is tighter than for sessions: one system prompt may be all traffic.
+_LOAD_FACTOR = 1.15
+_SLACK = 1.5
+_RECENT = 32  # requests that are remembered, for each replica
+_POPULAR = 48  # a prefix is popular if more of the remembered requests than this have it
 
 
 class LeastLoad:
+    """The less loaded of two random replicas, in each tier: this node, this zone and elsewhere.
+
+    The nearest tier's candidate wins, unless it is clearly busier than a farther one. Preferring
+    it whenever it has room would send it everything, because a model server never fills up.
+    """
+
     def __init__(
         self,
         replicas: Sequence[Replica],
@@ -69,27 +81,21 @@ class _Tier:
         return first
 
 
-# A replica that holds the request's model; when those are busy, the one with the fewest models.
-#
-# The table learns of a loaded model a moment late, so the worker also remembers where it has just
-# sent each model. Ties are broken by hash, so that separate workers make the same first choice.
-
-_MEMORY_SECONDS = 10.0
-_MAX_REMEMBERED = 256
-# LLM servers have no real capacity limit. A holder this far ahead of the idlest is busy too.
-_BUSY_MARGIN = 16
-
-
 class Multiplexer:
+    """Picks a replica that holds the request's model or, if those are busy, has the fewest models.
+
+    The table learns late that a model was loaded, so the worker also remembers where it has just
+    sent each model. Ties are broken by hash, so that separate workers make the same first choice.
+    """
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._sent: dict[tuple[str, str], float] = {}  # by replica id and model, oldest first
-        self._turns: dict[str, int] = {}  # by model, for round robin
+        self._counters: dict[str, int] = {}  # by model, for round robin
 
     def pick(
-        self, replicas: Sequence[Replica], model: str, in_turn: bool = False
+        self, replicas: Sequence[Replica], model: str, round_robin: bool = False
     ) -> Replica | None:
-        """With `in_turn`, a model's holders take turns. Otherwise the least loaded one wins."""
         idlest = least_loaded(replicas)
         if idlest is None:
             return None
@@ -97,19 +103,19 @@ class Multiplexer:
         busy = 2 * idlest.load + _BUSY_MARGIN
         free = [r for r in replicas if r.inflight < r.limit and r.load < busy]
         holders = [r for r in free if model in r.models or (r.id, model) in self._sent]
-        if in_turn and len(holders) > 1:
-            chosen = holders[self._next_turn(model) % len(holders)]
+        if round_robin and len(holders) > 1:
+            chosen = holders[self._count(model) % len(holders)]
         else:
             chosen = least_loaded(holders) or self._emptiest(free, model)
         if model not in chosen.models:
             self._sent.setdefault((chosen.id, model), self._clock())
         return chosen
 
-    def _next_turn(self, model: str) -> int:
-        turn = self._turns[model] = self._turns.pop(model, 0) + 1
-        if len(self._turns) > _MAX_REMEMBERED:
-            del self._turns[next(iter(self._turns))]
-        return turn
+    def _count(self, model: str) -> int:
+        count = self._counters[model] = self._counters.pop(model, 0) + 1
+        if len(self._counters) > _MAX_REMEMBERED:
+            del self._counters[next(iter(self._counters))]
+        return count
 
     def _emptiest(self, replicas: Sequence[Replica], model: str) -> Replica:
         held = {replica.id: set(replica.models) for replica in replicas}
@@ -127,23 +133,13 @@ class Multiplexer:
             del self._sent[oldest]
 
 
-# Keeps prompts that start alike on one replica, for as long as that one is not the busiest by far.
-#
-# A request has two keys: that of the prefix it shares with others, and that of its conversation.
-# It spills by the second, so a popular prefix spreads evenly and each conversation still has a
-# home.
-
-# Tighter than for sessions, because one system prompt may be all of the traffic.
-_LOAD_FACTOR = 1.15
-_SLACK = 1.5
-# Requests remembered for each replica. A prefix with 1.5 times that many of them is popular.
-_RECENT, _POPULAR = 32, 48
-
-
 class PrefixAffinity:
-    """Gives no home to a prefix that has far more than one replica's share of a busy deployment.
+    """Sends prompts that start alike to one replica, unless that one is well above the mean load.
 
-    Every worker would fill that home to the bound, before it hears what the others have sent.
+    A request has two keys: one for the prefix that it shares with others, and one for its
+    conversation. Overflow is hashed by the second, so it spreads evenly and a conversation stays on
+    one replica. On a busy deployment, a very popular prefix is hashed by conversation from the
+    start. Otherwise every worker would overload its replica before hearing what the others sent.
     """
 
     def __init__(self, ring: Ring) -> None:
@@ -153,9 +149,8 @@ class PrefixAffinity:
 
     def pick(self, keys: Sequence[bytes]) -> Replica | None:
         replicas = self._ring.replicas
-        spreads = self._counts[keys[0]] > _POPULAR and sum(r.load for r in replicas) >= len(
-            replicas
-        )
+        is_popular = self._counts[keys[0]] > _POPULAR
+        spreads = is_popular and sum(r.load for r in replicas) >= len(replicas)
         replica = pick_by_prefix(self._ring, keys[-1:] if spreads else keys)
         if replica is not None:
             self._remember(keys[0])
@@ -180,7 +175,8 @@ def pick_by_prefix(ring: Ring, keys: Sequence[bytes]) -> Replica | None:
     home = next(ring.walk(keys[0]))
     if home.inflight < home.limit and home.load < bound:
         return home
-    # Other workers' load is old news, and chance in it must not move a conversation.
+    # Other workers' load is stale and noisy. One standard deviation of slack keeps that noise
+    # from moving a conversation.
     bound += math.sqrt(sum(replica.others for replica in usable) / len(usable))
     for replica in ring.walk(keys[-1]):
         if replica.inflight < replica.limit and replica.load < bound:
@@ -188,10 +184,9 @@ def pick_by_prefix(ring: Ring, keys: Sequence[bytes]) -> Replica | None:
     return least_loaded(usable)
 
 
-# Each replica in turn, passing over those that are full.
-
-
 class RoundRobin:
+    """Each replica in turn, passing over those that are full."""
+
     def __init__(self, replicas: Sequence[Replica], random: Callable[[], float]) -> None:
         self._replicas = replicas
         # A random start keeps workers from moving in step.
@@ -206,9 +201,6 @@ class RoundRobin:
         return None
 
 
-# Chooses the balancer for a request.
-
-
 class Hints(Protocol):
     model_id: str
     session_id: str
@@ -216,7 +208,7 @@ class Hints(Protocol):
 
 
 class Picker:
-    """Made anew when a deployment's replicas change."""
+    """Chooses the balancer for each request. It is made anew when the replicas change."""
 
     def __init__(
         self,
@@ -239,8 +231,8 @@ class Picker:
         if self._sticky and hints.session_id:
             return self._ring.pick(hints.session_id.encode())
         if hints.model_id:
-            in_turn = self._balance == "round-robin"
-            return self._multiplexer.pick(self._replicas, hints.model_id, in_turn)
+            round_robin = self._balance == "round-robin"
+            return self._multiplexer.pick(self._replicas, hints.model_id, round_robin)
         if hints.affinity and self._balance == "prefix":
             return self._prefixes.pick(hints.affinity)
         return self._spread()

@@ -1,7 +1,7 @@
 """Outlier ejection: a replica that fails or is silent, unlike its peers, leaves the rotation.
 
-Each worker judges by its own requests. Errors that most replicas share eject none, and at least
-half of the replicas always stay.
+Each worker judges by its own requests. If most replicas are failing or silent, none is ejected,
+because the cause is probably not in one replica. At least half of the replicas always stay.
 """
 
 from collections.abc import Collection
@@ -45,7 +45,7 @@ class OutlierDetector:
         for replica in changed:
             _restore(replica)
         spare = sum(r.usable for r in replicas) - (len(replicas) + 1) // 2
-        # Healthy replicas have gone since these were ejected.
+        # If healthy replicas have gone, ejected ones return until half are usable again.
         for replica in [r for r in replicas if r.ejected][: max(0, -spare)]:
             _restore(replica)
             changed.append(replica)
@@ -82,7 +82,7 @@ def needs_review(replica: Replica) -> bool:
 
 
 def _may_return(replica: Replica, now: float) -> bool:
-    # A handler that blocks the whole process is silent too. It comes back as soon as it speaks.
+    # A handler that blocks the whole process is silent too. Its next frame restores it.
     return not replica.silent if replica.ejected == SILENT else now >= replica.ejected_until
 
 

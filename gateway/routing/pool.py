@@ -1,7 +1,8 @@
 """One deployment's replicas and its queue.
 
 A waiter that is submitted ends in exactly one way: it is assigned, rejected or withdrawn.
-Each assignment holds one slot, until `release`.
+Each assignment holds one slot, until `release`. A request goes straight to a replica with room,
+or else into the queue. Whatever may make room calls `_dispatch`, which serves the queue in order.
 """
 
 from enum import Enum, auto
@@ -16,7 +17,7 @@ from .ring import RingLayout, ServeRing
 _FIRST_REDIAL = 0.5
 _LONGEST_REDIAL = 8.0
 _LAST_REPLICA_PAUSE = 0.1
-# How long after requests of two priorities the queue stays the only place to wait.
+# Standby ignores priorities, so it stays off for this long after two different ones were seen.
 _MIXED_PRIORITY_SECONDS = 60.0
 
 
@@ -112,7 +113,7 @@ class Pool:
             self._dispatch()
 
     def expire(self) -> None:
-        """Reject those that waited too long. Time spent waiting for a first replica is free."""
+        """Reject those that waited too long. The wait for a first replica does not count."""
         now = self._context.clock()
         if self._is_cold():
             self._last_cold = now
@@ -133,9 +134,9 @@ class Pool:
 
     @property
     def allows_standby(self) -> bool:
-        """A request that waits in a replica is outside the queue's order and its limit.
+        """Whether requests may wait in a replica, which bypasses the queue's order and its limit.
 
-        On Ray's ring it would also miss a successor that has room.
+        On Ray's ring they may not, because they would miss another replica that gets room first.
         """
         is_plain = self.config.max_queued < 0 and self._ring is None
         return is_plain and self._context.clock() > self._mixed_until
@@ -157,13 +158,12 @@ class Pool:
     def granted(self, replica: Replica, more_room: bool) -> bool:
         """Use a slot that the replica holds for us. False means that it must be returned."""
         waiter = self._take_for(replica) if replica.usable and self._find_next() else None
-        used = waiter is not None
         if waiter is not None:
             self._start(waiter, replica, granted=True)
-        if more_room or not used or not self.queue.size:
+        if more_room or waiter is None or not self.queue.size:
             replica.contended = False
             self._changed(replica)
-        return used
+        return waiter is not None
 
     def stopping(self, replica: Replica) -> None:
         replica.stopping = True
@@ -283,12 +283,11 @@ class Pool:
 
     def _take_for(self, replica: Replica) -> Waiter | None:
         """Remove the next waiter that may use this replica."""
-        if self._ring is None or self._ring.admits(
-            self.queue.peek().request.session_id, replica.id
-        ):
+        ring = self._ring
+        if ring is None or ring.admits(self.queue.peek().request.session_id, replica.id):
             return self.queue.pop()
         for waiter in self.queue:
-            if self._ring.admits(waiter.request.session_id, replica.id):
+            if ring.admits(waiter.request.session_id, replica.id):
                 self.queue.remove(waiter)
                 return waiter
         return None
@@ -302,7 +301,7 @@ class Pool:
         return any(replica.inflight < replica.limit for replica in self.replicas.values())
 
     def _find_next(self) -> bool:
-        """Reject those who would leave before their answer. Returns whether any waiter is left."""
+        """Reject the waiters that are past the adaptive timeout. Returns whether any is left."""
         while self.queue.size:
             first = self.queue.peek()
             if not self.adaptive_timeout.is_overdue(first.submitted_at):

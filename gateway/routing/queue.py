@@ -1,7 +1,7 @@
 """The requests that wait for one deployment.
 
 Each priority is first in, first out, and higher ones leave first. No priority starves: one that
-has been passed over eight times goes next, and each can always keep one place in the queue.
+has been passed over eight times goes next, and a full queue keeps one place for each priority.
 """
 
 from bisect import bisect_left, insort
@@ -9,30 +9,37 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-# Keeps a long queue from serving only clients that are about to leave.
-#
-# Under lasting overload, the wait grows until it equals the clients' own timeout. Then each request
-# starts just before it is cancelled, and none finishes. So once that is seen, those who have waited
-# half as long are refused, until the overload ends.
+HIGH, NORMAL, LOW = range(3)
+PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+_MAX_PASSED_OVER = 8
+_arrival = attrgetter("arrival")
 
-# The score climbs only while more than this share of the starts from the queue is wasted.
+# The score climbs only while more than this share of the requests from the queue is abandoned.
 _TOLERATED_WASTE = 0.25
-_ALARM = 8
-# The queue is blamed only if it took this share of the client's time.
+_OVERLOAD_SCORE = 8
+# An abandoned request counts only if it spent this share of its time in the queue.
 _WAIT_TO_BLAME = 0.2
+# The timeout ends when it has rejected nothing for its own length and this much more.
 _MEMORY_SECONDS = 2.0
-# One client that drops all its connections at once is not an overload.
+# The score must climb for this long, because one client that drops its connections is no overload.
 _LASTING_SECONDS = 1.0
-# Bounds on what impatient clients can cost patient ones.
+# These two limit the harm that impatient clients can do to patient ones.
 _SHORTEST_WAIT = 0.1
-_LONGEST_ALARM = 60.0
+_LONGEST_OVERLOAD = 60.0
 
 
 class AdaptiveQueueTimeout:
+    """Keeps a long queue from serving only clients that are about to leave.
+
+    Under lasting overload, the wait grows until it equals the clients' own timeout. Each request
+    then starts just before it is cancelled, and none finishes. Such requests raise a score. When it
+    is high, requests that have waited half as long as they did are rejected.
+    """
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._score = 0.0
-        self._scoring_since = self._alarmed_at = 0.0
+        self._scoring_since = self._overloaded_at = 0.0
         self._longest_wait = 0.0
         self._until = 0.0  # zero while there is no limit
 
@@ -41,7 +48,7 @@ class AdaptiveQueueTimeout:
         if not self._until:
             return False
         now = self._clock()
-        if now > self._until or now > self._alarmed_at + _LONGEST_ALARM:
+        if now > self._until or now > self._overloaded_at + _LONGEST_OVERLOAD:
             self._until = 0.0
         elif now - submitted_at > self._longest_wait:
             self._until = now + self._longest_wait + _MEMORY_SECONDS
@@ -60,17 +67,11 @@ class AdaptiveQueueTimeout:
             return
         if self._score <= 0:
             self._scoring_since = now
-        self._score = min(self._score + 1, _ALARM)
-        if self._score == _ALARM and now - self._scoring_since >= _LASTING_SECONDS:
-            self._score, self._alarmed_at = 0.0, now
+        self._score = min(self._score + 1, _OVERLOAD_SCORE)
+        if self._score == _OVERLOAD_SCORE and now - self._scoring_since >= _LASTING_SECONDS:
+            self._score, self._overloaded_at = 0.0, now
             self._longest_wait = max(waited / 2, _SHORTEST_WAIT)
             self._until = now + self._longest_wait + _MEMORY_SECONDS
-
-
-HIGH, NORMAL, LOW = range(3)
-PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
-_MAX_PASSED_OVER = 8
-_arrival = attrgetter("arrival")
 
 
 class Queued(Protocol):

@@ -1,8 +1,8 @@
-"""What one worker knows about one replica."""
+"""What one worker knows about one replica, and the settings that its pools share."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -18,51 +18,35 @@ class Endpoint(NamedTuple):
     models: tuple[str, ...] = ()  # multiplexed
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Replica:
-    __slots__ = (
-        "capacity",
-        "contended",
-        "dial_failures",
-        "ejected",
-        "ejected_until",
-        "ejections",
-        "failure_rate",
-        "host",
-        "id",
-        "inflight",
-        "limit",
-        "listed",
-        "models",
-        "node",
-        "others",
-        "port",
-        "ring_points",
-        "silent",
-        "standby",
-        "stopping",
-        "successes",
-        "unreachable",
-        "zone",
-    )
+    id: str
+    endpoint: InitVar[Endpoint]
+    host: str = ""
+    port: int = 0
+    capacity: int = 0
+    node: str | None = None
+    zone: str | None = None
+    models: frozenset[str] = frozenset()
 
-    def __init__(self, replica_id: str, endpoint: Endpoint) -> None:
-        self.id = replica_id
-        self.inflight = 0  # slots that this worker holds
-        self.others = 0  # slots that everyone else held, when the replica last said
-        self.limit = 0  # `inflight < limit` means that a request may be sent now
-        self.standby = 0  # how many more may wait in the replica, when all replicas are full
-        self.dial_failures = 0
-        self.listed = True
-        self.contended = False  # it refused us, and will grant a slot in turn
-        self.stopping = False
-        self.unreachable = False
-        self.silent = False  # its link is open, and nothing has come on it for seconds
-        self.successes = 0
-        self.failure_rate = 0.0  # a moving average
-        self.ejected: str | None = None  # why it is out of the rotation as an outlier
-        self.ejected_until = 0.0
-        self.ejections = 0  # since it was last healthy
-        self.ring_points: Sequence[int] = ()  # see `balancers.ring`
+    inflight: int = 0  # slots that this worker holds
+    others: int = 0  # slots that everyone else held, at the replica's last report
+    limit: int = 0  # `inflight < limit` means that a request may be sent now
+    standby: int = 0  # how many more may wait in the replica, when all replicas are full
+    dial_failures: int = 0
+    listed: bool = True  # it is in the table
+    contended: bool = False  # it refused a request, and we wait in its line for a grant
+    stopping: bool = False
+    unreachable: bool = False
+    silent: bool = False  # its link is open, and nothing has come on it for seconds
+    successes: int = 0
+    failure_rate: float = 0.0  # a moving average
+    ejected: str | None = None  # why it is out of the rotation as an outlier
+    ejected_until: float = 0.0
+    ejections: int = 0  # since it was last healthy
+    ring_points: Sequence[int] = ()  # its places on a `Ring`
+
+    def __post_init__(self, endpoint: Endpoint) -> None:
         self.update(endpoint)
 
     def update(self, endpoint: Endpoint) -> None:
@@ -83,9 +67,6 @@ class Replica:
         return self.inflight + self.others
 
 
-# What all of a process's pools share: where it is, its queue limits, its clock and randomness.
-
-
 class Locality(NamedTuple):
     node: str | None = None
     zone: str | None = None
@@ -93,6 +74,8 @@ class Locality(NamedTuple):
 
 @dataclass
 class RoutingContext:
+    """What all the pools of a process share."""
+
     clock: Callable[[], float]
     random: Callable[[], float]
     locality: Locality = field(default_factory=Locality)

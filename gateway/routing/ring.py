@@ -1,4 +1,4 @@
-"""Consistent hashing: ours, with bounded load, and a copy of Ray's.
+"""Consistent hashing: ours, with bounded load, and one that agrees with Ray's.
 
 A key belongs to the first replica after it on a ring. The ring depends on replica ids alone, so
 separate gateways agree without talking.

@@ -1,4 +1,9 @@
-"""A request's way to a replica: wait in the queue, travel on a link, and retry if that is safe."""
+"""A request's way to a replica: wait in the queue, travel on a link, and retry if that is safe.
+
+A request that a replica refused has run no user code, so it always goes back to the queue. One
+whose link broke may have run. It is replayed at most once, if its method is safe and no part of
+the response has come.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,72 +17,14 @@ from gateway.base.stream import Downstream
 from gateway.routing.pool import Pool, RejectReason
 from gateway.routing.replica import Replica
 from gateway.transport.memory import BufferAccount
+from gateway.wire import frames
 from gateway.wire.channel import Channel
-from gateway.wire.frames import (
-    PIECE,
-    WINDOW,
-    Cancel,
-    Credit,
-    Reply,
-    SendBuffer,
-    encode,
-    encode_open,
-)
+from gateway.wire.frames import PIECE, WINDOW, Cancel, Credit, Reply, SendBuffer, encode
 from gateway.wire.link import Links
 
 logger = logging.getLogger(__name__)
 
-# A request's head, as the link carries it.
-
-
-def head_of(request: Request) -> tuple[Any, ...]:
-    """The fields of a `RequestHead`."""
-    if request.root_path or request.by_host:
-        root_path, path, raw_path = request.as_mounted()
-    else:
-        root_path, path, raw_path = request.prefix, request.path, request.raw_path
-    return (
-        request.method,
-        request.info.route,
-        request.id,
-        request.model_id,
-        request.session_id,
-        request.headers,
-        request.client,
-        request.server,
-        request.version,
-        request.scheme,
-        root_path,
-        path,
-        raw_path,
-        request.query,
-        request.details,
-    )
-
-
-# What a client is told when a pool turns its request away.
-
 _RETRY_AFTER = 1.0
-
-
-def rejection(pool: Pool, why: RejectReason) -> Failure:
-    if why is RejectReason.UNAVAILABLE:
-        deployment = f"Deployment(name='{pool.name}', app='{pool.app}')"
-        return Failure(
-            Reason.UNAVAILABLE, f"{deployment} is unavailable because it failed to deploy."
-        )
-    if why is RejectReason.QUEUE_FULL:
-        message = (
-            f"Request dropped due to backpressure (num_queued_requests={pool.queue.size}, "
-            f"max_queued_requests={pool.max_queued})."
-        )
-    else:
-        message = "Request dropped because no replica had room for it in time."
-    config = pool.config
-    retry_after = _RETRY_AFTER if config.retry_after is None else config.retry_after
-    return Failure(Reason.OVERLOADED, message, retry_after, config.reject_status)
-
-
 # Only these may run twice. PUT and DELETE should be idempotent, but no handler is held to that.
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _REPLAY_SHARE, _MIN_REPLAYS = 0.2, 3
@@ -99,7 +46,7 @@ class UpstreamState(Enum):
     DONE = auto()
 
 
-# Module names, because looking up an enum's member is slow.
+# Globals, because looking up an enum's member is slow before Python 3.12.
 NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = UpstreamState
 
 
@@ -167,7 +114,7 @@ class UpstreamRequest:
         self.submitted_at = 0.0
         self._upstreams = upstreams
         self._pool = pool
-        self._downstream: Downstream | None = downstream  # None once it has heard its last call
+        self._downstream: Downstream | None = downstream  # None once it is finished or has left
         self._kind = kind or request.protocol
         self._state = NEW
         # A small body that comes whole fits in the first frame, and needs no buffer.
@@ -176,7 +123,7 @@ class UpstreamRequest:
         self._replica: Replica | None = None  # set while a slot is held
         self._channel: Channel | None = None  # set while a stream is open
         self._stream_id = self._status = 0
-        self._counted = False  # the account of memory has bytes of this request
+        self._counted = False  # whether the memory account holds bytes of this request
         self._unacked_bytes = 0  # of the response, for which the agent has no credit back
         self._paused = self._hung_up = self._replayed = self._finished = False
 
@@ -188,7 +135,7 @@ class UpstreamRequest:
         body = self._body
         if body is None:
             if end_stream and self._state is NEW and len(data) <= _SMALL_BODY:
-                self._small_body = data  # It counts only if it must queue.
+                self._small_body = data  # It counts against memory only if it must queue.
                 return
             body = self._body = SendBuffer()
         body.add(data, end_stream)
@@ -251,7 +198,7 @@ class UpstreamRequest:
 
     def on_rejected(self, why: RejectReason) -> None:
         self._state = DONE
-        self._fail(rejection(self._pool, why))
+        self._fail(_rejection(self._pool, why))
 
     # From the link
 
@@ -269,8 +216,8 @@ class UpstreamRequest:
             body = self._body = self._body or SendBuffer()
             data = body.take_first()
             rest = None if body.end_sent else body
-        head = head_of(self.request)
-        frame = encode_open(stream_id, granted, self._kind, head, data, rest is not None)
+        head = _head_of(self.request)
+        frame = frames.encode_open(stream_id, granted, self._kind, head, data, rest is not None)
         # Flush at once if the replica has nothing else from us: batching would only add delay.
         alone = self._replica.inflight == 1
         try:
@@ -307,18 +254,18 @@ class UpstreamRequest:
         if replica is None:
             return
         if head is not None:
-            self._status = head[0]
+            self._status, _ = head
         # Only the end says whether the handler failed, and it may come after the response.
         if end is not None and (downstream is not None or self._finished):
-            self._pool.outliers.record(replica, end[1] or self._status >= 500)
+            _, failed = end
+            self._pool.outliers.record(replica, failed or self._status >= 500)
         if downstream is None:
             return
         if finish is not None:
             self._finished = True
             info = self.request.info
-            info.replica_seconds, info.log_fields = finish[0], finish[1]
-            if len(finish) > 2:
-                info.queue_seconds += finish[2]
+            info.replica_seconds, standby_seconds, info.log_fields = finish
+            info.queue_seconds += standby_seconds
             self._detach()
         elif self._state is SENT:
             self._accept()
@@ -334,10 +281,17 @@ class UpstreamRequest:
             start += size
         return Reply(reply.stream, None, data[start:], reply.finish, reply.end)
 
-    def _relay(self, downstream: Downstream, head: Any, data: bytes, end_stream: bool) -> None:
+    def _relay(
+        self,
+        downstream: Downstream,
+        head: frames.ResponseHead | None,
+        data: bytes,
+        end_stream: bool,
+    ) -> None:
         try:
             if head is not None:
-                downstream.on_response_head(self._status, head[1], data, end_stream)
+                status, headers = head
+                downstream.on_response_head(status, headers, data, end_stream)
             elif data or end_stream:
                 downstream.on_response_body(data, end_stream)
         except Exception:
@@ -419,7 +373,7 @@ class UpstreamRequest:
             self._set_paused(False)
 
     def _count_bytes(self) -> None:
-        """May shed this very request, so it comes last."""
+        """Call this last: going over the memory budget may end any request, including this one."""
         size = self._body.held_bytes if self._body else len(self._small_body or b"")
         if size or self._counted:
             self._counted = size > 0
@@ -452,3 +406,47 @@ class UpstreamRequest:
             if self._replayed:
                 self._upstreams.replaying -= 1
         return downstream
+
+
+def _head_of(request: Request) -> tuple[Any, ...]:
+    """The fields of a `RequestHead`, as a plain tuple because that is faster to make."""
+    if request.root_path or request.by_host:
+        root_path, path, raw_path = request.as_mounted()
+    else:
+        root_path, path, raw_path = request.prefix, request.path, request.raw_path
+    return (
+        request.method,
+        request.info.route,
+        request.id,
+        request.model_id,
+        request.session_id,
+        request.headers,
+        request.client,
+        request.server,
+        request.version,
+        request.scheme,
+        root_path,
+        path,
+        raw_path,
+        request.query,
+        request.details,
+    )
+
+
+def _rejection(pool: Pool, why: RejectReason) -> Failure:
+    """What a client is told when a pool turns its request away."""
+    if why is RejectReason.UNAVAILABLE:
+        deployment = f"Deployment(name='{pool.name}', app='{pool.app}')"
+        return Failure(
+            Reason.UNAVAILABLE, f"{deployment} is unavailable because it failed to deploy."
+        )
+    if why is RejectReason.QUEUE_FULL:
+        message = (
+            f"Request dropped due to backpressure (num_queued_requests={pool.queue.size}, "
+            f"max_queued_requests={pool.max_queued})."
+        )
+    else:
+        message = "Request dropped because no replica had room for it in time."
+    config = pool.config
+    retry_after = _RETRY_AFTER if config.retry_after is None else config.retry_after
+    return Failure(Reason.OVERLOADED, message, retry_after, config.reject_status)

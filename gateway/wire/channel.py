@@ -1,4 +1,11 @@
-"""A connection that carries frames. Frames sent in one loop turn leave together."""
+"""A connection that carries frames. Frames sent in one turn of the loop leave together.
+
+Frames travel in blocks. A block is a 4-byte length, then a msgpack array of frames.
+
+A large piece of a request's body gets a bulk block of its own, which saves copying it through
+msgpack. A bulk block is a length with its top bit set, the stream id, whether more follows, and
+the bytes. The reader sees it as `Data` frames.
+"""
 
 import asyncio
 import logging
@@ -13,14 +20,6 @@ from .frames import BULK_PIECE, NUMBERS, PIECE, Data, ProtocolError, encode
 
 logger = logging.getLogger(__name__)
 
-# The blocks that carry a channel's frames.
-#
-# A block is a 4-byte length and a msgpack array of frames.
-#
-# A large piece of a request's body has a bulk block to itself, so that neither end copies it: a
-# length with its top bit set, the stream id, whether more follows, and the bytes. It reads as
-# `Data`.
-
 # Room for a full window, a request head and the frames that share their block.
 MAX_LINK_BLOCK: Final = 4 * 1024 * 1024
 # A table snapshot is one message.
@@ -31,11 +30,22 @@ _BLOCK_START = struct.Struct(">IBI")
 _MSGPACK_ARRAY32 = 0xDD
 _BULK_START = struct.Struct(">IQ?")
 _BULK_BIT = 1 << 31
+_ARRAY_START = 5  # bytes of a msgpack array's type and length
+
+# Flow control keeps the unsent bytes for a working peer far below this.
+_MAX_UNSENT = 1024 * 1024 * 1024
+# Writing in several parts lets the peer work on the first frames while we make the rest.
+_FRAMES_PER_WRITE = 32
+_READ_SIZE = 1024 * 1024
+
+Pack = Callable[[Any], bytes]
+
+_this_thread = threading.local()
 
 
 def encode_block(packed_frames: list[bytes], size: int) -> bytes:
     """Join frames that are already packed; `size` is their total length."""
-    start = _BLOCK_START.pack(size + 5, _MSGPACK_ARRAY32, len(packed_frames))
+    start = _BLOCK_START.pack(size + _ARRAY_START, _MSGPACK_ARRAY32, len(packed_frames))
     return b"".join([start, *packed_frames])
 
 
@@ -100,20 +110,8 @@ def _unpack(block: memoryview) -> tuple[Any, ...]:
     return frames
 
 
-# Flow control keeps a working peer far below this.
-_MAX_UNSENT = 1024 * 1024 * 1024
-# With everything in one write, the two ends would work in turns and never at the same time.
-_FRAMES_PER_WRITE = 32
-_READ_SIZE = 1024 * 1024
-_ARRAY_START = 5
-
-Pack = Callable[[Any], bytes]
-
-_this_thread = threading.local()
-
-
 def _read_buffer() -> memoryview:
-    """A thread's channels share one, as each is done with it before the loop goes on."""
+    """A thread's channels share one buffer, because each empties it before the next one reads."""
     if not hasattr(_this_thread, "buffer"):
         _this_thread.buffer = memoryview(bytearray(_READ_SIZE))
     return cast(memoryview, _this_thread.buffer)
@@ -130,7 +128,7 @@ class Channel(asyncio.BufferedProtocol):
         self.transport: asyncio.Transport
         self.closed = False
         self.key = b""  # on a listener's end, the one that the peer proved it holds
-        self.after_frames: Callable[[], None] | None = None  # those of one read
+        self.after_frames: Callable[[], None] | None = None  # called after the frames of each read
         self.pack: Pack = msgpack.Packer().pack
         self._loop = asyncio.get_running_loop()
         self._buffer = _read_buffer()

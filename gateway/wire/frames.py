@@ -1,7 +1,7 @@
-"""The link's frames. docs/architecture.md shows how they follow each other.
+"""The link's frames, and the buffer that cuts a request's body into them.
 
 On the wire a frame is a msgpack array: its type's number, then its fields. Readers skip unknown
-types and ignore extra fields, which lets neighbouring releases work together.
+types and ignore extra fields. docs/architecture.md shows how frames follow each other.
 """
 
 from collections import deque
@@ -14,13 +14,22 @@ WINDOW: Final = 1024 * 1024
 PIECE: Final = 512 * 1024
 # From this size, copying a piece costs more than the write that a bulk block needs.
 BULK_PIECE: Final = 32 * 1024
+# Smaller pieces are joined, because each object costs far more memory than a few bytes.
+_JOIN_BELOW = 1024
+# The worker relays a frame's chunks in one go, while its other requests wait.
+CHUNKS_PER_REPLY: Final = 256
 
 Header = tuple[bytes, bytes]
 Address = tuple[str, int]
 
+# The parts of a `Reply`. They are plain tuples, which cost less, so readers unpack them by name.
+ResponseHead = tuple[int, Sequence[Header]]  # status, headers
+Finish = tuple[float, float, dict[str, Any] | None]  # handler_seconds, standby_seconds, log_fields
+End = tuple[int, bool]  # load, failed
+
 
 class ProtocolError(Exception):
-    """The peer sent something that no release sends."""
+    """The peer sent something that breaks the protocol."""
 
 
 class RequestHead(NamedTuple):
@@ -92,26 +101,14 @@ class Cancel(NamedTuple):
 class Want(NamedTuple):
     """Puts the worker in line for a `Grant`."""
 
-    stream: int = 0
-
 
 class Return(NamedTuple):
     """Gives back a `Grant` that found no request."""
-
-    stream: int = 0
-
-
-class Batching(NamedTuple):
-    """Lets a `Reply` hold several chunks. An older worker would pass them on as one."""
-
-    stream: int  # always 0
-    chunks: int
 
 
 class Receipts(NamedTuple):
     """Names the worker's second connection, on which the agent is to write its receipts."""
 
-    stream: int  # always 0
     greeting: bytes  # that the agent's listener sent on it
 
 
@@ -124,9 +121,8 @@ class Credit(NamedTuple):
 
 
 class Standby(NamedTuple):
-    """The agent offers places where requests can wait for a slot. The worker takes them, or 0."""
+    """The agent offers places where requests can wait for a slot. The worker repeats it, or 0."""
 
-    stream: int  # always 0
     places: int
 
 
@@ -135,11 +131,10 @@ class Standby(NamedTuple):
 
 class Reply(NamedTuple):
     stream: int
-    head: tuple[int, Sequence[Header]] | None  # the status and the headers, once
+    head: ResponseHead | None  # only in a stream's first reply
     data: bytes
-    # The response is whole: the handler's seconds, log fields, and any seconds on standby.
-    finish: tuple[Any, ...] | None
-    end: tuple[int, bool] | None  # the slot is free: the load, and whether the handler failed
+    finish: Finish | None  # the response is complete, though the handler may still run
+    end: End | None  # the handler has returned, and its slot is free
     # If `data` holds several chunks that the client can tell apart: the sizes of all but the last.
     sizes: Sequence[int] | None = None
 
@@ -152,7 +147,6 @@ class Refused(NamedTuple):
 
 
 class Grant(NamedTuple):
-    stream: int  # always 0
     load: int
     more_room: bool  # other slots are free too
 
@@ -162,13 +156,12 @@ class Stopping(NamedTuple):
 
 
 class Stats(NamedTuple):
-    stream: int  # always 0
     stats: dict[str, float]
     load: int
 
 
 Frame = (
-    (Open | Data | Cancel | Want | Return | Batching | Receipts)
+    (Open | Data | Cancel | Want | Return | Receipts)
     | (Credit | Standby)
     | (Reply | Refused | Grant | Stopping | Stats)
 )
@@ -186,8 +179,7 @@ NUMBERS: Final[dict[type[Frame], int]] = {
     Stopping: 10,
     Stats: 11,
     Standby: 12,
-    Batching: 13,
-    Receipts: 14,
+    Receipts: 13,
 }
 _CLASSES: Final = {number: (cls, len(cls._fields)) for cls, number in NUMBERS.items()}
 _OPEN, _REPLY = NUMBERS[Open], NUMBERS[Reply]
@@ -209,14 +201,18 @@ def encode_open(
 
 
 def encode_reply(
-    stream: int, head: Any, chunks: list[bytes], finish: Any, end: Any
+    stream: int,
+    head: ResponseHead | None,
+    chunks: list[bytes],
+    finish: Finish | None,
+    end: End | None,
 ) -> tuple[Any, ...]:
     sizes = [*map(len, chunks[:-1])] if len(chunks) > 1 else None
     return (_REPLY, stream, head, b"".join(chunks), finish, end, sizes)
 
 
 def decode(array: Any) -> Frame | None:
-    """None for a type that this release does not know. An `Open`'s head needs `decode_head`."""
+    """Returns None for an unknown type. An `Open`'s head needs `decode_head`."""
     try:
         known = _CLASSES.get(array[0])
     except (TypeError, LookupError):
@@ -225,9 +221,6 @@ def decode(array: Any) -> Frame | None:
         return None
     cls, size = known
     if type(array) is not tuple or len(array) <= size:
-        if cls is Reply and type(array) is tuple and len(array) == size:
-            # An older agent sends no sizes.
-            return Reply(*array[1:])
         raise ProtocolError(f"a {cls.__name__} frame lacks some of its fields")
     return build(cls, array[1 : size + 1])
 
@@ -238,13 +231,12 @@ def decode_head(array: Any) -> RequestHead:
     return build(RequestHead, array[:_HEAD_FIELDS])
 
 
-# A request's body on its way to an agent, cut to fit the stream's window.
-
-# Pieces smaller than this are joined, or a flood of tiny ones would cost many times their size.
-_JOIN_BELOW = 1024
-
-
 class SendBuffer:
+    """A request's body on its way to an agent, cut into pieces that fit the stream's window.
+
+    It keeps what it has sent until the agent accepts the request, so that a retry can send it too.
+    """
+
     __slots__ = ("_credit", "_cut", "_sent", "_unsent", "complete", "end_sent", "size")
 
     def __init__(self) -> None:
@@ -258,7 +250,7 @@ class SendBuffer:
 
     @property
     def held_bytes(self) -> int:
-        """The memory that it takes."""
+        """The bytes that it keeps in memory, whether sent or not."""
         kept = WINDOW - self._credit if self._sent else 0
         return self.size + max(kept, self._cut)
 

@@ -135,7 +135,7 @@ class Listener:
             task.cancel()
 
     def take_over(self, greeting: bytes) -> socket.socket | None:
-        """The connection that got this greeting and has not answered, for a peer that names it."""
+        """Returns the unanswered connection that got this greeting, to be used for receipts."""
         if greeting not in self._greeted:
             return None
         sock, handshake = self._greeted.pop(greeting)
@@ -154,7 +154,7 @@ class Listener:
                 await asyncio.sleep(0.5)
                 continue
             if len(self._handshakes) >= _MAX_HANDSHAKES:
-                # The oldest goes, so that silent strangers cannot keep a real peer out.
+                # Drop the oldest, so that idle connections cannot keep a real peer out.
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
                 oldest.cancel()

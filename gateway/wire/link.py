@@ -1,4 +1,8 @@
-"""A worker's connections to agents: one per replica, opened on first use."""
+"""The calling end of the link: one connection to each replica's agent, opened on first use.
+
+Workers use it, and so do replicas for their handle calls. A link passes each frame to its stream,
+keeps the pool's view of the replica up to date, and dials again when it breaks.
+"""
 
 import asyncio
 import logging
@@ -13,49 +17,25 @@ from typing import Any, Protocol, TypeVar
 from ..routing.outliers import needs_review
 from ..routing.pool import Pool
 from ..routing.replica import Replica
-from . import channel as blocks
 from . import frames
-from .channel import Channel, Pack
+from .channel import MAX_LINK_BLOCK, Channel, Pack
 from .handshake import dial, link_key, open_greeted
 from .receipts import ReceiptReader
 
 logger = logging.getLogger(__name__)
 
-# Tells a peer that is gone from one that is only slow, by asking the kernel.
-#
-# TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose peer is alive and has a
-# full receive buffer, which is what a handler that blocks its loop looks like.
-
-# From Linux's struct tcp_info: retransmits, unanswered probes, the retransmission timeout in
-# microseconds, and ms since the last ACK.
-_TCP_INFO = struct.Struct("2xBB4xI44xI")
-
-
-def peer_is_silent(channel: Channel, seconds: float) -> bool:
-    """Whether the peer's kernel has left our packets unanswered for this long."""
-    if sys.platform != "linux" or channel.closed or channel.transport.is_closing():
-        return False
-    sock = channel.transport.get_extra_info("socket")
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmits, probes, timeout_us, silent_ms = _TCP_INFO.unpack(info)
-    # If only our packets are lost, old ACKs still arrive. But the timeout doubles with each
-    # attempt, so it is about as long as the attempts have lasted.
-    if retransmits > 1 and timeout_us > seconds * 1e6:
-        return True
-    return bool((retransmits > 1 or probes > 1) and silent_ms > seconds * 1000)
-
-
 T = TypeVar("T")
 
 _DIAL_SECONDS = 3.0
 _SILENCE_SECONDS = 3.0
-# A frame's chunks are relayed in one go, while other requests wait.
-_CHUNKS_PER_FRAME = 256
 _IDLE_SECONDS = 300.0
 # An agent sends its stats every second, and links are checked twice a second.
 _SILENT_CHECKS = 10
 # A link that stays up this long clears the replica's record of failures.
 _STABLE_SECONDS = 30.0
+# From Linux's struct tcp_info: retransmits, unanswered probes, the retransmission timeout in
+# microseconds, and ms since the last ACK.
+_TCP_INFO = struct.Struct("2xBB4xI44xI")
 
 
 class Stream(Protocol):
@@ -81,7 +61,7 @@ async def dial_replica(
     replica_id: str, host: str, port: int, secrets: Sequence[str], require_tls: bool
 ) -> Channel:
     keys = [link_key(secret, replica_id) for secret in secrets]
-    return await _in_time(dial(host, port, keys, blocks.MAX_LINK_BLOCK, require_tls=require_tls))
+    return await _in_time(dial(host, port, keys, MAX_LINK_BLOCK, require_tls=require_tls))
 
 
 async def _in_time(opening: Awaitable[T]) -> T:
@@ -92,6 +72,8 @@ async def _in_time(opening: Awaitable[T]) -> T:
 
 
 class Links:
+    """The links of one event loop, by replica."""
+
     def __init__(self, pack: Pack | None = None) -> None:
         """`pack` is a faster msgpack encoder, for a process that has one."""
         self.pack = pack
@@ -119,7 +101,7 @@ class Links:
         except BaseException:
             channel.abort()
             raise
-        channel.send(frames.encode(frames.Receipts(0, greeting)))
+        channel.send(frames.encode(frames.Receipts(greeting)))
         return channel, ReceiptReader(sock)
 
     def check(self) -> None:
@@ -144,7 +126,7 @@ class Link:
         self.stats: dict[str, float] = {}
         self._links = links
         self._receipts: ReceiptReader  # of the open channel
-        self._inquiries: set[asyncio.Task[int | None]] = set()  # into the streams of broken ones
+        self._receipt_reads: set[asyncio.Task[int | None]] = set()
         self._streams: dict[int, Stream] = {}
         self._waiting: list[Stream] = []
         self._last_id = self._last_id_checked = 0
@@ -169,7 +151,7 @@ class Link:
         # What a replica said about its load goes stale, and must not keep requests away for good.
         replica.others //= 2
         is_out = replica.unreachable or replica.ejected
-        if self._streams or self._waiting or self._inquiries or replica.contended:
+        if self._streams or self._waiting or self._receipt_reads or replica.contended:
             self._used_at = now
         elif not replica.listed or (now - self._used_at > _IDLE_SECONDS and not is_out):
             self.close()
@@ -191,7 +173,7 @@ class Link:
     def close(self) -> None:
         self._closed, self.replica.silent = True, False
         del self._links.by_replica[self.replica]
-        for task in (self._dialling, *self._inquiries):
+        for task in (self._dialling, *self._receipt_reads):
             task.cancel()
         if self.channel is not None:
             self._receipts.close()
@@ -212,7 +194,6 @@ class Link:
                 for stream in waiting:
                     stream.on_refused()
         self.channel, self._opened_at = channel, time.monotonic()
-        channel.send(frames.encode(frames.Batching(0, _CHUNKS_PER_FRAME)))
         channel.start(self._on_frame, self._on_close)
         waiting, self._waiting = self._waiting, []
         for stream in waiting:
@@ -237,7 +218,8 @@ class Link:
             stream.on_reply(frame)
             if end is not None:
                 del self._streams[stream_id]
-                others = end[0] - replica.inflight + 1
+                load, _ = end
+                others = load - replica.inflight + 1
                 replica.others = others if others > 0 else 0
                 stream.on_end()
         elif type(frame) is frames.Credit:
@@ -261,10 +243,11 @@ class Link:
             self._settle_standby()
 
     def _settle_standby(self) -> None:
+        """Take the places that the agent offers, for as long as the pool allows standby."""
         places = self._standby_offered if self._standby_offered and self.pool.allows_standby else 0
         if places != self.replica.standby:
             if self.channel is not None:
-                self.channel.send(frames.encode(frames.Standby(0, places)))
+                self.channel.send(frames.encode(frames.Standby(places)))
             self.pool.set_standby(self.replica, places)
 
     def _use_grant(self, grant: frames.Grant) -> None:
@@ -288,19 +271,38 @@ class Link:
             for stream in streams.values():
                 stream.on_lost()
             return
-        asking = self._receipts.last_started(self.replica.host, self.replica.port)
-        inquiry = asyncio.create_task(asyncio.wait_for(asking, _DIAL_SECONDS))
-        self._inquiries.add(inquiry)
-        inquiry.add_done_callback(partial(self._end_streams, streams, self._receipts))
+        last_started = self._receipts.last_started(self.replica.host, self.replica.port)
+        reading = asyncio.create_task(asyncio.wait_for(last_started, _DIAL_SECONDS))
+        self._receipt_reads.add(reading)
+        reading.add_done_callback(partial(self._end_streams, streams, self._receipts))
 
     def _end_streams(
-        self, streams: dict[int, Stream], receipts: ReceiptReader, inquiry: asyncio.Task[int | None]
+        self, streams: dict[int, Stream], receipts: ReceiptReader, reading: asyncio.Task[int | None]
     ) -> None:
-        self._inquiries.remove(inquiry)
+        """Retry the streams that the receipts prove never started. The others are lost."""
+        self._receipt_reads.remove(reading)
         receipts.close()
-        last_started = None if inquiry.cancelled() or inquiry.exception() else inquiry.result()
+        last_started = None if reading.cancelled() or reading.exception() else reading.result()
         for stream_id, stream in streams.items():
             if last_started is not None and stream_id > last_started:
                 stream.on_refused()
             else:
                 stream.on_lost()
+
+
+def peer_is_silent(channel: Channel, seconds: float) -> bool:
+    """Whether the peer's kernel has left our packets unanswered for this long.
+
+    That tells a peer that is gone from one that is slow. TCP_USER_TIMEOUT would be simpler, but it
+    also ends a connection whose receive buffer is full, as when a handler blocks its loop.
+    """
+    if sys.platform != "linux" or channel.closed or channel.transport.is_closing():
+        return False
+    sock = channel.transport.get_extra_info("socket")
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmits, probes, timeout_us, silent_ms = _TCP_INFO.unpack(info)
+    # If only our packets are lost, old ACKs still arrive. But the timeout doubles with each
+    # attempt, so it is about as long as the attempts have lasted.
+    if retransmits > 1 and timeout_us > seconds * 1e6:
+        return True
+    return bool((retransmits > 1 or probes > 1) and silent_ms > seconds * 1000)

@@ -5,8 +5,8 @@ connection is corked, so a receipt costs no packet and wakes nobody. When the pr
 kernel sends what is left and then the end of the stream. So a worker that reads the end has every
 receipt.
 
-The link itself could not promise that. A socket that is closed with unread bytes, as a frozen
-replica's is, discards what it has not sent. Nobody writes to the agent on this one.
+The link's own socket cannot promise that: a socket that is closed with unread input discards its
+unsent output. The worker never writes on the second connection, so that one has no unread input.
 """
 
 import asyncio

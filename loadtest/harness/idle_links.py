@@ -41,7 +41,7 @@ async def measure(count: int, rounds: int) -> dict[str, float]:
 async def _one_second(agents: list[Channel], links: Links, number: int) -> tuple[float, float]:
     start = time.thread_time()
     for channel in agents:
-        channel.send(frames.encode(frames.Stats(0, {"cpu": number}, 0)))
+        channel.send(frames.encode(frames.Stats({"cpu": number}, 0)))
         channel.flush()
     sent = time.thread_time()
     for link in links.by_replica.values():

@@ -190,7 +190,8 @@ async def test_a_models_usage_is_logged_and_prefill_answers_with_its_handoff(thr
         response = await worker.response(1)
         first, done = response.body.removesuffix(b"\n\n").split(b"\n\n")
         assert (json.loads(first.removeprefix(b"data:")), done) == (token("a"), b"data: [DONE]")
-        assert response.finish[1] == {"input_tokens": 120, "output_tokens": 34}
+        _, _, log_fields = response.finish
+        assert log_fields == {"input_tokens": 120, "output_tokens": 34}
         worker.open(2, b'{"stream": true}', kind="llm", details=details._replace(leg="prefill"))
         assert json.loads((await worker.response(2)).body) == {"max_tokens": 1}
 

@@ -44,7 +44,7 @@ async def test_a_refused_worker_is_granted_the_next_slot_and_nobody_else_can_tak
         second.open(1, b"refused")
         assert await second.take(Refused) == Refused(1, load=1)
         first.send(Data(1, b"", False))
-        assert await second.take(Grant) == Grant(0, load=1, more_room=False)
+        assert await second.take(Grant) == Grant(load=1, more_room=False)
         first.open(2, granted=True)
         assert (await first.take(Refused)).stream == 2
         second.open(2, b"granted", granted=True)
@@ -111,7 +111,7 @@ async def test_a_lost_link_cancels_its_calls_and_no_others():
 
 
 @on_a_loop
-async def test_frames_of_a_later_release_and_of_ended_streams_are_ignored():
+async def test_unknown_frames_and_those_of_ended_streams_are_ignored():
     async with replica_of(echo) as replica:
         worker = await replica.connect()
         worker.channel.send((99, "a new type"))

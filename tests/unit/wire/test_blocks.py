@@ -59,7 +59,7 @@ def test_an_oversized_block_is_refused_by_its_length_alone():
         decoder.feed(b"\0\x65")
 
 
-def test_the_bytes_of_version_1_stay_as_released():
+def test_blocks_and_messages_have_the_documented_bytes():
     assert block([(3, 7, True)]).hex() == "00000009dd00000001930307c3"
     assert messages.encode(messages.TEXT, b"hi").hex() == "01000000026869"
 
@@ -71,7 +71,7 @@ def test_messages_survive_any_split(sent, data):
     assert [record for piece in pieces for record in decoder.feed(piece)] == sent
 
 
-def test_a_status_may_have_fields_of_a_later_release():
+def test_a_status_may_have_unknown_fields():
     status = ("OK", "", (("name", b"value"),))
     assert messages.decode_status(msgpack.packb((*status, "later"))) == status
 

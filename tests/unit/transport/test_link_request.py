@@ -92,7 +92,7 @@ class Routing(RuleBasedStateMachine):
             return
         self.runs[upstream] = self.runs.get(upstream, 0) + 1
         if how == "finish":
-            upstream.on_reply(Reply(1, (200, ()), b"", (0.0, None), None))
+            upstream.on_reply(Reply(1, (200, ()), b"", (0.0, 0.0, None), None))
         upstream.on_lost() if how == "lose" else upstream.on_end()
 
     @rule(capacity=st.integers(1, 2))

@@ -5,9 +5,9 @@ import pytest
 from gateway.wire import frames
 from tests.unit.agent.replica import on_a_loop, replica_of
 from tests.unit.rig import Client
-from tests.unit.transport.upstream.test_bodies import Rig
+from tests.unit.transport.test_link_request_bodies import Rig
 
-HEAD, FINISH, END = (200, ()), (0.1, None), (0, False)
+HEAD, FINISH, END = (200, ()), (0.1, 0.0, None), (0, False)
 
 
 class Reader(Client):
@@ -30,10 +30,9 @@ def started(client):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 256, 257, 1000])
-@pytest.mark.parametrize("most", [None, 256], ids=["older worker", "batching"])
 @pytest.mark.parametrize("threaded", [False, True])
 @on_a_loop
-async def test_each_write_of_a_handler_reaches_the_client_as_one_chunk(count, most, threaded):
+async def test_each_write_of_a_handler_reaches_the_client_as_one_chunk(count, threaded):
     written = [b"%d," % number for number in range(count)]
 
     async def app(scope, receive, send):
@@ -44,18 +43,16 @@ async def test_each_write_of_a_handler_reaches_the_client_as_one_chunk(count, mo
 
     async with replica_of(app, threaded=threaded) as replica:
         worker = await replica.connect()
-        if most:
-            worker.send(frames.Batching(0, most))
         worker.open(1)
         await worker.response(1)
     client = Reader()
     upstream = started(client)
     for reply in worker.replies(1):
-        assert len(reply.sizes or ()) < (most or 1)
+        assert len(reply.sizes or ()) < frames.CHUNKS_PER_REPLY
         upstream.on_reply(reply)
     assert list(filter(None, client.chunks)) == written
     assert client.ended.is_set() and client.failure is None
-    if most and count > 1 and not threaded:
+    if count > 1 and not threaded:
         assert len(worker.replies(1)) < count + 1
 
 
@@ -73,10 +70,3 @@ def test_no_chunk_follows_a_cancel_or_an_error(last, raises):
     upstream.on_reply(frames.decode(frames.encode_reply(7, HEAD, chunks, FINISH, END)))
     assert client.chunks == chunks[:last]
     assert (client.failure is not None) == raises
-
-
-def test_an_older_agent_sends_no_sizes():
-    array = frames.encode_reply(7, HEAD, [b"a", b"b"], FINISH, END)[:-1]
-    assert frames.decode(array) == frames.Reply(7, HEAD, b"ab", FINISH, END, None)
-    with pytest.raises(frames.ProtocolError):
-        frames.decode(array[:-1])
