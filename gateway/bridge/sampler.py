@@ -1,4 +1,4 @@
-"""Reads the meters of composed applications, at a cost that no cluster's size can raise.
+"""Reads the meters in the replicas of composed applications, at a bounded cost.
 
 Workers have no link to downstream replicas. So the bridge calls a few replicas of each deployment
 through Ray: often while the application has traffic, and seldom otherwise.
@@ -29,7 +29,12 @@ from gateway.ray_compat.driver.descriptions import RunningReplica
 
 logger = logging.getLogger(__name__)
 
-# Adds up the readings of a deployment's sampled replicas.
+SAMPLE_SIZE = 8  # replicas of one deployment
+BUSY_READS, IDLE_READS = 40, 8  # replicas in one round, over the whole cluster
+_ROUND_SECONDS = 1.0
+_BUSY_SECONDS, _IDLE_SECONDS = 2.0, 10.0  # between the readings of one deployment, at least
+_ANSWER_SECONDS = 2.0
+_READ, _CALLS_OTHERS = "agent.meter:read", "agent.meter:calls_others"
 
 Reading = Mapping[str, Any]  # see `agent/meter.py`
 _CARRIED = ""  # in place of a reason
@@ -37,7 +42,7 @@ _RATES = ("per_second", "carried_per_second", "open", "queued")
 
 
 class ActivitySum:
-    """One deployment's. Its counts of handle calls only rise, while replicas come and go."""
+    """Adds up one deployment's readings. Its counts only rise, although replicas come and go."""
 
     def __init__(self) -> None:
         self._counts: defaultdict[DeploymentKey, Counter[str]] = defaultdict(Counter)
@@ -79,7 +84,7 @@ class ActivitySum:
                 for callee, rates in reading["calls"].items()
                 for reason, count in rates.get("counts", {}).items()
             }
-            # Scaled up, the past of a replica that joins a sample would look like a burst.
+            # When a replica joins a partial sample, its earlier calls would look like a burst.
             before = self._counted.get(id, {} if scale == 1 else now)
             self._counted[id] = now
             for (callee, reason), count in now.items():
@@ -95,14 +100,6 @@ class ActivitySum:
 
 def _rounded(figures: Mapping[str, float]) -> dict[str, Any]:
     return {name: round(max(figure, 0.0), 5) for name, figure in figures.items()}
-
-
-SAMPLE_SIZE = 8  # replicas of one deployment
-BUSY_READS, IDLE_READS = 40, 8  # replicas in one round, over the whole cluster
-_ROUND_SECONDS = 1.0
-_BUSY_SECONDS, _IDLE_SECONDS = 2.0, 10.0  # between the readings of one deployment, at least
-_ANSWER_SECONDS = 2.0
-_READ, _CALLS_OTHERS = "agent.meter:read", "agent.meter:calls_others"
 
 
 @dataclass
@@ -167,7 +164,7 @@ class Sampler:
         self._ask(seldom, composed, now, _IDLE_SECONDS, IDLE_READS)
 
     def _composed_apps(self) -> set[str]:
-        """Those of which a worker's links do not show everything."""
+        """The applications with deployments or handle calls that a worker cannot see."""
         apps = self._view.status.apps
         composed = {name for name, app in apps.items() if len(app.deployments) > 1 or not app.route}
         for key, deployment in self._deployments.items():
@@ -185,7 +182,7 @@ class Sampler:
         interval: float,
         budget: int,
     ) -> None:
-        """Those that have waited longest go first."""
+        """Start to read up to `budget` replicas, of the deployments that have waited longest."""
         for key in sorted(keys, key=lambda key: self._deployments[key].asked_at):
             deployment, replicas = self._deployments[key], self._view.replicas.get(key, ())
             if now - deployment.asked_at < interval - _ROUND_SECONDS / 2:

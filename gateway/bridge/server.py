@@ -1,4 +1,4 @@
-"""Serves the table to gateways, and takes their load reports."""
+"""Serves the table to gateways, and passes their queue lengths to Serve's autoscaler."""
 
 import asyncio
 import logging
@@ -34,11 +34,19 @@ from gateway.wire.handshake import Listener, bridge_key
 
 logger = logging.getLogger(__name__)
 
-# Tells Serve's autoscaler what waits in the gateways' queues.
+_HEARTBEAT_SECONDS = 0.5
+# The first table waits for every agent, or a gateway that changes bridges would lose replicas. It
+# is sent anyway after this long without progress, not counting a controller's absence.
+_SETTLE_SECONDS = 10.0
+_LONGEST_SETTLE = 120.0
+_OBSERVATIONS_AT_ONCE = 100  # each may hold tracebacks
 
 
 class QueueReporter:
-    """Reports under its gateway's id, so that after a failover the next bridge's replace them."""
+    """Tells Serve's autoscaler what waits in one gateway's queues.
+
+    Reports carry the gateway's id, so when another bridge takes over, its reports replace ours.
+    """
 
     def __init__(self, gateway_id: str, watch: ControllerWatch) -> None:
         self._gateway_id = gateway_id
@@ -69,18 +77,10 @@ class QueueReporter:
 
 
 def _is_urgent(length: int, last_reported: float) -> bool:
-    """The autoscaler takes the last length that it was told to hold until the next report."""
+    """The autoscaler acts on the last length until the next report, so big changes go at once."""
     if not last_reported:
         return length > 0  # a deployment without replicas starts on hearing of a request
     return length <= last_reported / 2
-
-
-_HEARTBEAT_SECONDS = 0.5
-# The first table waits for every agent, or a gateway that changes bridges would lose replicas. It
-# is sent anyway after this long without progress, not counting a controller's absence.
-_SETTLE_SECONDS = 10.0
-_LONGEST_SETTLE = 120.0
-_OBSERVATIONS_AT_ONCE = 100  # each may hold tracebacks
 
 
 class Subscriber:

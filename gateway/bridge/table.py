@@ -1,4 +1,4 @@
-"""Builds the table. A change to a deployment's replicas rebuilds only that deployment's part."""
+"""Turns the controller's view into the table's records, and keeps the table up to date."""
 
 import asyncio
 import logging
@@ -43,9 +43,25 @@ from gateway.ray_compat.driver.llm_apps import LlmApplication
 
 logger = logging.getLogger(__name__)
 
-# Turns the controller's view into the table's records.
-
 _JAVA = "its replicas run Java"
+_BY_STATUS = {
+    "NOT_STARTED": states.STARTING,
+    "DEPLOYING": states.STARTING,
+    "UPDATING": states.STARTING,
+    "RUNNING": states.RUNNING,
+    "HEALTHY": states.RUNNING,
+    "UPSCALING": states.SCALING_UP,
+    "DOWNSCALING": states.SCALING_DOWN,
+    "UNHEALTHY": states.UNHEALTHY,
+    "DEPLOY_FAILED": states.FAILED,
+    "DELETING": states.DELETING,
+}
+_WHILE_DEPLOYING = (states.WAITING, states.STARTING, states.UPDATING)  # the worst first
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_HEAD, _TAIL = 500, 2500  # characters kept of a long message; a traceback ends with its error
+_RETRY_SECONDS = 1.0
+
+Versions = dict[str, str | None]  # of an application's deployments, by name
 
 
 def deployment_part(
@@ -140,26 +156,8 @@ def cluster_options(
     )
 
 
-# Turns Serve's status of an application into the record that gateways show.
-
-_BY_STATUS = {
-    "NOT_STARTED": states.STARTING,
-    "DEPLOYING": states.STARTING,
-    "UPDATING": states.STARTING,
-    "RUNNING": states.RUNNING,
-    "HEALTHY": states.RUNNING,
-    "UPSCALING": states.SCALING_UP,
-    "DOWNSCALING": states.SCALING_DOWN,
-    "UNHEALTHY": states.UNHEALTHY,
-    "DEPLOY_FAILED": states.FAILED,
-    "DELETING": states.DELETING,
-}
-_WHILE_DEPLOYING = (states.WAITING, states.STARTING, states.UPDATING)  # the worst first
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_HEAD, _TAIL = 500, 2500  # characters kept of a long message; a traceback ends with its error
-
-
 def app_state(app: AppStatus) -> AppState:
+    """Serve's status of an application, as the record that gateways show."""
     deployments = {encodable(name): _deployment_state(d) for name, d in app.deployments.items()}
     state = _BY_STATUS.get(app.status, app.status.lower())
     if state == states.STARTING:
@@ -200,12 +198,9 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-_RETRY_SECONDS = 1.0
-
-Versions = dict[str, str | None]  # of an application's deployments, by name
-
-
 class LlmDiscovery:
+    """Finds the models of ray.serve.llm applications, each time that one is deployed."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.apps: dict[str, LlmApp] = {}
         self._on_change = on_change
@@ -265,6 +260,12 @@ def _record(name: str, app: LlmApplication, timeout: float | None) -> LlmApp:
 
 
 class TableBuilder:
+    """Keeps the table as one part for each deployment.
+
+    A change to a deployment's replicas rebuilds only that part, so it costs the same in a cluster
+    of any size. Any other change is one of "layout", and rebuilds every part.
+    """
+
     def __init__(
         self,
         settings: ClusterSettings,
@@ -348,7 +349,7 @@ class TableBuilder:
             return False  # Nothing will be heard.
         view = self.watch.view
         config, status = view.configs.get(key), view.status_of(key)
-        # One that is starting or broken has no replica to tell of, perhaps for ever.
+        # A deployment that is starting or broken may never announce a replica, so do not wait.
         if status is not None and not status.running:
             return config is None and not status.target
         return config is None or not (key in view.replicas or config.scales_to_zero)

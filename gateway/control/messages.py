@@ -53,13 +53,13 @@ class Subscribe(Message, tag="subscribe"):
     deployments: Sequence[DeploymentKey]  # wanted in the table, beside those the bridge finds
 
 
-class Load(Message, tag="load"):
+class GatewayLoad(Message, tag="load"):
     queued: Sequence[tuple[DeploymentKey, int]]
     demand: dict[str, float]  # what clients ask of each rate limit; see `shares.Demand`
     apps: Sequence[str]  # those that have traffic
 
 
-ToBridge = Subscribe | Load
+ToBridge = Subscribe | GatewayLoad
 
 
 # From a bridge to a supervisor

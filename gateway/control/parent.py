@@ -41,7 +41,7 @@ class Parent(msgspec.Struct, Generic[B]):
 
 
 def read_parent(role: str, bootstrap: type[B]) -> Parent[B]:
-    """It comes on standard input, where no other process can see the secrets in it."""
+    """Read what the supervisor sent on standard input, where no other process sees the secrets."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     parent = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Parent[bootstrap])  # type: ignore[valid-type]

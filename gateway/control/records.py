@@ -1,7 +1,7 @@
-"""The table's records, as a bridge publishes them.
+"""The table that a bridge publishes: its records, the changes to it, and a whole copy.
 
-Field names are the wire format. A reader ignores fields that it does not know, so a new field needs
-a default. Defaults are left out on the wire; fields that older readers require have none.
+Field names are the wire format, and defaults are left out on the wire. A reader ignores fields that
+it does not know, so a new field needs a default.
 """
 
 import logging
@@ -32,15 +32,14 @@ class ServeProxy(Record, frozen=True):
     http_port: int = 0
     grpc_port: int = 0
     moved: dict[str, tuple[int, int]] = {}  # by node: the HTTP and gRPC ports, if not those above
+    # Everywhere that Serve takes requests: each a host, and a port or a range of ports.
+    open_ports: tuple[tuple[str, str], ...] = ()
 
     def reachable_hosts(self, bridge_is_local: bool) -> tuple[str, ...]:
         if not addresses.is_loopback(self.host):
             return self.nodes
-        # Another machine's loopback address would be our own, and we might reach ourselves.
+        # If the cluster is on another machine, its loopback address would lead to ourselves.
         return (self.host,) if self.nodes and bridge_is_local else ()
-
-    # Everywhere that Serve takes requests: each a host, and a port or a range of ports.
-    open_ports: tuple[tuple[str, str], ...] = ()
 
 
 class GrpcMethod(Record, frozen=True):
@@ -95,7 +94,8 @@ class DeploymentRecord(Record, frozen=True):
     fallback: str | None = None  # why the link cannot serve it
     paused: bool = False  # `target_capacity` is 0, so no request wakes it
     ring: RingLayout | None = None  # if Ray's `ConsistentHashRouter` is its router
-    # Why `balance` is unlike its Ray router, which then decides unless the user chose a balance.
+    # How `balance` differs from its Ray router. If it does, requests take the fallback, unless the
+    # configuration sets a balance.
     router_difference: str | None = None
 
 
@@ -139,9 +139,7 @@ class AppRecord(Record, frozen=True):
     router_difference: str | None = None  # that of its ingress
 
 
-# What a bridge sees of each application, for the status. No request is routed by it.
-#
-# The rules of `records` for the wire format apply.
+# The records from here on are observations: the status shows them, and no request depends on them.
 
 RUNNING, STARTING, UPDATING = "running", "starting", "updating"
 WAITING, UNHEALTHY, FAILED = "waiting_for_resources", "unhealthy", "failed"
@@ -195,9 +193,6 @@ class Activity(Record, frozen=True):
     calls: tuple[HandleCalls, ...] = ()
 
 
-# The whole table, for the processes that store it and pass it on, and the changes to it.
-
-
 OPTIONS, DEPLOYMENT, REPLICA, APP = "options", "deployment", "replica", "app"
 STATE, ACTIVITY = "state", "activity"
 
@@ -222,7 +217,7 @@ class Change(NamedTuple):
 
 
 def parse_changes(changes: Iterable[Change]) -> Iterator[Change]:
-    """Give each record its type. Kinds that a later release may add are skipped."""
+    """Give each record its type. Unknown kinds are skipped."""
     for kind, key, record in changes:
         if types := _KINDS.get(kind) or _OBSERVED.get(kind):
             key_type, record_type = types
@@ -235,6 +230,8 @@ def parse_changes(changes: Iterable[Change]) -> Iterator[Change]:
 
 @dataclass(slots=True)
 class Snapshot:
+    """A whole table, in the processes that store it and pass it on."""
+
     options: ClusterOptions | None = None  # None until a bridge has been heard
     deployments: dict[DeploymentKey, DeploymentRecord] = field(default_factory=dict)
     replicas: dict[str, ReplicaRecord] = field(default_factory=dict)

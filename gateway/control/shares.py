@@ -1,14 +1,48 @@
-"""Divides each rate limit among gateways, by what each is asked for."""
+"""Shares each rate limit among the gateways, by how much of it their clients ask for.
 
+Each supervisor reports its demand to the bridge twice a second. The bridge divides every limit,
+and sends each gateway its shares with the next heartbeat.
+"""
+
+import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from gateway.config.schema import TOKEN_LIMITS, Key
 
 # By limit, as a fraction of it: 2 means that the gateway is asked for twice the whole limit.
 Demand = Mapping[str, float]
 
-# Never handed out by demand, so that a gateway that was idle can serve until its share catches up.
+# This part of a limit is always spread evenly, so that a gateway that was idle can serve at once.
 _RESERVE = 0.04
+_DECAY = 0.5  # how much of the demand so far counts in the next report
+# There may be any number of callers with tokens, so only the busiest have their limits shared.
+MAX_TOKEN_LIMITS = 2000
+_IDLE = 0.01
+
+
+class DemandMeter:
+    """One gateway's demand, as a moving sum of what its workers report."""
+
+    def __init__(self) -> None:
+        self.recent: dict[str, float] = {}
+        self._asked = Counter[str]()
+
+    def add(self, asked: Mapping[str, float]) -> None:
+        self._asked.update(asked)
+
+    def advance(self, keys: Iterable[Key]) -> None:
+        """Fold the latest reports into `recent`. Call this at a steady interval."""
+
+        def level(name: str) -> float:
+            return round(_DECAY * self.recent.get(name, 0) + self._asked[name], 3)
+
+        known = (name for name in {*self.recent, *self._asked} if name.startswith(TOKEN_LIMITS))
+        busy = heapq.nlargest(MAX_TOKEN_LIMITS, (n for n in known if level(n) > _IDLE), key=level)
+        of_keys = [name for key in keys for name in key.limit_names()]
+        self.recent = {name: level(name) for name in (*of_keys, *busy)}
+        self._asked.clear()
 
 
 def checked(demand: Demand) -> Demand:

@@ -1,4 +1,4 @@
-"""A child process that is replaced when it dies."""
+"""The supervisor's child processes, each of which is replaced when it dies."""
 
 import asyncio
 import contextlib
@@ -33,10 +33,11 @@ logger = logging.getLogger(__name__)
 
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
-_STABLE_SECONDS = 30.0
+_STABLE_SECONDS = 30.0  # a child that has run this long is restarted after the shortest pause
+STOP_SECONDS = 20.0  # how long a bridge has to stop, which is enough for a local cluster too
 
 
-class Child:
+class ChildProcess:
     """A subclass says what to run. Failing before the first `Started` is fatal."""
 
     role: ModuleType  # the package whose `main.main` the child runs
@@ -152,13 +153,9 @@ class Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 
-# Runs the bridge's Ray driver as a child, on a socket that outlives it.
+class BridgeProcess(ChildProcess):
+    """The Ray driver. Its listening socket is ours, so the address outlives a restart."""
 
-# Enough for a local cluster to stop.
-STOP_SECONDS = 20.0
-
-
-class BridgeChild(Child):
     role = bridge
 
     def __init__(
@@ -189,5 +186,6 @@ class BridgeChild(Child):
             return
         self.serve_addresses = message.addresses
         if not message.own_cluster:
-            # A successor waits for the cluster to come back, and must not undo later deploys.
+            # A restarted bridge waits for the cluster to come back. It must not deploy again,
+            # because that would undo whatever has been deployed since.
             self._settings = dataclasses.replace(self._settings, deploy=None, cluster_timeout=0)

@@ -5,23 +5,25 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
+from gateway.base import addresses
 from gateway.config.schema import App, Config, is_remote_http
 from gateway.control.records import ClusterOptions, ServeProxy, Snapshot
 from gateway.llm.problems import problems
 
-# What an operator should know about the guards in this configuration.
-
-_NOTICE_SECONDS = 14 * 86400
+_EXPIRY_NOTICE_SECONDS = 14 * 86400
+_GUARDS = ("allow", "per_address", "forward_auth", "filters")
+# Shorter words that differ by a letter, such as llm and vlm, are rarely typing mistakes.
+_SHORTEST_MISSPELT_WORD = 5
 
 
 def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
-    if config.has_guards and (places := _ways_round(options.proxy)):
+    if config.has_guards and (places := _unguarded_ports(options.proxy)):
         yield (
             f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
             "firewall it, or set proxy_location: Disabled."
         )
     for key in config.keys:
-        if (left := key.expires_at - time.time()) < _NOTICE_SECONDS:
+        if (left := key.expires_at - time.time()) < _EXPIRY_NOTICE_SECONDS:
             yield f"The key {key.name} {'expires' if left > 0 else 'expired'} on {key.expires}."
     for entry in config.jwt:
         if entry.refusal:
@@ -38,7 +40,10 @@ def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
         )
 
 
-def _ways_round(proxy: ServeProxy) -> list[str]:
+def _unguarded_ports(proxy: ServeProxy) -> list[str]:
+    """Where Serve itself takes requests, unless no other machine can reach any of those ports."""
+    if all(addresses.is_loopback(host) for host, _ in proxy.open_ports):
+        return []
     places = [f"[{h}]:{ports}" if ":" in h else f"{h}:{ports}" for h, ports in proxy.open_ports]
     usual = (proxy.http_port, proxy.grpc_port)
     for node, ports in sorted(proxy.moved.items()):
@@ -46,13 +51,11 @@ def _ways_round(proxy: ServeProxy) -> list[str]:
     return places
 
 
-_GUARDS = ("allow", "per_address", "forward_auth", "filters")
-# Shorter words that differ by a letter, such as llm and vlm, are rarely slips.
-_SHORTEST_MISSPELT_WORD = 5
-
-
 def misnamed(config: Config, table: Snapshot) -> dict[str, str]:
-    """For each application that has no entry, the unused entry that seems to be meant for it."""
+    """For each application that has no entry, the unused entry that seems to be meant for it.
+
+    A mistyped name under `apps` would otherwise leave the application without its guards.
+    """
     unused = config.apps.keys() - table.apps.keys() - table.states.keys() - {"*"}
     return {
         name: entry
@@ -83,7 +86,7 @@ def _words(name: str) -> list[str]:
 
 
 def _is_misspelling(entry: str, name: str) -> bool:
-    """They differ only in case and punctuation, or by one slip in a long word."""
+    """They differ only in case and punctuation, or by one typing mistake in a long word."""
     ours, theirs = _words(entry), _words(name)
     if len(ours) != len(theirs) or ours == theirs:
         return "".join(ours) == "".join(theirs)

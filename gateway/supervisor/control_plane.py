@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import heapq
 import itertools
 import logging
 import os
@@ -11,63 +10,44 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from gateway.base import addresses
 from gateway.base.certificates import Certificate
 from gateway.base.errors import UserError
 from gateway.config import files
 from gateway.config.load import to_plain
-from gateway.config.schema import TOKEN_LIMITS, Config, Key
+from gateway.config.schema import Config
 from gateway.config.settings import Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
 from gateway.control import messages as control
-from gateway.control.messages import Load
+from gateway.control.messages import GatewayLoad
 from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, DeploymentKey
+from gateway.control.shares import DemandMeter
 from gateway.filters.access import PLAINTEXT_REFUSED
 from gateway.proxy.route import fallback_reason
 from gateway.supervisor import config_warnings
 from gateway.supervisor.admin.server import Admin
 from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.bridge_client import BridgeClient
-from gateway.supervisor.children import STOP_SECONDS, BridgeChild
+from gateway.supervisor.children import STOP_SECONDS, BridgeProcess
 from gateway.supervisor.providers import Providers
 
 logger = logging.getLogger(__name__)
 
-# What a gateway's clients ask of each rate limit, from which the bridge works out its share.
-
-_MEMORY = 0.5  # how much of the demand so far counts in the next report
-# Callers with tokens come in any number, so only the busiest share their limits.
-MAX_TOKEN_LIMITS = 2000
-_IDLE = 0.01
-
-
-class Demand:
-    def __init__(self) -> None:
-        self.recent: dict[str, float] = {}
-        self._asked = Counter[str]()
-
-    def add(self, asked: Mapping[str, float]) -> None:
-        self._asked.update(asked)
-
-    def turn(self, keys: Iterable[Key]) -> None:
-        """Called at a steady interval."""
-
-        def level(name: str) -> float:
-            return round(_MEMORY * self.recent.get(name, 0) + self._asked[name], 3)
-
-        known = (name for name in {*self.recent, *self._asked} if name.startswith(TOKEN_LIMITS))
-        busy = heapq.nlargest(MAX_TOKEN_LIMITS, (n for n in known if level(n) > _IDLE), key=level)
-        of_keys = [name for key in keys for name in key.limit_names()]
-        self.recent = {name: level(name) for name in (*of_keys, *busy)}
-        self._asked.clear()
-
-
-# Keeps the last certificate that loaded, whatever has become of its files since.
+_LOAD_SECONDS = 0.5
+_STATE_SECONDS = 1.0
+# A worker reports twice a second. Its silence is counted in checks, one a second, and not by the
+# clock. Otherwise a stall of the supervisor would make every worker look stuck.
+_CHECKS_UNTIL_STUCK = 5
+_CHECKS_UNTIL_REPLACED = 15
+_CHECKS_TO_START = 120
+_REVIEW_SECONDS = 60.0
 
 
 class CertificateStore:
+    """Keeps the last certificate that loaded, whatever has become of its files since."""
+
     def __init__(self) -> None:
         self.current: Certificate | None = None
         self.problem: str | None = None  # why the files on disk are not the ones in use
@@ -76,9 +56,9 @@ class CertificateStore:
         """The configuration's own files come first, and then those of Serve's HTTPS."""
         try:
             if tls := config.tls:
-                self.current = _read(tls.cert, tls.key, tls.client_ca)
+                self.current = _read_certificate(tls.cert, tls.key, tls.client_ca)
             elif tls is None and options and options.tls_files:
-                self.current = _read(*options.tls_files)
+                self.current = _read_certificate(*options.tls_files)
             else:
                 self.current = None
         except (OSError, ValueError) as error:
@@ -95,22 +75,12 @@ class CertificateStore:
             self.problem = None
 
 
-def _read(cert: str, key: str, client_ca: str | None = None) -> Certificate:
+def _read_certificate(cert: str, key: str, client_ca: str | None = None) -> Certificate:
     # Half of a chain, or of a bundle of authorities, would load without an error.
     authorities = files.read_whole(client_ca) if client_ca else None
     certificate = Certificate(files.read_whole(cert), files.read_whole(key), authorities)
     certificate.server_context()
     return certificate
-
-
-_LOAD_SECONDS = 0.5
-_STATE_SECONDS = 1.0
-# A worker reports twice a second. Its silence is counted in checks, one a second, so that a stall
-# of this process blames no worker.
-_CHECKS_UNTIL_STUCK = 5
-_CHECKS_UNTIL_REPLACED = 15
-_CHECKS_TO_START = 120
-_REVIEW_SECONDS = 60.0
 
 
 @dataclasses.dataclass
@@ -136,7 +106,7 @@ class ControlPlane:
         self._serving: set[int] = set()
         self._buckets: dict[str, int] = {}
         self._shares: dict[str, float] = {}
-        self._demand = Demand()
+        self._demand = DemandMeter()
         self._providers = Providers(self._on_provider_keys, self.broadcast)
         self._warnings: list[str] = []
         self._certificates = CertificateStore()
@@ -145,12 +115,12 @@ class ControlPlane:
         config = self.config.config
         tokens, bridges = tokens_from_environment(), settings.bridges
         encrypt = self._encrypt = settings.cluster.encrypt or bool(config.tls)
-        self._own_bridge: BridgeChild | None = None
+        self._own_bridge: BridgeProcess | None = None
         if not bridges:
             tokens = tokens or (secrets.token_urlsafe(32),)
             sock = addresses.listen("127.0.0.1", 0, "--bridge")
             bridges = (sock.getsockname(),)
-            self._own_bridge = BridgeChild(
+            self._own_bridge = BridgeProcess(
                 sock,
                 dataclasses.replace(settings.cluster, encrypt=encrypt),
                 tokens,
@@ -186,7 +156,7 @@ class ControlPlane:
                 await self._own_bridge.retire(STOP_SECONDS, terminate=True)
 
     async def serve_addresses(self) -> control.ServeAddresses:
-        """Known only once the bridge has seen whether Serve was running already."""
+        """Where to serve in place of Serve's proxy. The bridge knows once it has started."""
         assert self._own_bridge is not None
         await self._own_bridge.started.wait()
         return self._own_bridge.serve_addresses
@@ -201,7 +171,7 @@ class ControlPlane:
         return self.servable.is_set() and bool(self._responsive()) and not self._is_draining()
 
     def _is_draining(self) -> bool:
-        """Only a bridge of our own is known to share our node."""
+        """Ray's drain of the bridge's node counts only if the bridge is our child, on our node."""
         options = self.bridge.table.options
         return self.draining or bool(self._own_bridge and options and options.draining)
 
@@ -335,7 +305,7 @@ class ControlPlane:
         if any(change.kind != REPLICA for change in changes):
             misnamed = config_warnings.misnamed(self.config.config, self.bridge.table)
             if misnamed != self._misnamed:
-                # Before the table, so that a new application is never served without its guards.
+                # This goes before the table, so that no application is served without its guards.
                 self._misnamed = misnamed
                 self.broadcast(self._config_message())
         self.broadcast(self._table_message(changes))
@@ -381,6 +351,7 @@ class ControlPlane:
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _review(self) -> None:
+        """Work out the warnings again, and log the new ones."""
         options = self.bridge.table.options or ClusterOptions()
         self.config.cluster_certificates = options.tls_files or ()
         self.config.serves_grpc = bool(options.grpc.methods)
@@ -395,7 +366,7 @@ class ControlPlane:
         self._warnings = warnings
 
     async def _keep_reviewing(self) -> None:
-        """Keys expire while nothing else changes."""
+        """A key can come near its expiry while nothing else changes."""
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
             if self._certificates.problem:
@@ -405,7 +376,7 @@ class ControlPlane:
     async def _report_load(self) -> None:
         while True:
             await asyncio.sleep(_LOAD_SECONDS)
-            self._demand.turn(self.config.config.keys)
+            self._demand.advance(self.config.config.keys)
             self._send_load()
 
     def _send_load(self) -> None:
@@ -413,5 +384,5 @@ class ControlPlane:
         for worker in self._workers.values():
             queued.update(dict(worker.queued))
         self.bridge.send(
-            Load(list(queued.items()), self._demand.recent, self.admin.apps_with_traffic())
+            GatewayLoad(list(queued.items()), self._demand.recent, self.admin.apps_with_traffic())
         )

@@ -32,16 +32,15 @@ from gateway.control.messages import (
     WorkerBootstrap,
     sender,
 )
-from gateway.supervisor.children import STOP_SECONDS, BridgeChild, Child
+from gateway.supervisor.children import STOP_SECONDS, BridgeProcess, ChildProcess
 from gateway.supervisor.control_plane import ControlPlane
 from gateway.wire.channel import Channel
 
 logger = logging.getLogger(__name__)
 
-# The addresses at which workers take clients.
-
-
 _EVERY_INTERFACE = ("0.0.0.0", "::")
+# After the drain timeout, a worker has this long to close what is left and exit.
+_EXIT_SECONDS = 5.0
 
 
 class Listeners:
@@ -107,21 +106,18 @@ class Listeners:
 
 
 def _probe(host: str, port: int, option: str) -> Address:
-    """Workers share a gRPC port, which would hide that another program has it."""
+    """Check that a port is free. Workers bind with SO_REUSEPORT, and so would not notice."""
     with addresses.listen(host, port, option) as sock:
         return sock.getsockname()[:2]  # type: ignore[no-any-return]
 
 
 def _covers(wide: Address, narrow: Address) -> bool:
+    """Whether a socket at `wide` already takes the connections to `narrow`."""
     host = socket.gethostbyname(narrow[0]) if narrow[0] == "localhost" else narrow[0]
     return wide[1] == narrow[1] and wide[0] in (host, *_EVERY_INTERFACE)
 
 
-# Beyond the drain timeout, for a worker to close what is left and exit.
-_EXIT_SECONDS = 5.0
-
-
-class WorkerChild(Child):
+class WorkerProcess(ChildProcess):
     role = gateway.worker
 
     def __init__(
@@ -154,6 +150,8 @@ class WorkerChild(Child):
 
 
 class Signals:
+    """The first SIGTERM or SIGINT starts an orderly stop, and the second cuts it short."""
+
     def __init__(self) -> None:
         self.first: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.second: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -186,7 +184,8 @@ async def run_gateway(settings: Settings) -> None:
         grpc_port=listeners.grpc[0][1],
         admin_port=_port(admin),
     )
-    # The control plane may wait for the file's writer, who may send SIGHUP when it is done.
+    # Loading the configuration may wait for a program that is writing it. That program may send
+    # SIGHUP when it is done, which must not end us before the handler is set.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     control_plane = ControlPlane(settings)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, control_plane.config.reload)
@@ -224,7 +223,7 @@ async def _run_workers(
             grpc_addresses=[addresses.join(*address) for address in listeners.grpc],
             tls=bool(control_plane.config.config.tls),
         )
-        workers = [WorkerChild(n, control_plane, bootstrap) for n in range(settings.workers)]
+        workers = [WorkerProcess(n, control_plane, bootstrap) for n in range(settings.workers)]
         control_plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
         working = [asyncio.create_task(worker.keep_running()) for worker in workers]
         announcing = asyncio.create_task(_announce(settings, control_plane, workers, listeners))
@@ -245,7 +244,7 @@ async def _run_workers(
 async def _drain(
     settings: Settings,
     control_plane: ControlPlane,
-    workers: list[WorkerChild],
+    workers: list[WorkerProcess],
     listeners: Listeners,
     signals: Signals,
 ) -> None:
@@ -263,13 +262,13 @@ async def _drain(
 async def _announce(
     settings: Settings,
     control_plane: ControlPlane,
-    workers: list[WorkerChild],
+    workers: list[WorkerProcess],
     listeners: Listeners,
 ) -> None:
     for worker in workers:
         await worker.started.wait()
     await control_plane.servable.wait()
-    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    host = "127.0.0.1" if settings.host in _EVERY_INTERFACE else settings.host
     scheme = "https" if control_plane.config.config.tls else "http"
     url = f"{scheme}://{addresses.join(host, settings.port)}"
     table = control_plane.bridge.table
@@ -292,7 +291,7 @@ async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
         )
     signals = Signals()
     with addresses.listen(host, port, "--port") as sock:
-        bridge = BridgeChild(sock, settings, tokens)
+        bridge = BridgeProcess(sock, settings, tokens)
         running = asyncio.create_task(bridge.keep_running())
         announcing = asyncio.create_task(
             _announce_bridge(bridge, addresses.join(host, _port(sock)))
@@ -306,7 +305,7 @@ async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
             announcing.cancel()
 
 
-async def _announce_bridge(bridge: BridgeChild, address: str) -> None:
+async def _announce_bridge(bridge: BridgeProcess, address: str) -> None:
     await bridge.started.wait()
     logger.info("Listening for gateways on %s.", address)
 

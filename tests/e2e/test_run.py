@@ -109,10 +109,7 @@ def test_no_port_goes_round_the_guards_where_the_gateway_starts_serve(mode, http
         found.pop(cluster.in_replica(replica, internal_port), None)
         assert found == {}
 
-        warning = gateway.wait_for(lambda: gateway.log.partition("still listens on")[2])
-        warning = warning.partition("\n")[0]
-        assert warning.count("127.0.0.1:") == (6 if mode == "haproxy" else 2)
-        assert "[::]" not in warning
+        assert "still listens on" not in gateway.log
 
         if mode == "default":
             gateway.stop(signal.SIGINT)

@@ -1,4 +1,4 @@
-"""Deploys the application at `MODULE:VARIABLE`, and with --reload again after each change."""
+"""Deploys what `gateway run` was given: a Serve file, or an application at `MODULE:VARIABLE`."""
 
 import copy
 import dataclasses
@@ -36,11 +36,16 @@ from gateway.ray_compat.driver.deploy import Application, ServeConfig
 logger = logging.getLogger(__name__)
 
 
+_REMEDY = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
+_RENEWAL_SECONDS = 60
 _SERVE_HTTP_PORT, _SERVE_GRPC_PORT = 8000, 9000
 
 
 class Startup:
-    """Make this before the application is imported. It takes over `ray.init` and `serve.start`."""
+    """Starts Ray and Serve with the gateway's options, even if the application's module does it.
+
+    It replaces `ray.init` and `serve.start`, so make it before the application is imported.
+    """
 
     def __init__(self, cluster: ClusterSettings, settings: DeploySettings) -> None:
         self.own_cluster = False
@@ -106,11 +111,8 @@ def _addresses(http: deploy.Options, grpc: deploy.Options) -> ServeAddresses:
     )
 
 
-# Shows why an application did not deploy.
-
-
 def show_failure(app_name: str, summary: str) -> None:
-    """A deployment's status holds its constructor's traceback."""
+    """Print why an application did not deploy, with the tracebacks of its constructors."""
     overview = serve.status().applications.get(app_name)
     deployments = overview.deployments.values() if overview else ()
     logger.error("%s failed to deploy:", app_name)
@@ -123,10 +125,9 @@ def any_application_can_run() -> bool:
     return any(app.status != "DEPLOY_FAILED" for app in serve.status().applications.values())
 
 
-# Deploys a Serve configuration file, and follows its applications until each runs or fails.
-
-
 class ServeFile:
+    """Deploys a Serve configuration file, and follows each application until it runs or fails."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._config = ServeConfig(yaml.safe_load(path.read_bytes()))
@@ -169,15 +170,13 @@ def _first_problem(error: ValueError) -> str:
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
 
 
-_REMEDY = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
-_RENEWAL_SECONDS = 60
-
-
 class _CodeError(UserError):
     """The application's own code failed, so an edit can correct it."""
 
 
 class ImportPath:
+    """Deploys the application at `MODULE:VARIABLE`, and with --reload again after each change."""
+
     def __init__(self, settings: DeploySettings, startup: Startup) -> None:
         self._settings, self._startup = settings, startup
         self._imported_before = set(sys.modules)

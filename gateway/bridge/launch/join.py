@@ -21,12 +21,15 @@ from gateway.ray_compat import driver
 
 logger = logging.getLogger(__name__)
 
-# Keeps Ray's and Serve's own notes from hiding our messages and the application's output.
+_ray_init = ray.init  # `Startup` replaces the public name
+_PRELOAD_VARIABLE = "RAY_preload_python_modules"
+_SETTINGS_FRAME = b"\x04"
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
 
 
 @contextlib.contextmanager
 def deferred_output() -> Iterator[None]:
-    """Delay all output, also that of Ray's C++ code. Drop it on a `UserError`, which explains."""
+    """Hold back all output, also Ray's C++ code's. Drop it on a `UserError`, which says more."""
     logs.flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with tempfile.TemporaryFile() as held:
@@ -49,12 +52,6 @@ def show_only_warnings() -> None:
     """Call after `ray.init`. Serve's own log level would apply to the application's logger too."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     driver.hide_serve_info_logs()
-
-
-_ray_init = ray.init  # `Startup` replaces the public name
-_PRELOAD_VARIABLE = "RAY_preload_python_modules"
-_SETTINGS_FRAME = b"\x04"
-_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
 
 
 def find_cluster(address: str) -> str | None:

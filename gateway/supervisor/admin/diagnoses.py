@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.supervisor.admin.traffic import Traffic
 
 Plain = Mapping[str, Any]
-Finding = tuple[str, str]  # kind and sentence
 
 SLOTS_FULL = 0.7  # the share of a replica's slots in use, from which it counts as full
 _WORKER_BUSY = 0.9
@@ -18,6 +17,11 @@ _QUEUE_SHARE, _SPARE_CPU = 0.25, 0.5
 _MIN_REQUESTS, _MIN_SECONDS = 10, 4.0
 _HANDLE_SHARE, _MIN_CALLS_PER_SECOND = 0.5, 4.0
 _SLOW_SHARE, _SLOW_MS = 0.6, 250
+
+
+class Finding(NamedTuple):
+    kind: str
+    message: str
 
 
 def find(
@@ -42,7 +46,7 @@ def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
     # Downstream deployments first: more slots in front of a slow one would only move the queue.
     for deployment in reversed(app["deployments"]):
         kinds = {kind for kind, _ in found.values()}
-        if finding := _Case(app, deployment, traffic).finding(kinds):
+        if finding := _Symptoms(app, deployment, traffic).finding(kinds):
             found[deployment["name"]] = finding
     return found
 
@@ -65,7 +69,7 @@ def _costly_handles(app: Plain) -> Finding | None:
         )
     else:
         remedy = f"add --link-handles {app['name']} to carry them on the link"
-    return (
+    return Finding(
         "handle_calls",
         f"The handle calls of {app['name']} themselves take {share:.0%} of its time, "
         f"{each:,.1f} ms each beyond the deployments' own work; {remedy}.",
@@ -80,14 +84,14 @@ def _saturated_workers(workers: Sequence[Plain]) -> Iterator[Finding]:
         remedy = "have clients open more connections, so that the idle workers get a share"
     else:
         remedy = "raise --workers if this machine has CPUs to spare, or add a gateway"
-    yield (
+    yield Finding(
         "gateway_saturated",
         f"Gateway worker {full[0]['pid']} is busy {full[0]['busy']:.0%} of the time, so requests "
         f"wait for the gateway itself; {remedy}.",
     )
 
 
-class _Case:
+class _Symptoms:
     """One deployment, as this gateway's links show it, or else as the bridge's sample does."""
 
     def __init__(self, app: Plain, deployment: Plain, traffic: Traffic) -> None:
@@ -134,7 +138,7 @@ class _Case:
         for replica in self._heard:
             vitals = replica["vitals"]
             if vitals["node_cpu"] >= _NODE_FULL and vitals["starved"] >= _STARVED:
-                return (
+                return Finding(
                     "node_out_of_cpu",
                     f"The node {replica['host']} is out of CPU, and a replica of {self._name} "
                     f"spends {vitals['starved']:.0%} of its time waiting for one; add CPUs or "
@@ -151,7 +155,7 @@ class _Case:
         each = blocked / max(self._per_second, 1 / self._traffic.seconds)
         if worst < _BLOCKED or not crowded or each < _NOTICEABLE_SECONDS:
             return None
-        return (
+        return Finding(
             "blocked_event_loop",
             f"The handler of {self._name} blocks its event loop {worst:.0%} of the time, so each "
             "replica serves one request at a time; move the blocking call to a thread "
@@ -168,7 +172,7 @@ class _Case:
             or cpu >= _SPARE_CPU
         ):
             return None
-        return (
+        return Finding(
             "max_ongoing_requests",
             f"Requests for {self._name} queue for {wait * 1000:,.0f} ms because "
             f"max_ongoing_requests is {self._heard[0]['capacity']}, while its replicas use only "
@@ -181,15 +185,15 @@ class _Case:
         is_enough = traffic.requests >= _MIN_REQUESTS and traffic.seconds >= _MIN_SECONDS
         if not self._only_linked or not is_enough:
             return None
-        # Clients that each send again at once hold the load at its peak. Light traffic from many
-        # clients does not, and is no fault.
+        # A few clients that each send again at once keep the mean load near its peak. Light traffic
+        # from many clients has a mean far below its peak, and needs no diagnosis.
         clients = traffic.most_at_once
         steady = min(clients - 0.75, 0.8 * clients) <= traffic.mean_at_once <= clients + 0.5
         has_other_callers = self._sum("load") > clients + 0.5
         if clients >= replicas or not steady or has_other_callers or self._queued:
             return None
         sent = "one request" if clients == 1 else f"{clients} requests"
-        return (
+        return Finding(
             "too_few_clients",
             f"Clients send {self._name} only {sent} at a time, so its {replicas} replicas take "
             f"turns and are no faster than {'one' if clients == 1 else clients}; send more "
@@ -202,7 +206,7 @@ class _Case:
         if deployment["linked"] or share < _SLOW_SHARE or ms < _SLOW_MS:
             return None
         blocks = max(replica["vitals"]["blocked"] for replica in self._heard) >= _BLOCKED
-        return (
+        return Finding(
             "slow_deployment",
             f"{self._name} takes {share:.0%} of the application's time, {ms:,.0f} ms a call"
             f"{', and blocks its event loop meanwhile' if blocks else ''}; "

@@ -31,8 +31,8 @@ _PAGE_FILES = ("page.html", "page.css", "elements.js", "charts.js", "graph.js", 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REVIEW_SECONDS = 5.0
 _REPEAT_SECONDS = 600.0
-# Those kept, and those accepted in the few turns of the loop that closing takes, stay well under
-# the usual limit of 1,024 descriptors.
+# Closing a connection takes a few turns of the loop, in which more are accepted. These two limits
+# together keep the admin port well under the usual limit of 1,024 descriptors.
 _MAX_CONNECTIONS, _ACCEPTS_PER_TURN = 256, 32
 
 
@@ -123,14 +123,14 @@ class Admin:
         )
 
     async def _look(self) -> tuple[Overview, dict[str, Any]]:
-        """Workers report as they answer, so the result counts every request that has ended."""
+        """A worker sends a report before its state, so every request that has ended is counted."""
         async with self._asking:
             overview = await self._overview()
         document = status.build(overview, self._totals, self._recent.by_application())
         return overview, document | self._models.summary()
 
     async def _log_diagnoses(self) -> None:
-        """So that the answer is still there for someone who looks after the load has ended."""
+        """Log each cause of slowness, for an operator who looks only after the load has ended."""
         await asyncio.sleep(_REVIEW_SECONDS)
         _overview, document = await self._look()
         now = time.monotonic()

@@ -20,18 +20,26 @@ from gateway.control.records import (
     Snapshot,
 )
 from gateway.supervisor.admin import diagnoses
-from gateway.supervisor.admin import traffic as faults
 from gateway.supervisor.admin.diagnoses import SLOTS_FULL
-from gateway.supervisor.admin.traffic import Totals, Traffic
+from gateway.supervisor.admin.traffic import ERROR_METRICS, Totals, Traffic, is_client_error
 
-# What the admin port may know about its gateway.
+# If workers see a replica's link in different states, the one that is later here is shown.
+LINK_STATES = ("idle", "open", "unreachable", "stopping")
+_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
 
+Plain = dict[str, Any]
+
+# The time in a short call is added up when it ends. A longer call may span the whole window, so
+# its time is taken from the replica's load.
+_SHORT_CALL_SECONDS = 0.1
 # Why the gateway is not running exactly as its files say.
 PENDING_REASONS = ("refused", "restart", "unfinished", "certificate", "misnamed")
 
 
 @dataclass(frozen=True)
 class Overview:
+    """What the control plane tells the admin port about the gateway."""
+
     gateway_id: str
     ready: bool
     draining: bool
@@ -47,21 +55,14 @@ class Overview:
     loosened: Sequence[str] = ()  # the guards that the last reload removed or widened
 
 
-# Divides an application's time among its deployments and the handle calls between them.
-#
-# Every time here is in seconds per second, which is also a mean number of open calls.
-
-# Longer calls may span the window, so their time is read from the load, and not as they end.
-_SHORT_CALL_SECONDS = 0.1
-
-
 def load_of(activity: Activity) -> float:
+    """The mean number of requests in a deployment, scaled up from the sampled replicas."""
     sample = activity.sample
     return sum(each.stats.get("load", 0) for each in sample) * activity.replicas / len(sample)
 
 
 def time_in(activity: Activity) -> float:
-    """With the wait for the deployments that it calls."""
+    """The time in a deployment's replicas, including their wait for other deployments."""
     is_short = 0 < activity.busy < _SHORT_CALL_SECONDS * activity.per_second
     return activity.busy if is_short else load_of(activity)
 
@@ -73,6 +74,13 @@ class CallTime(NamedTuple):
 
 
 class TimeShares:
+    """Divides an application's time among its deployments and the handle calls between them.
+
+    Every time here is in seconds per second, which is also a mean number of open calls. A
+    deployment's own time is the time in its replicas, less its wait for the calls that it makes.
+    A call's overhead is what the caller waits beyond the callee's time and the wait for a slot.
+    """
+
     def __init__(self, activity: Mapping[DeploymentKey, Activity]) -> None:
         self._activity = activity
         self._inbound: defaultdict[DeploymentKey, list[HandleCalls]] = defaultdict(list)
@@ -96,11 +104,11 @@ class TimeShares:
         return CallTime(whole, 0.0, transit + calls.queued)
 
     def queued_for(self, key: DeploymentKey) -> float:
-        """Callers' wait for one of its slots."""
+        """The time that handle calls wait for one of this deployment's slots."""
         return sum(self.of_calls(calls).for_slot for calls in self._inbound.get(key, ()))
 
     def own(self, key: DeploymentKey) -> float:
-        """In its own code. Calls that it makes side by side can hide some of that."""
+        """The time in its own code. It comes out too low if it makes calls concurrently."""
         activity = self._activity.get(key)
         if activity is None:
             return 0.0
@@ -127,14 +135,9 @@ class TimeShares:
         return {key: time / whole for key, time in times.items()}, overhead / whole
 
 
-# Where workers differ about a link, the later state is shown.
-LINK_STATES = ("idle", "open", "unreachable", "stopping")
-_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
-
-Plain = dict[str, Any]
-
-
 class Deployments:
+    """Joins what workers know of the deployments that they call with what the bridge samples."""
+
     def __init__(self, overview: Overview) -> None:
         self._table = table = overview.table
         # The last table stays in force without a bridge, but its last seconds would mislead.
@@ -234,7 +237,7 @@ class Deployments:
 
 
 def _alone(traffic: Traffic) -> Plain:
-    """Nothing samples an application of one deployment, since the gateway's own figures do."""
+    """The bridge does not sample an application of one deployment, so use our own figures."""
     mean = traffic.phases["replica"].mean
     ms = None if mean is None else round(mean * 1000, 3)
     return {
@@ -303,11 +306,11 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
 def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> list[Plain]:
     table, deployments = overview.table, Deployments(overview)
     requests = totals.by_application("http_requests", "grpc_requests")
-    errors = totals.by_application(*faults.ERROR_METRICS)
+    errors = totals.by_application(*ERROR_METRICS)
     client_errors = Counter[str]()
-    for metric in faults.ERROR_METRICS:
+    for metric in ERROR_METRICS:
         for labels, count in totals.series[metric].items():
-            client_errors[labels[0]] += count * faults.is_clients(labels)
+            client_errors[labels[0]] += count * is_client_error(labels)
     entries = []
     for name in sorted(table.apps.keys() | table.states.keys()):
         traffic, config = recent.get(name) or Traffic(), overview.config.app(name)
@@ -329,7 +332,7 @@ def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traff
 
 
 def _identity(overview: Overview, name: str) -> Plain:
-    """An application has no record until it has a route, and an older bridge sends no state."""
+    """An application has no record until it has a route, and no state until Serve reports one."""
     app, state = overview.table.apps.get(name), overview.table.states.get(name)
     known = app or state
     assert known is not None

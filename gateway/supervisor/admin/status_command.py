@@ -1,4 +1,4 @@
-"""`gateway status`."""
+"""`gateway status`: fetches /status from a running gateway, and prints it as tables."""
 
 import contextlib
 import http.client
@@ -13,10 +13,10 @@ from gateway.base.errors import UserError
 from gateway.base.logs import without_controls
 from gateway.config.changes import listed
 
-# The status as text. It may come from a gateway of an earlier release, which has fewer fields.
-
 Plain = Mapping[str, Any]
 
+_TIMEOUT_SECONDS = 10.0
+_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MESSAGE_LINES = 12
 _APPLICATIONS = (
     *("APPLICATION", "ROUTE", "VIA", "STATE", "QUEUED", "REQ/S", "4XX/S", "5XX/S", "ERRORS"),
@@ -38,10 +38,33 @@ _RATES = ("REQ/S", "TOKENS IN/S", "TOKENS OUT/S")
 _MODELS = ("APPLICATION", "MODEL", *_RATES, "FIRST TOKEN P50 MS", "P99 MS")
 
 
+def show(host: str, port: int, as_json: bool) -> None:
+    status = _fetch(_OWN_ADDRESS.get(host, host), port)
+    click.echo(json.dumps(status, indent=2) if as_json else render(status))
+
+
+def _fetch(host: str, port: int) -> Plain:
+    where = addresses.join(host, port)
+    remedy = "check --admin-host and --admin-port"
+    try:
+        connection = http.client.HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)
+        with contextlib.closing(connection):
+            connection.request("GET", "/status")
+            status = json.load(connection.getresponse())
+    except OSError as error:
+        problem = error.strerror or error
+        raise UserError(f"No gateway answers at {where} ({problem}); {remedy}.") from None
+    except (ValueError, http.client.HTTPException):
+        status = None
+    if not isinstance(status, dict) or not {"applications", "workers"} <= status.keys():
+        raise UserError(f"{where} is not a gateway's admin port; {remedy}.")
+    return status
+
+
 def render(status: Plain) -> str:
     apps = status["applications"]
     callers = [[c["name"] or "(no key)", *_rates(c)] for c in status.get("top_callers", ())]
-    loosened = status.get("config", {}).get("loosened")
+    loosened = status["config"]["loosened"]
     sections = [
         _heading(status),
         _table(_APPLICATIONS, [_application(app) for app in apps], texts=4)
@@ -78,7 +101,7 @@ def _application(app: Plain) -> list[str]:
     recent = app["recent"]
     figures = [
         sum(deployment["queued"] for deployment in app["deployments"]),
-        *(recent.get(f"{n}_per_second") for n in ("requests", "client_errors", "server_errors")),
+        *(recent[f"{n}_per_second"] for n in ("requests", "client_errors", "server_errors")),
         app["errors"],
         *(recent[f"{name}_ms"] for name in ("p50", "p99", "queue", "replica", "overhead")),
     ]
@@ -87,13 +110,13 @@ def _application(app: Plain) -> list[str]:
 
 def _splits(app: Plain) -> Iterator[str]:
     for kind in ("split", "mirror"):
-        if shares := app.get(kind):
+        if shares := app[kind]:
             targets = ", ".join(f"{share:g}% to {name}" for name, share in shares.items())
             yield f"{kind.title()}: {app['name']} sends {targets}"
 
 
 def _deployments(app: Plain) -> Iterator[list[str]]:
-    for each in app["deployments"] if "state" in app else ():
+    for each in app["deployments"]:
         yield [
             *(app["name"], each["name"], _state(each)),
             _of(each["running_replicas"], each["target_replicas"]),
@@ -102,13 +125,13 @@ def _deployments(app: Plain) -> Iterator[list[str]]:
             *(_number(each[name]) for name in ("requests_per_second", "mean_ms", "own_ms")),
             _percent(each["time_share"]),
         ]
-    if share := app.get("handle_time_share"):
+    if share := app["handle_time_share"]:
         yield [app["name"], "(handle calls)", *[""] * 7, _percent(share)]
 
 
 def _calls(app: Plain) -> Iterator[list[str]]:
     for deployment in app["deployments"]:
-        for calls in deployment.get("calls", ()):
+        for calls in deployment["calls"]:
             elsewhere = "" if calls["application"] == app["name"] else f" in {calls['application']}"
             reasons = ", ".join(f"{reason} {n}" for reason, n in calls["not_carried"].items())
             yield [
@@ -120,7 +143,7 @@ def _calls(app: Plain) -> Iterator[list[str]]:
 def _replicas(app: Plain) -> Iterator[list[str]]:
     for deployment in app["deployments"]:
         linked = deployment["replicas"] if app["via"] == "link" else ()
-        for replica in linked or deployment.get("sampled_replicas", ()):
+        for replica in linked or deployment["sampled_replicas"]:
             vitals = replica["vitals"] or {}
             link = replica.get("link", "-")
             if why := replica.get("ejected"):
@@ -143,10 +166,10 @@ def _rates(entry: Plain) -> list[str]:
 
 
 def _messages(app: Plain) -> Iterator[str]:
-    """Serve's own words. An application's only repeat its deployments', if they have any."""
+    """Serve's messages. An application's is left out if a deployment has one, which it repeats."""
     named = [(f"{each['name']} in {app['name']}", each) for each in app["deployments"]]
-    speaking = [(name, each) for name, each in named if each.get("message")]
-    for name, each in speaking or ([(app["name"], app)] if app.get("message") else []):
+    speaking = [(name, each) for name, each in named if each["message"]]
+    for name, each in speaking or ([(app["name"], app)] if app["message"] else []):
         lines = each["message"].splitlines()
         if len(lines) > _MESSAGE_LINES:
             lines[1 : 2 - _MESSAGE_LINES] = ["..."]
@@ -168,7 +191,7 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], texts: int) -> 
 
 
 def _state(entry: Plain) -> str:
-    return str(entry.get("state") or "-").replace("_", " ")
+    return str(entry["state"] or "-").replace("_", " ")
 
 
 def _of(part: float | None, whole: float | None) -> str:
@@ -183,30 +206,3 @@ def _number(value: float | None) -> str:
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
-
-
-_TIMEOUT_SECONDS = 10.0
-_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def show(host: str, port: int, as_json: bool) -> None:
-    status = _fetch(_OWN_ADDRESS.get(host, host), port)
-    click.echo(json.dumps(status, indent=2) if as_json else render(status))
-
-
-def _fetch(host: str, port: int) -> Plain:
-    where = addresses.join(host, port)
-    remedy = "check --admin-host and --admin-port"
-    try:
-        connection = http.client.HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)
-        with contextlib.closing(connection):
-            connection.request("GET", "/status")
-            status = json.load(connection.getresponse())
-    except OSError as error:
-        problem = error.strerror or error
-        raise UserError(f"No gateway answers at {where} ({problem}); {remedy}.") from None
-    except (ValueError, http.client.HTTPException):
-        status = None
-    if not isinstance(status, dict) or not {"applications", "workers"} <= status.keys():
-        raise UserError(f"{where} is not a gateway's admin port; {remedy}.")
-    return status

@@ -1,4 +1,4 @@
-"""Each application's traffic in the last few seconds."""
+"""Adds up the workers' reports: totals since the start, and the traffic of the last seconds."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -10,32 +10,36 @@ from gateway.control.messages import Measurements
 from gateway.telemetry.llm_metrics import CALLER_REQUESTS, CALLER_TOKENS, TIME_TO_FIRST_TOKEN
 from gateway.telemetry.metrics import METRICS, Histogram, Labels
 
-# Whose fault an error is: the client's, as with HTTP's 4xx, or the server's.
+WINDOW_SECONDS = 10.0
+_SHORTEST_SPAN = 2.0
+_REPORT_SECONDS = 0.5
+MAX_REPORTS = 4096
+PHASES = ("total", "queue", "replica", "overhead")
+MAX_SERIES = 5000  # of one metric
+_FORGET_SECONDS = 3600.0
+_TOP_CALLERS = 10
+_RATES = ("requests", "input_tokens", "output_tokens")
 
 ERROR_METRICS = ("http_errors", "grpc_errors")
 
-# Those that gRPC's own mapping to HTTP gives a 4xx.
+# The gRPC codes that correspond to HTTP's 4xx.
 _GRPC = (
     *("CANCELLED", "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED"),
     *("RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNAUTHENTICATED"),
 )
-# The client broke the protocol or a policy, vanished, or closed with a code of its own.
+# Close codes: the client broke the protocol or a policy, vanished, or used a code of its own.
 _WEBSOCKET = ("1002", "1003", "1005", "1006", "1007", "1008", "1009", "other")
 _CLIENTS = frozenset((*_GRPC, *_WEBSOCKET))
 
 
-def is_clients(labels: Labels) -> bool:
+def is_client_error(labels: Labels) -> bool:
     """`labels` are of one of `ERROR_METRICS`, and end with the code."""
     return labels[-1].startswith("4") or labels[-1] in _CLIENTS
 
 
-# Counters and histograms since the gateway started. They outlive any one worker.
-
-MAX_SERIES = 5000  # of one metric
-_FORGET_SECONDS = 3600.0
-
-
 class Totals:
+    """Counters and histograms since the gateway started. They outlive any one worker."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.series: dict[str, dict[Labels, Any]] = {name: {} for name in METRICS}
         self._clock = clock
@@ -72,19 +76,14 @@ class Totals:
         return labels
 
 
-WINDOW_SECONDS = 10.0
-_SHORTEST_SPAN = 2.0
-_REPORT_SECONDS = 0.5
-MAX_REPORTS = 4096
-PHASES = ("total", "queue", "replica", "overhead")
-
-
 def span_of(age: float) -> float:
     """The seconds that reports cover, given the age of the oldest."""
     return min(max(age + _REPORT_SECONDS, _SHORTEST_SPAN), WINDOW_SECONDS)
 
 
 class Traffic:
+    """One application's requests in the last seconds."""
+
     def __init__(self, seconds: float = WINDOW_SECONDS) -> None:
         self.seconds = seconds  # shorter than the window if the traffic has just begun
         self.errors = self.client_errors = 0
@@ -118,6 +117,8 @@ class _Report(NamedTuple):
 
 
 class Recent:
+    """Keeps the reports of the last `WINDOW_SECONDS`."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._reports: deque[_Report] = deque(maxlen=MAX_REPORTS)
@@ -127,7 +128,7 @@ class Recent:
         phases = [entry for entry in report.histograms if entry[0] in PHASES]
         clients = Counter[str]()
         for name, labels, count in report.counts:
-            if name in ERROR_METRICS and is_clients(labels):
+            if name in ERROR_METRICS and is_client_error(labels):
                 clients[labels[0]] += int(count)
         if phases or report.errors:
             now = self._clock()
@@ -163,13 +164,9 @@ class Recent:
             self._reports.popleft()
 
 
-# The last few seconds of model traffic, by model and by caller.
-
-_TOP_CALLERS = 10
-_RATES = ("requests", "input_tokens", "output_tokens")
-
-
 class ModelUsage:
+    """The last seconds of model traffic, by model and by caller."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._reports: deque[tuple[float, list[Any], list[Any]]] = deque(maxlen=MAX_REPORTS)

@@ -30,6 +30,7 @@ OPTIONS = ServeOptions("", None, None, 90, "x-session-id", None, None, False, Tr
 @pytest.fixture(autouse=True)
 def instant_agents(monkeypatch):
     monkeypatch.setattr(Installer, "_start", lambda _, key, agent: setattr(agent, "port", 1))
+    monkeypatch.setattr(Installer, "_turn_handles_off", lambda *_: None)
 
 
 def replicas(key, count):

@@ -21,3 +21,8 @@ def test_every_port_is_named():
 def test_there_is_no_warning_without_guards_or_without_ports():
     assert not list(guard_warnings(Config(), ClusterOptions(proxy=PROXY)))
     assert not list(guard_warnings(GUARDED, ClusterOptions()))
+
+
+def test_ports_on_loopback_earn_no_warning():
+    proxy = ServeProxy(open_ports=(("127.0.0.1", "8000"), ("127.0.0.1", "9000")))
+    assert not list(guard_warnings(GUARDED, ClusterOptions(proxy=proxy)))

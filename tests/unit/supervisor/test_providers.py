@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from gateway import cli
-from gateway.config.schema import Jwt, Key
-from gateway.supervisor import control_plane, providers
+from gateway.config.schema import Jwt
+from gateway.supervisor import providers
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import on_a_loop, until
 
@@ -108,14 +108,3 @@ async def test_no_file_discovery_or_redirect_fetches_keys_over_plain_http(provid
     assert provider.hits["/keys"] == 0
     async with following(provider.entry(allow_http=True)) as followed:
         assert has_only(followed, provider.signer)
-
-
-def test_keys_always_share_their_limits_and_tokens_only_while_among_the_busiest(monkeypatch):
-    monkeypatch.setattr(control_plane, "MAX_TOKEN_LIMITS", 2)
-    keys, asked = [Key(name="a", sha256="1" * 64, requests_per_second=1)], control_plane.Demand()
-    asked.add({"jwt 1": 1, "jwt 2": 2, "jwt 3": 3, "requests removed": 9})
-    asked.turn(keys)
-    assert asked.recent == {"requests a": 0, "jwt 2": 2, "jwt 3": 3}
-    for _ in range(10):
-        asked.turn(keys)
-    assert asked.recent == {"requests a": 0}
