@@ -24,6 +24,7 @@ def probes(gateway):
     return [status_of(f"{gateway.admin_url}/{path}") for path in ("live", "ready")]
 
 
+@pytest.mark.ci
 def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
     port, loaded = free_port(), tmp_path / "loaded"
     with scratch_home() as home:
@@ -52,6 +53,7 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
                 assert status_of(f"{gateway.url}/model") == 404
 
 
+@pytest.mark.ci
 @pytest.mark.needs("haproxy")
 def test_it_serves_and_scales_in_haproxy_mode():
     with ExitStack() as stack:

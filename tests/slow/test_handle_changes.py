@@ -75,6 +75,7 @@ def wait_until_all_carried(cluster, load):
     eventually(all_carried, 60)
 
 
+@pytest.mark.ci
 def test_no_call_fails_in_a_rolling_update_or_a_scale_down(cluster, url, linked):
     cluster.deploy(app=composed(num_replicas=2, max_ongoing_requests=2))
     with Load(f"{url}?sleep=0.05", clients=8, pause=0) as load:
@@ -121,6 +122,7 @@ def is_on(actor):
     return "_remote" in vars(ray.serve.handle.DeploymentHandle)
 
 
+@pytest.mark.ci
 def test_no_call_fails_when_the_option_changes_or_every_gateway_dies(cluster, url):
     cluster.deploy(app=composed("2", max_ongoing_requests=2))
     with Load(f"{url}?sleep=0.02", clients=8, pause=0) as load:
@@ -231,6 +233,7 @@ async def kill_the_leaf(front, path):
         return await front.leaf.echo.remote("", "served again")
 
 
+@pytest.mark.ci
 def test_a_call_that_kills_its_replica_raises_and_is_not_replayed(url, linked, tmp_path):
     wait_until_carried(url)
     before = run(url, tally_of)

@@ -122,6 +122,7 @@ def test_a_firewall_needs_to_open_only_the_link_ports_and_the_bridges(
 
 
 # The cut is one-way, so answers that are under way go on arriving, with their old ACKs.
+@pytest.mark.ci
 @pytest.mark.parametrize("target", ["/probe", "/probe?sleep=0.2"])
 def test_a_partitioned_node_leaves_the_rotation_and_returns(
     start_gateway, nodes, replica_in, target

@@ -1,3 +1,4 @@
+import importlib
 import re
 
 import pytest
@@ -21,12 +22,25 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_every_promise_names_a_test_that_exists():
+def marks_of(thing):
+    marks = getattr(thing, "pytestmark", [])
+    return {mark.name for mark in (marks if isinstance(marks, list) else [marks])}
+
+
+def test_every_promise_names_a_test_that_ci_runs():
+    script = (ROOT / ".ci/run").read_text()
+    assert {"test", "test-ci"} <= {*re.findall(r"^make (\S+)$", script, re.MULTILINE)}
     named = set(re.findall(r"\btest_\w+", (ROOT / "docs/testing.md").read_text()))
-    files = list((ROOT / "tests").rglob("test_*.py"))
-    sources = "\n".join(path.read_text() for path in files)
+    run = set()
+    for path in (ROOT / "tests").rglob("test_*.py"):
+        tests = set(re.findall(r"def (test_\w+)", path.read_text()))
+        for name in named & (tests | {path.stem}):
+            module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+            marks = marks_of(module) | marks_of(getattr(module, name, None))
+            if "skip" not in marks and ("ci" in marks or not marks & {"slow", "llm"}):
+                run.add(name)
     assert named
-    assert named <= {*re.findall(r"def (test_\w+)", sources), *(path.stem for path in files)}
+    assert named - run == set(), "These do not exist, or lack the mark `ci`."
 
 
 def test_the_readme_quotes_its_ratios_from_the_performance_page():

@@ -13,6 +13,7 @@ from tests.support.process import eventually
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.ci
 def test_a_failover_counts_no_request_twice(cluster, deploy, http, tmp_path):
     loaded = tmp_path / "loaded"
     deploy(waking=fragile(needs=loaded, autoscaling_config=QUICK_SCALING))
@@ -44,6 +45,7 @@ def test_a_failover_counts_no_request_twice(cluster, deploy, http, tmp_path):
         assert [request.result().status_code for request in waiting] == [200] * 10
 
 
+@pytest.mark.ci
 def test_without_bridges_nothing_shrinks_and_a_stopping_replica_loses_nothing(cluster, deploy):
     scaling = QUICK_SCALING | {"min_replicas": 1, "initial_replicas": 1, "max_replicas": 2}
     deploy(busy=fragile(autoscaling_config=scaling))

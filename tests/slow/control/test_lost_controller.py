@@ -20,6 +20,7 @@ def controller_pid(cluster):
     return cluster.in_controller(lambda _: os.getpid())
 
 
+@pytest.mark.ci
 def test_traffic_outlasts_a_controller_restart(cluster, gateway, deploy):
     with Load(f"{gateway.url}/probe") as load:
         os.kill(controller_pid(cluster), signal.SIGKILL)
@@ -29,6 +30,7 @@ def test_traffic_outlasts_a_controller_restart(cluster, gateway, deploy):
     assert load.failures == []
 
 
+@pytest.mark.ci
 def test_traffic_outlasts_a_frozen_control_plane(cluster, gateway):
     def contact_age():
         return metric(gateway, "gateway_table_age_seconds")
@@ -51,6 +53,7 @@ def test_traffic_outlasts_a_frozen_control_plane(cluster, gateway):
     assert load.failures == []
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("senseless", ["list", "replica"])
 def test_an_update_that_raises_stops_no_other(cluster, bridge, gateway, deploy, senseless):
     def publish(controller, senseless):
@@ -78,6 +81,7 @@ def test_an_update_that_raises_stops_no_other(cluster, bridge, gateway, deploy, 
     assert load.failures == []
 
 
+@pytest.mark.ci
 def test_a_replaced_controller_is_followed(cluster, gateway, deploy):
     def kill_for_good():
         import ray
@@ -99,6 +103,7 @@ def test_a_replaced_controller_is_followed(cluster, gateway, deploy):
     assert load.failures == []
 
 
+@pytest.mark.ci
 def test_serve_can_be_shut_down_and_started_again(cluster, gateway, http):
     def shut_down():
         from ray import serve

@@ -42,6 +42,7 @@ def test_it_serves_with_serves_proxy_off(cluster, gateway):
     assert status_of(f"{cluster.proxy_url}/probe") is None
 
 
+@pytest.mark.ci
 def test_scaling_keeps_connections_and_streams(cluster, gateway, deploy, http):
     deploy(scaled=fragile(num_replicas=2, graceful_shutdown_timeout_s=120))
     url = f"{gateway.url}/scaled"
@@ -63,6 +64,7 @@ def test_scaling_keeps_connections_and_streams(cluster, gateway, deploy, http):
     assert load.failures == []
 
 
+@pytest.mark.ci
 def test_a_failed_rollout_and_its_rollback_lose_nothing(cluster, gateway, deploy):
     deploy(rolled=fragile("1", num_replicas=2))
     gateway.wait_for_route("/rolled")
@@ -76,6 +78,7 @@ def test_a_failed_rollout_and_its_rollback_lose_nothing(cluster, gateway, deploy
     assert load.failures == []
 
 
+@pytest.mark.ci
 def test_gateway_traffic_alone_scales_up_and_down(cluster, gateway, deploy):
     deploy(elastic=fragile(autoscaling_config=QUICK_SCALING | {"max_replicas": 3}))
     gateway.wait_for_apps(["elastic"])
@@ -104,6 +107,7 @@ def agent_ports(cluster):
     return cluster.in_replica(cluster.replicas("probe")[0], look)
 
 
+@pytest.mark.ci
 def test_installing_twice_is_harmless(cluster, gateway):
     before = agent_ports(cluster)
     with (
@@ -117,6 +121,7 @@ def test_installing_twice_is_harmless(cluster, gateway):
     assert [len(ports) for ports in before.values()] == [1]
 
 
+@pytest.mark.ci
 def test_two_versions_share_a_replica_and_the_unused_agent_leaves(cluster, gateway, tmp_path):
     shutil.copytree(Path(product.__file__).parent, tmp_path / "gateway")
     with (tmp_path / "gateway/agent/agent.py").open("a") as agent:
