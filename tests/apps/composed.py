@@ -210,7 +210,7 @@ def tally():
     """In a replica: its calls so far, as "carried" or by the reason why not."""
     counts = Counter()
     for name, module in list(sys.modules.items()):
-        if name.endswith(".agent.handle_tally"):
+        if name.endswith(".agent.stats"):
             for callee in list(module.by_callee.values()):
                 counts += Counter(callee.not_carried, carried=callee.carried)
     return counts

@@ -435,12 +435,12 @@ async def call_with_a_fault(front, tag, module, owner, name):
 @pytest.mark.parametrize(
     "part",
     [
-        (".handles.arguments", "Arguments", "_encode"),
-        (".handles.arguments", "Arguments", "join"),
-        (".handles.client", "Client", "callee"),
-        (".handles.client", "Client", "send"),
-        (".handles.router", "Router", "replica_list"),
-        (".handles.router", "Request", "trace"),
+        (".handles.outgoing", "Arguments", "_encode"),
+        (".handles.outgoing", "Arguments", "join"),
+        (".handles.client", "HandleClient", "callee"),
+        (".handles.client", "HandleClient", "send"),
+        (".handles.router", "ServeRouter", "replica_list"),
+        (".handles.router", "HandleRequest", "trace"),
     ],
     ids=lambda part: part[2],
 )
@@ -499,7 +499,7 @@ def test_no_key_of_a_gateway_opens_the_entry_that_unpickles(
     cluster, bridge, gateway, linked, tmp_path
 ):
     leaf = next(r for r in cluster.replicas("linked") if r["deployment"] == "Leaf")
-    port, secret, _ = cluster.in_replica(leaf, getattr, "_gateway_handle_entry_2")
+    port, secret, _ = cluster.in_replica(leaf, getattr, "_gateway_handle_endpoint")
     mark = tmp_path / "unpickled"
 
     pickled = pickle.dumps({"request_id": "id", "internal_request_id": Mark(str(mark))})

@@ -1,5 +1,15 @@
 """Handle calls on the link: both ends, since a replica may be a caller and a callee at once.
 
-The caller's half runs on the loop of Serve's router, so a call makes progress exactly when one
-of Serve's would, whatever the user's code is doing. docs/handles.md has the rules.
+The caller's end runs on the loop of Serve's router, so a call makes progress exactly when one of
+Serve's would, whatever the user's code is doing. docs/handles.md has the rules.
 """
+
+from typing import Final
+
+# The kind of stream. Its request is one value: the call's arguments and keywords.
+KIND: Final = "handle"
+
+# The messages of its response
+VALUE: Final = 16
+ERROR: Final = 17
+TICKET: Final = 18  # for a value that the caller must fetch through Ray

@@ -1,26 +1,85 @@
-"""The caller's end, on one loop of Serve's routers."""
+"""The caller's end: takes calls from Serve's handles, and keeps links to the callees."""
 
 import asyncio
+import random
+import sys
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ...ray_compat.handles.counters import HandleCounters
-from ...ray_compat.handles.parents import Parents
-from ...ray_compat.handles.router import Router
+from ...ray_compat.handles.hook import callee_of
+from ...ray_compat.handles.replica import LocalReplica
+from ...ray_compat.handles.result import StreamResult, UnaryResult
+from ...ray_compat.handles.router import (
+    CalleeReplica,
+    HandleCounters,
+    HandleRequest,
+    ServeRouter,
+    log_fault,
+    router_of,
+)
+from ...ray_compat.handles.values import NotCarried
+from ...routing.pool import Pool, PoolConfig
+from ...routing.replica import Endpoint, Locality, Replica, RoutingContext
 from ...wire.channel import Channel
+from ...wire.link import Links
 from ..call import logger
+from ..stats import count_not_carried
 from ..threads import Mailbox
-from .callee import Callee
-from .outgoing import OutgoingCall
+from .outgoing import Arguments, OutgoingCall
 
 _TICK = 0.5
 _IDLE_SECONDS = 300.0
+# A new replica gets its agent a moment after it starts. One that stays without an agent would get
+# no calls, so after this long all of its deployment's calls go through Serve's router.
+_GRACE_SECONDS = 5.0
+# Between two questions to a replica about its endpoint.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 8.0
 
 
-class Client:
-    def __init__(self, loop: asyncio.AbstractEventLoop, parents: Parents, encrypted: bool) -> None:
-        self.parents = parents
+class Interceptor:
+    """Decides for each `.remote()` whether the link takes it. Runs on the thread that calls."""
+
+    def __init__(self, replica: LocalReplica, encrypted: bool) -> None:
+        self._replica = replica
+        self._encrypted = encrypted
+        self._clients: dict[asyncio.AbstractEventLoop, HandleClient] = {}
+
+    def take(
+        self, handle: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Any, Any] | None:
+        try:
+            router = router_of(handle, self._replica.user_loop)
+            client = self._clients.get(router.loop) or self._clients.setdefault(
+                router.loop, HandleClient(router.loop, self._replica, self._encrypted)
+            )
+            request = HandleRequest(handle, arguments, keywords)
+            call = OutgoingCall(client, router, request, Arguments(arguments, keywords))
+            cls = StreamResult if request.is_streaming else UnaryResult
+            result = cls(call.inbox, call, self._replica, call.request_id)
+            self._replica.open_calls.add(request.parent, call)
+        except NotCarried as error:
+            count_not_carried(callee_of(handle), error.reason)
+            return None
+        except Exception:
+            log_fault()
+            count_not_carried(callee_of(handle), "unsupported")
+            return None
+        client.post(call.start)
+        return result, request.metadata
+
+    def retire(self) -> None:
+        for client in list(self._clients.values()):
+            client.retired = True
+
+
+class HandleClient:
+    """The calls and links that belong to one loop of Serve's routers."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, replica: LocalReplica, encrypted: bool
+    ) -> None:
+        self.replica = replica
         self.counters = HandleCounters()
         self.post = Mailbox(loop, self._run_all, same_thread=False).post
         self._unflushed: set[Channel] | None = None  # while it runs a batch of jobs
@@ -30,7 +89,7 @@ class Client:
         self._callees: dict[Any, Callee] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def callee(self, router: Router) -> Callee:
+    def callee(self, router: ServeRouter) -> "Callee":
         callee = self._callees.get(router.key)
         if callee is None:
             if not self._callees:
@@ -61,7 +120,7 @@ class Client:
                     self._callees.pop(key).close()
                     continue
                 callee.check(now)
-                if reason := callee.obstacle():
+                if reason := callee.why_unusable():
                     for call in list(callee.pool.queue):
                         assert isinstance(call, OutgoingCall)
                         call.divert(reason)
@@ -70,11 +129,11 @@ class Client:
             if self._callees:
                 self._loop.call_later(_TICK, self._tick)
 
-    def _avoid_deadlock(self, callee: Callee) -> None:
+    def _avoid_deadlock(self, callee: "Callee") -> None:
         """A request may wait for a queued call while its own unread streams hold every slot."""
         queued = (call for call in callee.pool.queue if isinstance(call, OutgoingCall))
         for parent_id in {call.parent_id for call in queued}:
-            for sibling, _ in self.parents.family(parent_id):
+            for sibling, _ in self.replica.open_calls.of_request(parent_id):
                 assert isinstance(sibling, OutgoingCall)
                 sibling.read_ahead(callee)
 
@@ -88,3 +147,143 @@ class Client:
         self._unflushed = None
         for channel in channels:
             channel.flush()
+
+
+class Member:
+    """One replica in Serve's list, and how far we are in learning its endpoint."""
+
+    def __init__(self, info: CalleeReplica) -> None:
+        self.info = info
+        self.replica: Replica | None = None  # once its endpoint is known
+        self.usable_at = time.monotonic()  # when it was last usable, or first listed
+        self.asking: asyncio.Task[None] | None = None
+        self.ask_at = 0.0
+        self.pause = _FIRST_PAUSE
+
+
+class CalleeLinks(Links):
+    """Each replica has a secret of its own for handle calls."""
+
+    def __init__(self, require_tls: bool) -> None:
+        super().__init__()
+        self.require_tls = require_tls
+        self.secret_by_id: dict[str, str] = {}
+
+    def secrets_for(self, replica: Replica) -> list[str]:
+        return [self.secret_by_id.get(replica.id, "")]
+
+
+class Callee:
+    """One deployment that this replica calls: its pool, and a link to each of its replicas.
+
+    The list of replicas is the one that Serve's router keeps, so it needs no gateway and no bridge.
+    """
+
+    def __init__(self, router: ServeRouter, requires_tls: bool) -> None:
+        context = RoutingContext(time.monotonic, random.random, Locality(router.node, router.zone))
+        self.pool = Pool(*router.callee, context, set())
+        # The limit is Serve's, which counts for each handle.
+        self.pool.configure(PoolConfig(max_queued=sys.maxsize))
+        self.open_calls = 0
+        self.used_at = time.monotonic()
+        self._router = router
+        self.links = CalleeLinks(requires_tls)
+        self._members: dict[str, Member] = {}
+        self._listed: Any = None
+        self._leaves_one_out = False  # a replica has been unusable for longer than the grace
+
+    @property
+    def is_idle(self) -> bool:
+        """A cancelled call has ended for its caller, but holds a slot until its handler stops."""
+        return not self.open_calls and not any(
+            replica.inflight for replica in self.links.by_replica
+        )
+
+    def why_unusable(self) -> str:
+        """Why the link cannot take a call now. Empty if it can."""
+        try:
+            listed = self._router.replica_list()
+            if listed is not self._listed or len(listed) != len(self._members):
+                self._follow_list()
+                self._listed = listed
+        except Exception:
+            log_fault()
+            return "unsupported"
+        if not self._leaves_one_out:
+            for replica in self.pool.replicas.values():
+                if replica.usable:
+                    return ""
+        replicas = [member.replica for member in self._members.values()]
+        if any(replica and not replica.usable and not replica.stopping for replica in replicas):
+            return "unreachable"
+        return "no_agent" if replicas else "no_replica"
+
+    def info_of(self, replica: Replica) -> CalleeReplica:
+        return self._members[replica.id].info
+
+    def check(self, now: float) -> None:
+        """Called twice a second."""
+        self.links.check()
+        self._leaves_one_out = False
+        for member in self._members.values():
+            if member.replica is not None and member.replica.usable:
+                member.usable_at = now
+            else:
+                self._leaves_one_out |= now - member.usable_at > _GRACE_SECONDS
+                if self.open_calls or self.used_at > member.ask_at - member.pause:
+                    self._ask(member, now)
+
+    def close(self) -> None:
+        self.links.close()
+        for member in self._members.values():
+            if member.asking is not None:
+                member.asking.cancel()
+
+    def _follow_list(self) -> None:
+        listed = {info.id: info for info in self._router.replicas()}
+        for replica_id in self._members.keys() - listed.keys():
+            member = self._members.pop(replica_id)
+            self.links.secret_by_id.pop(replica_id, None)
+            if member.asking is not None:
+                member.asking.cancel()
+            if member.replica is not None:
+                self.pool.drop_replica(replica_id)
+        for replica_id, info in listed.items():
+            if replica_id not in self._members:
+                self._members[replica_id] = Member(info)
+                self._ask(self._members[replica_id], time.monotonic())
+            member = self._members[replica_id]
+            member.info = info
+            if member.replica is not None:
+                self._put(member, member.replica.port)
+
+    def _ask(self, member: Member, now: float) -> None:
+        if member.asking is None and now >= member.ask_at:
+            member.asking = asyncio.create_task(self._learn_endpoint(member))
+
+    async def _learn_endpoint(self, member: Member) -> None:
+        try:
+            endpoint = await member.info.ask_for_endpoint()
+        finally:
+            member.asking = None
+            member.pause = min(member.pause * 2, _LONGEST_PAUSE)
+            member.ask_at = time.monotonic() + member.pause
+        secrets, replica = self.links.secret_by_id, member.replica
+        if endpoint is None or (self.links.require_tls and not endpoint.encrypted):
+            if replica is not None:
+                self.pool.drop_replica(replica.id)
+                member.replica = None
+            return
+        if replica is not None:
+            if not replica.stopping and secrets[replica.id] == endpoint.secret:
+                return  # Its link is dialling already.
+            self.pool.drop_replica(replica.id)
+        secrets[member.info.id] = endpoint.secret
+        member.pause = _FIRST_PAUSE
+        self._put(member, endpoint.port)
+
+    def _put(self, member: Member, port: int) -> None:
+        info = member.info
+        endpoint = Endpoint(info.host, port, info.capacity, info.node, info.zone, info.models)
+        self.pool.put_replica(info.id, endpoint)
+        member.replica = self.pool.replicas[info.id]

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgpack
 
-from ...ray_compat.handles.entry import HandleEntry
-from ...ray_compat.handles.offers import Offers
+from ...ray_compat.handles.replica import LocalReplica
 from ...ray_compat.handles.values import NotCarried, decode, encode
 from ...wire import messages
 from ...wire.channel import Channel
@@ -16,7 +15,7 @@ from ...wire.frames import HandleDetails
 from ..call import Call
 from ..peer import Peer
 from ..threads import iterate_in_thread
-from .messages import ERROR, KIND, OFFER, VALUE
+from . import ERROR, KIND, TICKET, VALUE
 
 if TYPE_CHECKING:
     from ..agent import Agent
@@ -27,10 +26,10 @@ _UNLIMITED = 1 << 62
 class IncomingCall(Call):
     kind: ClassVar[Any] = KIND
 
-    def __init__(self, entry: HandleEntry, offers: Offers, *arguments: Any) -> None:
+    def __init__(self, replica: LocalReplica, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._entry = entry
-        self._offers = offers
+        self._methods = replica.methods
+        self._pending = replica.pending_results
         self._details = HandleDetails(*self.head.details or ())
         self.is_streaming = self._details.is_streaming
 
@@ -39,23 +38,23 @@ class IncomingCall(Call):
         return self.head.method
 
     def prepare(self) -> None:
-        self._serve_request = self._entry.read_request(self._details.request)
+        self._serve_request = self._methods.read_request(self._details.request)
 
     async def serve(self) -> None:
-        entry, request = self._entry, self.serve_request
-        entry.name_client(request)
+        methods, request = self._methods, self.serve_request
+        methods.name_client(request)
         try:
-            encoded, encoded_keywords = msgpack.unpackb(await self._read_all())
+            encoded, encoded_keywords = msgpack.unpackb(await self.read_all())
             arguments = tuple(map(decode, encoded))
             keywords = {name: decode(value) for name, value in encoded_keywords.items()}
             if self.is_streaming:
                 await self._stream(arguments, keywords)
             else:
-                await self._send(await entry.call(request, arguments, keywords), False)
+                await self._send(await methods.call(request, arguments, keywords), False)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
-            await self.write(messages.encode(ERROR, entry.encode_error(error)), False)
+            await self.write(messages.encode(ERROR, methods.encode_error(error)), False)
             raise
 
     def on_link_closed(self) -> None:
@@ -63,20 +62,12 @@ class IncomingCall(Call):
         self.add_credit(_UNLIMITED)
         self.hang_up(self.is_streaming or self.more_input)
 
-    async def _read_all(self) -> bytes:
-        pieces = []
-        while piece := await self.read():
-            pieces.append(piece)
-        if piece is None:
-            raise asyncio.CancelledError
-        return b"".join(pieces)
-
     async def _stream(self, arguments: Any, keywords: Any) -> None:
-        entry, request = self._entry, self.serve_request
-        if start := entry.threaded_generator(request, arguments, keywords):
+        methods, request = self._methods, self.serve_request
+        if start := methods.threaded_generator(request, arguments, keywords):
             items = iterate_in_thread(start)
         else:
-            items = await entry.generate(request, arguments, keywords)
+            items = await methods.generate(request, arguments, keywords)
         async with aclosing(items):
             async for item in items:
                 await self._send(item, True)
@@ -86,40 +77,40 @@ class IncomingCall(Call):
         try:
             message = messages.encode(VALUE, encode(value))
         except NotCarried:
-            await self._offer(value)
+            await self._send_through_ray(value)
             message = b""
         await self.write(message, more)
 
-    async def _offer(self, value: Any) -> None:
-        """The call keeps its slot until the value is claimed, so the replica cannot stop first."""
-        claimed = False
+    async def _send_through_ray(self, value: Any) -> None:
+        """The call keeps its slot until the value is fetched, so the replica cannot stop first."""
+        fetched = False
         user_loop = asyncio.get_running_loop()
 
         async def hand_over() -> Any:
-            nonlocal claimed
-            claimed = True
-            user_loop.call_soon_threadsafe(self.add_credit, 0)  # which ends `changed`
+            nonlocal fetched
+            fetched = True
+            user_loop.call_soon_threadsafe(self.add_credit, 0)  # This wakes the loop below.
             return value
 
-        token = self._offers.add(hand_over)
+        ticket = self._pending.add(hand_over)
         try:
-            await self.write(messages.encode(OFFER, token.encode()), True)
-            while not claimed and not self.client_left:
+            await self.write(messages.encode(TICKET, ticket.encode()), True)
+            while not fetched and not self.client_left:
                 await self.changed()
         finally:
             if self.client_left:
-                self._offers.withdraw(token)
+                self._pending.withdraw(ticket)
 
 
 class HandlePeer(Peer):
-    """Another replica's link."""
+    """A link from another replica."""
 
     is_gateway = False
 
     def __init__(
-        self, entry: HandleEntry, offers: Offers, agent: "Agent", channel: Channel, stopped: bool
+        self, replica: LocalReplica, agent: "Agent", channel: Channel, stopped: bool
     ) -> None:
-        self.kinds = {KIND: partial(IncomingCall, entry, offers)}
+        self.kinds = {KIND: partial(IncomingCall, replica)}
         super().__init__(agent, channel, stopped)
 
     def _abandon(self, call: Call) -> None:

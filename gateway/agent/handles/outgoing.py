@@ -1,4 +1,7 @@
-"""One handle call's way to a replica and back. On the router's loop, but for its `Control`."""
+"""One handle call's way to a replica and back.
+
+It runs on the loop of Serve's router, except where a method says otherwise.
+"""
 
 import enum
 from contextlib import suppress
@@ -6,9 +9,15 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from ...ray_compat.handles.inbox import Inbox, Raised
-from ...ray_compat.handles.result import cancelled
-from ...ray_compat.handles.router import CalleeReplica, Request, Router, is_claimed, log_fault
+from ...ray_compat.handles import values
+from ...ray_compat.handles.result import RESPONSES, Inbox, Raised, cancelled, inbox_of
+from ...ray_compat.handles.router import (
+    CalleeReplica,
+    HandleRequest,
+    ServeRouter,
+    is_fetched,
+    log_fault,
+)
 from ...ray_compat.handles.values import MAX_INLINE, NotCarried
 from ...routing.pool import RejectReason
 from ...routing.queue import NORMAL
@@ -26,12 +35,10 @@ from ...wire.frames import (
 )
 from ...wire.messages import MessageDecoder
 from ..stats import count_carried, count_not_carried
-from .arguments import Arguments
-from .callee import Callee
-from .messages import KIND, OFFER, VALUE
+from . import KIND, TICKET, VALUE
 
 if TYPE_CHECKING:
-    from .client import Client
+    from .client import Callee, HandleClient
 
 _MAX_HEAD = 64 * 1024
 _ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
@@ -39,7 +46,49 @@ _ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
 _NOT_HTTP = (None, None, "", "", "", "", b"", b"")
 
 
-class State(enum.Enum):
+class Arguments:
+    """A call's arguments as bytes. Other calls' results are added once they have come."""
+
+    __slots__ = ("_keywords", "_positional", "_size", "awaited")
+
+    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """Raises `NotCarried`."""
+        self.awaited: list[Inbox] = []
+        self._size = 0
+        self._positional = [self._encode(value) for value in arguments]
+        self._keywords = {name: self._encode(value) for name, value in keywords.items()}
+
+    def join(self) -> bytes:
+        """Call it once each of `awaited` is readable. Raises `NotCarried`."""
+        positional, keywords = self._positional, self._keywords
+        self._positional, self._keywords = [], {}
+        if self.awaited:
+            self.awaited = []
+            positional = [_resolve(value) for value in positional]
+            keywords = {name: _resolve(value) for name, value in keywords.items()}
+        return values.pack((positional, keywords))
+
+    def _encode(self, value: Any) -> bytes | Inbox:
+        if isinstance(value, RESPONSES):
+            self.awaited.append(inbox := inbox_of(value))
+            return inbox
+        encoded = values.encode(value)
+        self._size += len(encoded)
+        if self._size > MAX_INLINE:
+            raise NotCarried("large")
+        return encoded
+
+
+def _resolve(value: bytes | Inbox) -> bytes:
+    """Only a plain result is passed on. Serve has its own ways with errors and references."""
+    if isinstance(value, bytes):
+        return value
+    if value.items and type(item := value.items[0][0]) is bytes:
+        return item
+    raise NotCarried("response_argument")
+
+
+class OutgoingState(enum.Enum):
     """A refusal leads from SENT back to QUEUED. Nothing else is ever sent again."""
 
     NEW = enum.auto()  # it may wait for the calls whose results are its arguments
@@ -48,7 +97,7 @@ class State(enum.Enum):
     DONE = enum.auto()
 
 
-NEW, QUEUED, SENT, DONE = State
+NEW, QUEUED, SENT, DONE = OutgoingState
 
 
 class OutgoingCall:
@@ -59,7 +108,7 @@ class OutgoingCall:
     arrival = 0
     submitted_at = 0.0
     _state = NEW
-    _callee: Callee
+    _callee: "Callee"
     _replica: Replica
     _info: CalleeReplica
     _channel: Channel | None = None  # set while a stream is open
@@ -67,13 +116,17 @@ class OutgoingCall:
     _counted_as_queued = False
     _queue_seconds = 0.0
     _unacked_bytes = 0
-    _offer = ""  # the token of a value that is still to be claimed
+    _ticket = ""  # for a value that is still to be fetched through Ray
     _discarding = False
     _reads_ahead = False  # without limit, however little of the stream is read
     _is_counted = False  # in its callee's open calls
 
     def __init__(
-        self, client: "Client", router: Router, request: Request, arguments: Arguments
+        self,
+        client: "HandleClient",
+        router: ServeRouter,
+        request: HandleRequest,
+        arguments: Arguments,
     ) -> None:
         """On the thread of `.remote()`. Raises `NotCarried`."""
         self._names = names = request.describe()
@@ -96,7 +149,7 @@ class OutgoingCall:
 
     @property
     def request(self) -> "OutgoingCall":
-        """The balancer's hints."""
+        """Where the balancer finds `model_id`, `session_id` and `affinity`."""
         return self
 
     def start(self) -> None:
@@ -114,7 +167,7 @@ class OutgoingCall:
     def parent_id(self) -> str:
         return self._request.parent_id
 
-    def read_ahead(self, callee: Callee) -> None:
+    def read_ahead(self, callee: "Callee") -> None:
         """Let a paused stream of that callee run to its end, and so free its slot."""
         if self.inbox.on_room is not None and self._callee is callee:
             self._reads_ahead, self.inbox.on_room = True, None
@@ -148,10 +201,9 @@ class OutgoingCall:
 
     def on_assigned(self, replica: Replica, granted: bool) -> None:
         self._set_queued(False)
-        member = self._callee.member(replica)
-        self._state, self._replica, self._info = SENT, replica, member.info
-        self._router.count_running(member.info, 1)
-        member.links.to(self._callee.pool, replica).open(self, granted)
+        self._state, self._replica, self._info = SENT, replica, self._callee.info_of(replica)
+        self._router.count_running(self._info, 1)
+        self._callee.links.to(self._callee.pool, replica).open(self, granted)
 
     def on_rejected(self, why: RejectReason) -> None:
         self.divert("unsupported")  # The pool has no limit and no timeout, so it never rejects.
@@ -191,8 +243,8 @@ class OutgoingCall:
         if inbox.ended:
             return
         for kind, payload in self._decoder.feed(reply.data):
-            if kind == OFFER:
-                self._offer = payload.decode()
+            if kind == TICKET:
+                self._ticket = payload.decode()
             elif not self._discarding:
                 item = payload if kind == VALUE else Raised(payload)
                 inbox.add(item, len(payload) + _ITEM_OVERHEAD)
@@ -204,14 +256,14 @@ class OutgoingCall:
 
     def on_end(self) -> None:
         self._release()
-        self._end(cancelled())  # if it has not finished: then the handler was cancelled
+        self._end(cancelled())  # An end with no finish means that the handler was cancelled.
 
     def on_refused(self) -> None:
         self._release()
         if self.inbox.ended:
             return
         self.inbox.assigned = False
-        if reason := self._callee.obstacle():
+        if reason := self._callee.why_unusable():
             self.divert(reason)
             return
         self._body.rewind()
@@ -232,7 +284,7 @@ class OutgoingCall:
                 inbox.when(Inbox.is_readable, partial(self._client.post, self._submit))
                 return
         try:
-            if reason := self._callee.obstacle():
+            if reason := self._callee.why_unusable():
                 raise NotCarried(reason)
             if not self._router.is_available:
                 raise NotCarried("no_replica")
@@ -272,16 +324,16 @@ class OutgoingCall:
             if self._unacked_bytes >= WINDOW // 4:
                 channel.send(encode(Credit(self._stream_id, self._unacked_bytes)))
                 self._unacked_bytes = 0
-            if self._offer:
-                ref, self._offer = self._info.claim(self._offer), ""
+            if self._ticket:
+                ref, self._ticket = self._info.fetch(self._ticket), ""
                 if not self._discarding:
                     inbox.add(ref, MAX_INLINE)
-                self._client.run(self._cancel_unless_claimed(ref))
+                self._client.run(self._cancel_unless_fetched(ref))
         inbox.notify()
 
-    async def _cancel_unless_claimed(self, ref: Any) -> None:
-        if not await is_claimed(ref):
-            self._interrupt()  # or the callee would keep its slot for ever
+    async def _cancel_unless_fetched(self, ref: Any) -> None:
+        if not await is_fetched(ref):
+            self._interrupt()  # Otherwise the callee would keep its slot for ever.
 
     async def _fail_as_lost(self) -> None:
         self._end(await self._info.explain_lost_link())
@@ -324,7 +376,7 @@ class OutgoingCall:
         self._callee.pool.release(self._replica)
 
     def _end(self, failure: BaseException | None = None) -> None:
-        """The reader hears no more. A slot may stay taken a little longer."""
+        """End the call for its reader. Its slot is released separately, when the callee says so."""
         inbox = self.inbox
         if inbox.ended:
             return
@@ -336,7 +388,7 @@ class OutgoingCall:
             self._state = DONE
         if self._is_counted:
             self._callee.open_calls -= 1
-        self._client.parents.release(self._request.parent, self)
+        self._client.replica.open_calls.remove(self._request.parent, self)
         self._request.forget_arguments()
         self._body.clear()
         if carried:

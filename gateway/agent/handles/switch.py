@@ -3,17 +3,17 @@
 import logging
 import secrets
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles import hook
-from ...wire.channel import Channel
 from ...wire.handshake import link_key
 from ..agent import Agent
 from ..stats import count_not_carried
 
 if TYPE_CHECKING:
-    from .carrier import Carrier
+    from ...ray_compat.handles.replica import LocalReplica
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,11 +21,11 @@ logger = logging.getLogger("ray.serve")
 class Switch:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
-        self._carrier = _load_carrier(actor)
+        self._replica: LocalReplica | None = None
         # Made here and told only to Ray, so that no gateway can learn or derive it.
         self._secret = secrets.token_hex(32)
         self._agent: Agent | None = None  # while it is on
-        self._stop_intercepting: Callable[[], None] = lambda: None
+        self._undo = ExitStack()
 
     def turn_on(self, agent: Agent, encrypted: bool) -> None:
         if agent is self._agent:
@@ -33,44 +33,45 @@ class Switch:
         hook.take_over(self._actor, self._turn_off)
         self._agent = agent
         agent.on_removed = partial(self._on_agent_removed, agent)
-        if (carrier := self._carrier) is None:
-            self._stop_intercepting = hook.intercept(_count_as_unsupported)
-            return
-        carrier.encrypted = encrypted
-        key = link_key(self._secret, carrier.replica_id)
-        agent.entries[key] = partial(self._accept, carrier, agent)
-        hook.advertise(self._actor, hook.Entry(agent.port, self._secret, encrypted))
-        self._stop_intercepting = hook.intercept(carrier.carry)
+        try:
+            take = self._open(agent, encrypted)
+        except Exception as error:
+            logger.warning("Handle calls stay with Serve's router in this replica: %r", error)
+            take = _count_as_unsupported
+        self._undo.callback(hook.intercept(take).remove_all)
+
+    def _open(self, agent: Agent, encrypted: bool) -> Callable[..., Any]:
+        """Accept other replicas' calls, and return what takes this one's."""
+        # Imported late, because they need names that not every release of Ray has.
+        from ...ray_compat.handles.replica import LocalReplica
+        from .client import Interceptor
+        from .incoming import HandlePeer
+
+        if self._replica is None:
+            self._replica = LocalReplica(self._actor)
+            hook.cancellers(self._actor).append(self._replica.open_calls.cancel_children)
+        replica = self._replica
+        agent.entries[link_key(self._secret, replica.id)] = lambda channel: HandlePeer(
+            replica, agent, channel, stopped=agent is not self._agent
+        )
+        hook.advertise(self._actor, hook.HandleEndpoint(agent.port, self._secret, encrypted))
+        interceptor = Interceptor(replica, encrypted)
+        self._undo.callback(interceptor.retire)
+        return interceptor.take
 
     def _turn_off(self) -> None:
         """Calls that have started run to their end. The others go to Serve's router."""
         assert self._agent is not None
         agent, self._agent = self._agent, None
-        self._stop_intercepting()
+        self._undo.close()
         hook.advertise(self._actor, None)
-        if self._carrier is not None:
-            self._carrier.retire_clients()
         for peer in agent.peers:
             if not peer.is_gateway:
                 peer.stop()
 
-    def _accept(self, carrier: "Carrier", agent: Agent, channel: Channel) -> None:
-        carrier.accept(agent, channel, agent is not self._agent)
-
     def _on_agent_removed(self, agent: Agent) -> None:
         if agent is self._agent:
             hook.turn_off_any(self._actor)
-
-
-def _load_carrier(actor: Any) -> "Carrier | None":
-    try:
-        # Imported late, because it needs names that not every release of Ray has.
-        from .carrier import Carrier
-
-        return Carrier(actor)
-    except Exception as error:
-        logger.warning("Handle calls stay with Serve's router in this replica: %r", error)
-        return None
 
 
 def _count_as_unsupported(handle: Any, *_: Any) -> None:

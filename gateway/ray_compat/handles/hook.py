@@ -1,4 +1,4 @@
-"""Where handle calls are taken from Serve, and how a replica makes its entry known.
+"""Takes handle calls from Serve, and tells other replicas where this one accepts them.
 
 It needs almost nothing of Ray, so that it loads on a release where the rest does not.
 """
@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 from ray.serve.handle import DeploymentHandle
 
+from ..replica.hooks import Hooks
+
 # Attributes of the replica's actor, which agents of every release share. A change to what travels
-# in a handle call needs a new name for the entry.
-_ENTRY = "_gateway_handle_entry_2"
+# in a handle call needs a new name for the endpoint, so that two releases never call each other.
+_ENDPOINT = "_gateway_handle_endpoint"
 _TURN_OFF = "_gateway_handles_off"
 _CANCELLERS = "_gateway_handle_cancellers"
-# Of one handle, whose methods may be named by clients.
+# Bounds the methods that one handle caches, since their names may come from clients.
 _MAX_ATTRIBUTES = 64
 
-# Takes the handle, the arguments and the keywords. None leaves the call to Serve.
-Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, Any] | None]
 
-
-class Entry(NamedTuple):
+class HandleEndpoint(NamedTuple):
     """Where a replica takes handle calls. It travels only through Ray."""
 
     port: int
@@ -28,27 +27,29 @@ class Entry(NamedTuple):
     encrypted: bool
 
 
-def intercept(interceptor: Interceptor) -> Callable[[], None]:
-    """Returns what gives the calls back to Serve."""
-    inherited: Any = super(DeploymentHandle, DeploymentHandle)
+def intercept(take: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Hooks:
+    """Pass each call's handle, arguments and keywords to `take`, until the hooks are removed.
+
+    If `take` returns None, Serve sends the call.
+    """
+    serves_remote, serves_getattr = DeploymentHandle._remote, DeploymentHandle.__getattr__
 
     def _remote(handle: Any, *call: Any, **options: Any) -> Any:
         # Whatever a newer Ray passes besides the call's arguments and keywords, only it can honour.
-        taken = interceptor(handle, *call) if len(call) == 2 and not options else None
-        return taken or inherited._remote(handle, *call, **options)
+        taken = take(handle, *call) if len(call) == 2 and not options else None
+        return taken or serves_remote(handle, *call, **options)
 
     def method_of(handle: Any, name: str) -> Any:
-        """Serve makes a new handle for each `handle.method`, though handles never change."""
-        method = inherited.__getattr__(handle, name)
+        """Caches the new handle that Serve makes for each `handle.method`."""
+        method = serves_getattr(handle, name)
         if len(vars(handle)) < _MAX_ATTRIBUTES and not name.startswith("_"):
             vars(handle)[name] = method
         return method
 
-    def give_back() -> None:
-        del DeploymentHandle._remote, DeploymentHandle.__getattr__
-
-    DeploymentHandle._remote, DeploymentHandle.__getattr__ = _remote, method_of
-    return give_back
+    hooks = Hooks()
+    hooks.replace(DeploymentHandle, "_remote", _remote)
+    hooks.replace(DeploymentHandle, "__getattr__", method_of)
+    return hooks
 
 
 def callee_of(handle: Any) -> tuple[str, str]:
@@ -71,14 +72,14 @@ def cancellers(actor: Any) -> list[Callable[[str], None]]:
     return vars(actor).setdefault(_CANCELLERS, [])  # type: ignore[no-any-return]
 
 
-def advertise(actor: Any, entry: Entry | None) -> None:
-    setattr(actor, _ENTRY, entry and tuple(entry))
+def advertise(actor: Any, endpoint: HandleEndpoint | None) -> None:
+    setattr(actor, _ENDPOINT, endpoint and tuple(endpoint))
 
 
-async def ask_for_entry(actor: Any) -> Entry | None:
+async def ask_for_endpoint(actor: Any) -> HandleEndpoint | None:
     """`actor` is a handle to another replica."""
-    entry = await actor.__ray_call__.remote(getattr, _ENTRY, None)
-    return entry and Entry(*entry[: len(Entry._fields)])
+    endpoint = await actor.__ray_call__.remote(getattr, _ENDPOINT, None)
+    return endpoint and HandleEndpoint(*endpoint[: len(HandleEndpoint._fields)])
 
 
 def remote_turn_off() -> Callable[[Any], None]:

@@ -1,14 +1,17 @@
-"""A carried call, in the two shapes that Serve's `DeploymentResponse` expects of its router.
+"""The response of a handle call on the link, as the caller's code reads it.
 
-One object is both: the future of an assignment, which is done at once, and the `ReplicaResult`.
+Serve's `DeploymentResponse` expects a future from its router, and a `ReplicaResult` from that
+future. `UnaryResult` and `StreamResult` are both at once, and read from the call's `Inbox`.
 """
 
 import asyncio
 import inspect
+import threading
 import time
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, Final, NamedTuple, NoReturn, Protocol
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError, TaskCancelledError
@@ -16,9 +19,11 @@ from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import RequestCancelledError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
-from .inbox import Inbox, Raised
-from .offers import Offers, claim
+from .replica import LocalReplica, fetch
 from .values import NotCarried, decode, decode_error
+
+# The callee's generator is paused while this many bytes of its stream are unread.
+_MAX_UNREAD: Final = 4 * 1024 * 1024
 
 # What a running call's timeout raises. Older releases wait for the reference before `ray.get`.
 _WAITS_FOR_REF = "timeout_s" in inspect.signature(ActorReplicaResult.to_object_ref).parameters
@@ -28,17 +33,129 @@ _RunningTimeout = TimeoutError if _WAITS_FOR_REF else GetTimeoutError
 _MAX_PENDING_REFS = 500
 RESPONSES = (DeploymentResponse, DeploymentResponseGenerator)
 
+Condition = Callable[["Inbox"], bool]
 
-class Caller(NamedTuple):
-    """The replica that makes the calls."""
 
-    offers: Offers
-    actor: Any  # a handle to itself
-    one_loop: bool  # user code shares the system loop, so it must never wait for that loop
+class Raised(NamedTuple):
+    """The callee's exception."""
+
+    encoded: bytes
+
+
+class Inbox:
+    """What has come back of one call. The router's loop writes, and any thread reads.
+
+    An item is an encoded value, a `Raised`, or an `ObjectRef` to either.
+    """
+
+    __slots__ = (
+        "_read",
+        "_waiters",
+        "_written",
+        "assigned",
+        "ended",
+        "failure",
+        "items",
+        "on_room",
+        "routed",
+    )
+
+    def __init__(self) -> None:
+        self.items: deque[tuple[Any, int]] = deque()  # each with its size
+        self.assigned = False  # it has left the queue for a replica
+        self.ended = False
+        self.failure: BaseException | None = None  # why it ended early
+        self.routed: Any = None  # Serve's own response, if its router took the call after all
+        self.on_room: Callable[[], None] | None = None
+        self._waiters: deque[tuple[Condition, Callable[[], None]]] = deque()
+        self._written = self._read = 0
+
+    # For the writer, which wakes the readers with `notify`
+
+    def add(self, item: Any, size: int) -> None:
+        self._written += size
+        self.items.append((item, size))
+
+    def has_room(self, on_room: Callable[[], None]) -> bool:
+        """If there is no room, `on_room` is called by the reader that makes some."""
+        self.on_room = on_room  # Set first, since a reader may empty the inbox at any moment.
+        if self._written - self._read < _MAX_UNREAD:
+            self.on_room = None
+            return True
+        return False
+
+    def notify(self) -> None:
+        waiters = self._waiters
+        for waiter in waiters.copy() if waiters else ():
+            if waiter[0](self) and self._remove(waiter):
+                waiter[1]()
+
+    # For readers
+
+    def is_assigned(self) -> bool:
+        return self.assigned or self.ended
+
+    def is_readable(self) -> bool:
+        return self.ended or bool(self.items)
+
+    def take(self) -> Any:
+        """Raises `IndexError` if there is nothing."""
+        item, size = self.items.popleft()
+        self._read += size
+        if (on_room := self.on_room) and self._written - self._read < _MAX_UNREAD // 2:
+            self.on_room = None
+            on_room()
+        return item
+
+    def when(self, condition: Condition, callback: Callable[[], None]) -> Any:
+        """Call `callback` once the condition holds, on this thread or on the writer's."""
+        waiter = (condition, callback)
+        self._waiters.append(waiter)
+        if condition(self) and self._remove(waiter):
+            callback()
+        return waiter
+
+    async def wait(self, condition: Condition) -> None:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # That loop has closed.
+                loop.call_soon_threadsafe(_resolve, future)
+
+        waiter = self.when(condition, wake)
+        try:
+            await future
+        except asyncio.CancelledError:
+            self._remove(waiter)
+            raise
+
+    def block(self, condition: Condition, timeout: float | None = None) -> bool:
+        """False if the time ran out. A negative timeout is none, as in Serve."""
+        if condition(self):
+            return True
+        event = threading.Event()
+        waiter = self.when(condition, event.set)
+        if event.wait(None if timeout is None or timeout < 0 else timeout):
+            return True
+        self._remove(waiter)
+        return False
+
+    def _remove(self, waiter: Any) -> bool:
+        try:
+            self._waiters.remove(waiter)
+        except ValueError:
+            return False
+        return True
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Control(Protocol):
-    """Safe on any thread."""
+    """What a result asks of its call. Safe on any thread."""
 
     def cancel(self) -> None: ...
 
@@ -53,7 +170,7 @@ def cancelled() -> BaseException:
 
 
 def inbox_of(response: Any) -> Inbox:
-    """Of one of `RESPONSES` that is an argument. Raises `NotCarried`."""
+    """The inbox of a response that is passed to another call. Raises `NotCarried`."""
     result = response._replica_result_future
     if type(result) is not UnaryResult:
         raise NotCarried("response_argument")
@@ -64,10 +181,12 @@ class _Result:
     # Makes asyncio take this for a future, so that Serve awaits it with no trip round the loop.
     _asyncio_future_blocking = False
 
-    def __init__(self, inbox: Inbox, control: Control, caller: Caller, request_id: str) -> None:
+    def __init__(
+        self, inbox: Inbox, control: Control, replica: LocalReplica, request_id: str
+    ) -> None:
         self._inbox = inbox
         self._control = control
-        self._caller = caller
+        self._replica = replica
         self._request_id = request_id
         self._ref: Any = None
 
@@ -93,7 +212,7 @@ class _Result:
             raise
 
     def _open(self, item: Any) -> Any:
-        """The value of an item that is no reference. None stands for the inbox's failure."""
+        """Return or raise what an item holds. For None, raise the inbox's failure."""
         if type(item) is bytes:
             return decode(item)
         if item is not None:
@@ -102,7 +221,7 @@ class _Result:
         raise self._inbox.failure.with_traceback(None)
 
     def _put(self, item: Any) -> Any:
-        """A reference to what `_open` gives. Ray raises an object that is one of its errors."""
+        """An item as a reference. `ray.get` raises an object that is one of Ray's errors."""
         if type(item) is Raised:
             return ray.put(RayError.from_bytes(item.encoded) if item.encoded else cancelled())
         if item is None and isinstance(self._inbox.failure, RayError):
@@ -166,19 +285,24 @@ class UnaryResult(_Result):
         return items[0][0] if items else None
 
     def _ref_condition(self) -> Any:
-        caller = self._caller
-        may_be_pending = not caller.one_loop and len(caller.offers) < _MAX_PENDING_REFS
+        """A reference is made before its value has come, if this replica can serve it later."""
+        replica = self._replica
+        may_be_pending = (
+            not replica.has_one_loop and len(replica.pending_results) < _MAX_PENDING_REFS
+        )
         return Inbox.is_assigned if may_be_pending else Inbox.is_readable
 
     def _make_ref(self) -> Any:
         if self._ref is None:
-            caller, item = self._caller, self._item()
+            replica, item = self._replica, self._item()
             if isinstance(item, ray.ObjectRef):
                 self._ref = item
-            elif caller.one_loop and self._inbox.is_readable():
+            elif replica.has_one_loop and self._inbox.is_readable():
                 self._ref = self._put(item)
             else:
-                self._ref = claim(caller.actor, caller.offers.add(self._serve_ref))
+                self._ref = fetch(
+                    replica.actor_handle, replica.pending_results.add(self._serve_ref)
+                )
         return self._ref
 
     async def _serve_ref(self) -> Any:

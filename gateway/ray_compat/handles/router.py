@@ -1,12 +1,14 @@
 """What Serve's router knows of a callee, and the router's own metrics.
 
-Everything here but `router_of` and `Request` belongs to the router's loop.
+`router_of` and `HandleRequest` run on the thread that calls `.remote()`. Everything else belongs
+to the router's loop.
 """
 
 import asyncio
 import contextvars
 import functools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,17 +19,23 @@ from ray.serve.exceptions import BackPressureError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 from ray.util.tracing import tracing_helper
 
-from . import hook, metadata, offers
-from .values import NotCarried
+from . import hook
+from .replica import fetch
+from .values import NotCarried, encode_metadata
 
 _REPORTS_RUNNING = constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE
 _PREFERS_ZONE = constants.RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING
-# By name, because Serve ships the class by value, and so each process has a copy of its own.
+# Compared by name, because Serve pickles the class by value, so each process has its own copy.
 _DEFAULT_ROUTER = (
     "ray.serve._private.request_router.pow_2_router",
     "PowerOfTwoChoicesRequestRouter",
 )
+# How long a call whose link broke waits to hear from Ray whether the replica has died.
 _VERDICT_SECONDS = 5.0
+_CALLS_AT_ONCE = 1024
+# Enough to be cheaper than one by one, and too few to hold up the next call for long.
+_WAITS_AT_ONCE = 32
+# The attribute that holds a `ServeRouter`. Each release of the agent has its own.
 _VIEW = "_gateway_view_" + __name__.partition(".")[0]
 
 
@@ -42,14 +50,14 @@ class CalleeReplica(NamedTuple):
     serve_id: Any
     actor: Any
 
-    async def ask_for_entry(self) -> hook.Entry | None:
+    async def ask_for_endpoint(self) -> hook.HandleEndpoint | None:
         try:
-            return None if self.is_java else await hook.ask_for_entry(self.actor)
+            return None if self.is_java else await hook.ask_for_endpoint(self.actor)
         except RayError:
             return None  # Most likely it has died, and is about to leave the list.
 
-    def claim(self, token: str) -> Any:
-        return offers.claim(self.actor, token)
+    def fetch(self, ticket: str) -> Any:
+        return fetch(self.actor, ticket)
 
     async def explain_lost_link(self) -> BaseException:
         """Ray's own error if the replica has died, which takes Ray a moment to know."""
@@ -57,7 +65,7 @@ class CalleeReplica(NamedTuple):
         async def wait_for_death() -> Any:
             while True:
                 try:
-                    await hook.ask_for_entry(self.actor)
+                    await hook.ask_for_endpoint(self.actor)
                 except ActorDiedError as error:
                     return error.with_traceback(None)
                 except RayActorError:
@@ -74,8 +82,8 @@ class CalleeReplica(NamedTuple):
         return error
 
 
-async def is_claimed(ref: Any) -> bool:
-    """False if the claim may never have reached the replica."""
+async def is_fetched(ref: Any) -> bool:
+    """False if the `fetch` may never have reached the replica."""
     try:
         await ref
     except Exception as error:  # The result's own errors are for whoever reads it.
@@ -92,7 +100,7 @@ def log_fault() -> None:
 def _guarded(count: Callable[..., None]) -> Callable[..., None]:
     """A metric that cannot be updated fails no call, and gives later calls to Serve's router."""
 
-    def guarded(router: "Router", *arguments: Any) -> None:
+    def guarded(router: "ServeRouter", *arguments: Any) -> None:
         try:
             count(router, *arguments)
         except Exception:
@@ -102,7 +110,7 @@ def _guarded(count: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-class Router:
+class ServeRouter:
     """One handle's router. Carried calls count in its metrics, which also feed the autoscaler."""
 
     __slots__ = ("_metrics", "_router", "callee", "has_failed", "key", "loop", "node", "zone")
@@ -144,7 +152,7 @@ class Router:
     def is_available(self) -> bool:
         return self._router._deployment_available  # type: ignore[no-any-return]
 
-    def check_queue(self, request: "Request") -> BaseException | None:
+    def check_queue(self, request: "HandleRequest") -> BaseException | None:
         """Serve's error, if the queue is full. Calls that wait in Serve's router count too."""
         metrics = self._metrics
         if -1 != metrics._deployment_config.max_queued_requests <= metrics.num_queued_requests:
@@ -180,7 +188,7 @@ class Router:
             histogram.observe(queue_seconds * 1000)
 
 
-def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> Router:
+def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> ServeRouter:
     """Raises `NotCarried`."""
     if handle._router is None:
         raise NotCarried("new_handle")
@@ -197,9 +205,9 @@ def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> Router:
             raise NotCarried("ray_tracing")
         if not handle._is_router_running_in_separate_loop() and router._event_loop is not user_loop:
             raise NotCarried("unsupported")
-        view: Router | None = vars(router).get(_VIEW)
+        view: ServeRouter | None = vars(router).get(_VIEW)
         if view is None:
-            view = vars(router)[_VIEW] = Router(router)
+            view = vars(router)[_VIEW] = ServeRouter(router)
     except AttributeError:
         raise NotCarried("unsupported") from None
     if view.has_failed:
@@ -207,7 +215,7 @@ def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> Router:
     return view
 
 
-class Request:
+class HandleRequest:
     """One call as Serve describes it. Made on the thread and in the context of `.remote()`."""
 
     __slots__ = ("_arguments", "_context", "_handle", "headers", "metadata", "parent")
@@ -242,7 +250,7 @@ class Request:
         return self._handle.request_counter, self.metadata.route, self.metadata.app_name
 
     def pickle(self) -> bytes:
-        return metadata.encode(self.metadata)
+        return encode_metadata(self.metadata)
 
     def trace(self) -> None:
         """Record the router's span, and name it in `headers` as the parent of the callee's."""
@@ -271,3 +279,35 @@ class Request:
             tracing_utils.set_span_attributes(attributes | {"deployment": name, "app": app})
             context = tracing_utils.create_propagated_context() or {}
             self.headers = tuple((key.encode(), value.encode()) for key, value in context.items())
+
+
+class HandleCounters:
+    """Batches those of Serve's metrics that are too slow to update for each call."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Any, str, str]] = []
+        self._waits: list[tuple[ServeRouter, float]] = []
+
+    def add_call(self, request: HandleRequest) -> None:
+        self._calls.append(request.counter)
+        if len(self._calls) >= _CALLS_AT_ONCE:
+            self._flush_calls()
+
+    def add_wait(self, router: ServeRouter, queue_seconds: float) -> None:
+        self._waits.append((router, queue_seconds))
+        if len(self._waits) >= _WAITS_AT_ONCE:
+            self._flush_waits()
+
+    def flush(self) -> None:
+        self._flush_calls()
+        self._flush_waits()
+
+    def _flush_calls(self) -> None:
+        calls, self._calls = self._calls, []
+        for (counter, route, app), count in Counter(calls).items():
+            counter.inc(count, tags={"route": route, "application": app})
+
+    def _flush_waits(self) -> None:
+        waits, self._waits = self._waits, []
+        for router, queue_seconds in waits:
+            router.observe_wait(queue_seconds)

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as npst
 from ray import cloudpickle
 from ray.serve._private.common import RequestMetadata, RequestProtocol
 
-from gateway.ray_compat.handles import metadata, plain_values, values
+from gateway.ray_compat.handles import values
 
 arrays = npst.arrays(
     npst.scalar_dtypes() | npst.unicode_string_dtypes(max_len=2),
@@ -64,18 +64,18 @@ def test_any_value_arrives_as_through_ray(value):
 )
 def test_unusual_arrays_are_left_to_pickle(array):
     with pytest.raises(TypeError):
-        plain_values.split(array)
+        values._split_plain(array)
     assert repr(on_link(array)) == repr(array)
 
 
 def test_an_array_that_was_loaded_from_a_pickle_is_plain():
     weights = pickle.loads(pickle.dumps(numpy.ones(3, "f4")))
-    assert len(plain_values.split(2 * weights)[1]) == 1
+    assert len(values._split_plain(2 * weights)[1]) == 1
 
 
 def test_an_array_that_appears_twice_stays_one_object():
     one, other = numpy.ones(2), numpy.zeros(2)
-    assert len(plain_values.split([one, other, one])[1]) == 2
+    assert len(values._split_plain([one, other, one])[1]) == 2
     first, second, third = on_link([one, other, one])
     assert first is third
     assert second.tolist() == [0, 0]
@@ -96,4 +96,4 @@ def test_arrays_count_towards_the_limit(wrap):
 def test_a_calls_metadata_arrives_whole():
     sent = RequestMetadata("a", "b", "method", _request_protocol=RequestProtocol.GRPC)
     sent.added_later = None
-    assert vars(metadata.decode(metadata.encode(sent))) == vars(sent)
+    assert vars(values.decode_metadata(values.encode_metadata(sent))) == vars(sent)
