@@ -1,1 +1,1 @@
-"""Everything that moves bytes: to and from clients, replicas, bridges and Serve's proxy."""
+"""Everything that moves bytes: to and from clients, replicas and Serve's proxy."""

@@ -14,7 +14,7 @@ from gateway.transport.http1.response import header_line, is_event_stream, unbuf
 from gateway.transport.memory import BufferAccount
 from gateway.transport.response_queue import ResponseQueue
 from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock
-from gateway.transport.websocket_frames import sendable_close
+from gateway.transport.websocket import sendable_close
 from gateway.wire import messages
 
 Scope = MutableMapping[str, Any]
@@ -63,13 +63,13 @@ class AsgiDownstream(ResponseQueue):
         self._timer: asyncio.TimerHandle | None = None
         self._received = self._sent = 0
         self._awaits_body = self._awaits_send = self._cut_off = False
-        self._sending_clock, self._reading_clock = StallClock(), StallClock()
+        self._upload_clock, self._download_clock = StallClock(), StallClock()
 
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
         for name, value in headers:
-            header_line(name, value)  # Not every server checks.
+            header_line(name, value)  # Raises for a bad header, which not every server would.
         kept = [
             (name.lower(), value) for name, value in headers if name.lower() not in _SERVERS_OWN
         ]
@@ -112,16 +112,16 @@ class AsgiDownstream(ResponseQueue):
             self.close()
 
     def _check(self) -> None:
-        """Not every server limits a stall, and the replica's slot is ours to free."""
+        """End a stalled request, which holds a replica's slot. Not every ASGI server would."""
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._check)
         now, limits = time.monotonic(), self._buffers.limits
         if not self._awaits_send:
-            self._reading_clock.stop()
-        elif self._reading_clock.has_stalled(now, self._sent, limits):
+            self._download_clock.stop()
+        elif self._download_clock.has_stalled(now, self._sent, limits):
             self.shed(SLOW_READER)
         if not self._awaits_body or self.stream is None:
-            self._sending_clock.stop()
-        elif self._sending_clock.has_stalled(now, self._received, limits):
+            self._upload_clock.stop()
+        elif self._upload_clock.has_stalled(now, self._received, limits):
             self.stream.fail(SLOW_SENDER)
 
     async def _send(self, message: MutableMapping[str, Any], size: int = 0) -> None:
@@ -142,7 +142,7 @@ class AsgiDownstream(ResponseQueue):
             body, more = message.get("body", b""), bool(message.get("more_body"))
             self._received += len(body)
             stream.on_request_body(body, not more)
-            del message, body  # The upstream counts them only while it needs them.
+            del message, body  # Otherwise they would stay in memory, uncounted, while we wait.
             if not started:
                 started = True
                 stream.start()

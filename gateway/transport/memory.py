@@ -1,8 +1,9 @@
 """A worker's one account of the bytes that it holds for clients, in every protocol.
 
 Whatever keeps a client's bytes past the call that brought them is a holder, and tells the account
-how many it has now. Over a budget the largest holder is shed, so a small newcomer never pays for
-another client's hoard.
+how many it has now. There are three budgets: for requests, for those of them that are queued, and
+for responses. When one is exceeded, its largest holder is shed, which ends that request. So a
+small request is never refused because another client holds too much.
 """
 
 import ctypes
@@ -32,7 +33,10 @@ class Holder(Protocol):
 
 
 class BufferAccount:
-    """Growth can shed any holder at once, even the caller, so report it last. A fall sheds none."""
+    """Report a larger size last: it may end any request at once, including the caller's.
+
+    Reporting a smaller size never ends a request.
+    """
 
     __slots__ = (
         "_limits",
@@ -66,7 +70,7 @@ class BufferAccount:
         self.max_request_bytes = _HEADROOM + max(
             limits.max_queued_bytes, limits.max_grpc_message, limits.max_websocket_message
         )
-        # One message from an application. The budget alone would not bound a lone holder's.
+        # The response budget never sheds a lone holder, so one message needs its own limit.
         self.max_websocket_reply = max(limits.total_response_buffer, limits.max_websocket_message)
 
     def hold_request(self, holder: Holder, size: int, queued: bool = False) -> None:
@@ -91,7 +95,7 @@ class BufferAccount:
         responses = self._responses
         growth = _update(responses, holder, size)
         self.response_bytes += growth
-        # A lone holder stays, so that one message may be larger than the budget.
+        # A lone holder is not shed, so that one message may be larger than the budget.
         while growth > 0 and len(responses) > 1:
             if self.response_bytes <= self._limits.total_response_buffer:
                 break
@@ -114,7 +118,7 @@ class BufferAccount:
 
 
 def resident_bytes() -> int | None:
-    """This process's memory. Only Linux says."""
+    """This process's resident memory, or None outside Linux."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
             return int(file.read(128).split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -123,7 +127,7 @@ def resident_bytes() -> int | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so the threads' peaks would add up."""
+    """Give freed memory back to the kernel. glibc would keep each thread's peak for that thread."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
 
@@ -137,7 +141,7 @@ def _update(sizes: dict[Holder, int], holder: Holder, size: int) -> int:
 
 
 def _largest(sizes: dict[Holder, int], newcomer: Holder) -> Holder:
-    """Among equals it is the newcomer, which has waited least."""
+    """A tie goes against the newcomer, because it has waited least."""
     most = max(sizes.values())
     if sizes.get(newcomer) == most:
         return newcomer

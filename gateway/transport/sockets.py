@@ -1,4 +1,9 @@
-"""What only the kernel knows about a socket."""
+"""Finds clients that are too slow, or have gone.
+
+One rule serves every protocol and both directions: a client that we wait for must move
+`min_bytes_per_second` on average in each `stall_timeout`. The functions ask the kernel what an
+engine does not report.
+"""
 
 import contextlib
 import fcntl
@@ -12,14 +17,15 @@ from enum import Enum, auto
 from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Limits
 
-# The one rule for a client that is too slow, in every protocol and in either direction.
-
 SLOW_SENDER = Failure(Reason.SLOW_CLIENT, "The request's body arrived too slowly.")
 SLOW_READER = Failure(Reason.SLOW_CLIENT, "The response was read too slowly.")
+# Only Linux tells of a close that waits behind unread bytes.
+_CLOSED: int = getattr(select, "POLLRDHUP", 0)
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class StallClock:
-    """Times one direction. Its owner looks about once a second, so requests need no timers."""
+    """Times one direction. Its owner checks it about once a second, so requests need no timers."""
 
     __slots__ = ("_progress", "_since")
 
@@ -32,31 +38,26 @@ class StallClock:
         self._since = None
 
     def has_stalled(self, now: float, progress: int, limits: Limits) -> bool:
-        """For a client that we are waiting for. `progress` is all the bytes that it has moved."""
+        """Call this while waiting for the client. `progress` is all the bytes it has moved."""
         expected = limits.min_bytes_per_second * limits.stall_timeout
         if self._since is None or progress - self._progress >= max(expected, 1):
             self._since, self._progress = now, progress
         return now - self._since >= limits.stall_timeout
 
 
-# Only Linux tells of a close that waits behind unread bytes.
-_CLOSED: int = getattr(select, "POLLRDHUP", 0)
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
-
-
-class Peer(Enum):
+class PeerState(Enum):
     PRESENT = auto()
     CLOSED = auto()  # it sends no more, and what it sent can still be read
     GONE = auto()
 
 
-def peer_state(descriptor: int) -> Peer:
+def peer_state(descriptor: int) -> PeerState:
     """For a socket that is not being read, whose engine therefore learns nothing."""
     poll = select.poll()
     poll.register(descriptor, _CLOSED)
     for _, events in poll.poll(0):
-        return Peer.GONE if events & (select.POLLHUP | select.POLLERR) else Peer.CLOSED
-    return Peer.PRESENT
+        return PeerState.GONE if events & (select.POLLHUP | select.POLLERR) else PeerState.CLOSED
+    return PeerState.PRESENT
 
 
 def unsent_bytes(descriptor: int) -> int:

@@ -14,7 +14,7 @@ from gateway.control import messages as control
 from gateway.control.parent import Parent, read_parent
 from gateway.transport import engines
 from gateway.transport.grpc.server import GrpcServer
-from gateway.transport.http1.server import HttpServer
+from gateway.transport.server import HttpServer
 from gateway.wire.channel import Channel
 from gateway.worker.data_plane import DataPlane
 

@@ -14,7 +14,7 @@ import orjson
 from gateway.base.errors import UserError
 from gateway.config import load
 from gateway.config.schema import Config, Limits
-from gateway.transport.http1.buffers import Turns, WriteBatch
+from gateway.transport.buffers import ParseQueue, WriteBatch
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.memory import BufferAccount
 from gateway.wire import channel, frames, handshake, messages
@@ -188,7 +188,7 @@ def client_connection(data):
             handler=lambda request, client: _Exchange(request, client, exchanges),
             buffers=BufferAccount(Limits(max_header_bytes=512, max_websocket_message=200)),
             writes=WriteBatch(lambda: 2),
-            turns=Turns(),
+            parse_queue=ParseQueue(),
             on_refusal=lambda _: None,
             forget=lambda _: None,
             common_lines=b"",

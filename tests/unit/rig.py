@@ -40,7 +40,7 @@ from gateway.transport import engines
 from gateway.transport.asgi import AsgiDownstream
 from gateway.transport.grpc.aio import AioListener
 from gateway.transport.grpc.server import GrpcServer
-from gateway.transport.http1.server import HttpServer
+from gateway.transport.server import HttpServer
 from gateway.worker.data_plane import DataPlane
 from tests.apps import target
 from tests.apps.echo_pb2 import Note

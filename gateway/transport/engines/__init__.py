@@ -12,13 +12,18 @@ from gateway.transport.engines.socketify import SocketifyEngine
 
 logger = logging.getLogger(__name__)
 
-# The event loop's own transports. The only engine that does TLS.
-
-
+ENTRY_POINT_GROUP = "serve_gateway.engines"
 _TLS_HANDSHAKE_SECONDS = 10.0
 
 
+class Engine(Protocol):
+    def attach(self, sock: socket.socket, protocol: asyncio.Protocol) -> None:
+        """Take over an accepted socket, and drive `protocol` as an asyncio transport would."""
+
+
 class UvloopEngine:
+    """The event loop's own transports. This is the only engine that does TLS."""
+
     def __init__(self) -> None:
         self._attaching: set[asyncio.Task[None]] = set()
 
@@ -46,14 +51,6 @@ class UvloopEngine:
             protocol.connection_lost(error)
 
 
-ENTRY_POINT_GROUP = "serve_gateway.engines"
-
-
-class Engine(Protocol):
-    def attach(self, sock: socket.socket, protocol: asyncio.Protocol) -> None:
-        """Take over an accepted socket, and drive `protocol` as an asyncio transport would."""
-
-
 def create(name: str, tls: bool) -> tuple[Engine, str]:
     """The engine, and a phrase that says which it is and why."""
     if tls and name not in ("auto", "uvloop"):
@@ -64,9 +61,8 @@ def create(name: str, tls: bool) -> tuple[Engine, str]:
         return UvloopEngine(), "uvloop, because TLS is on"
     if name in ("auto", "socketify"):
         try:
-            return SocketifyEngine(), "socketify, " + (
-                "the default" if name == "auto" else "as asked"
-            )
+            why = "the default" if name == "auto" else "as asked"
+            return SocketifyEngine(), f"socketify, {why}"
         except OSError as error:
             if name == "auto":
                 return UvloopEngine(), f"uvloop, because socketify does not load: {error}"

@@ -13,7 +13,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from gateway.transport.sockets import Peer, peer_state
+from gateway.transport.sockets import PeerState, peer_state
 
 _DECLARATIONS = """
     typedef struct { const char *files[6]; int flags; } us_options;
@@ -264,7 +264,7 @@ class _Transport(asyncio.Transport):
 
     def _abort_if_reset(self) -> bool:
         """uSockets answers 0 for a full buffer and a broken socket alike."""
-        if peer_state(self._descriptor) is Peer.GONE:
+        if peer_state(self._descriptor) is PeerState.GONE:
             self.abort()
         return self._handle is None
 

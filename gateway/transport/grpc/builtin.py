@@ -1,4 +1,8 @@
-"""The services that the gateway answers itself: Serve's API, health and reflection."""
+"""The services that the gateway answers itself: Serve's API, health and reflection.
+
+The messages of the last two are declared here. grpcio's packages for them require the newest
+protobuf, which breaks an older Serve. Descriptors that are built at run time suit any release.
+"""
 
 import asyncio
 import contextlib
@@ -15,21 +19,17 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from gateway.base.request import Request
 from gateway.transport.grpc.call import make_request
+from gateway.transport.grpc.connection import OpenCall
 from gateway.transport.grpc.methods import set_status
-from gateway.transport.grpc.open_call import OpenCall
 
 logger = logging.getLogger(__name__)
-
-# The messages of gRPC's health and reflection services, and the answers of reflection.
-#
-# grpcio's packages for these two each require the newest protobuf, so installing them would upgrade
-# it under an older Serve, which then fails. Descriptors that are built at run time suit any
-# release.
-
 
 HEALTH = "grpc.health.v1.Health"
 _REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
 _STATUSES = ("UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN")
+_WATCH_SECONDS = 0.25
+
+Serve = Callable[[OpenCall], Awaitable[bytes | None]]
 
 
 def _file(name: str, service: str, **messages: Sequence[str]) -> Any:
@@ -180,13 +180,7 @@ def _error(status: grpc.StatusCode) -> dict[str, Any]:
     return {"error_response": {"error_code": code, "error_message": text}}
 
 
-_WATCH_SECONDS = 0.25
-
-
-Serve = Callable[[OpenCall], Awaitable[bytes | None]]
-
-
-class Directory(Protocol):
+class AppDirectory(Protocol):
     def health(self) -> tuple[bool, str]: ...
 
     def visible_apps(self, request: Request) -> dict[str, str]:
@@ -194,7 +188,7 @@ class Directory(Protocol):
 
 
 class BuiltinServices:
-    def __init__(self, directory: Directory, methods: Iterable[str], files: Sequence[bytes]):
+    def __init__(self, directory: AppDirectory, methods: Iterable[str], files: Sequence[bytes]):
         self._directory = directory
         self._services = {path.rpartition("/")[0].lstrip("/") for path in methods}
         self._reflection = Reflection(self._services, files)

@@ -11,9 +11,8 @@ import grpc
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Request
 from gateway.base.stream import ClientStream, Handler
-from gateway.transport.grpc.connection import client_address
+from gateway.transport.grpc.connection import COUNTED_RESPONSE, OpenCall, client_address, too_large
 from gateway.transport.grpc.methods import Metadata
-from gateway.transport.grpc.open_call import COUNTED_RESPONSE, OpenCall, too_large
 from gateway.transport.memory import BufferAccount
 from gateway.transport.response_queue import ResponseQueue
 from gateway.wire import messages
@@ -69,8 +68,8 @@ class GrpcDownstream(ResponseQueue):
         decoder = self._decoder
         was_unfinished, whole = decoder.size, decoder.feed(data)
         if was_unfinished and whole:
-            self.hold_partial(0)  # First, or the message would count twice.
-        # The usual end of a method with one response. It is too small to count, so skips the queue.
+            self.hold_partial(0)  # Release it before `put`, or the message would count twice.
+        # Most methods end with one small response, which skips the queue and the memory account.
         is_small = end_stream and was_unfinished + len(data) <= COUNTED_RESPONSE
         for kind, payload in whole:
             if kind == messages.BINARY:
@@ -188,7 +187,7 @@ class GrpcDownstream(ResponseQueue):
 
 
 def _pass_on(message: Any, stream: ClientStream, end_stream: bool) -> bool:
-    """False at the end. A function, so that no waiting coroutine keeps the message alive."""
+    """Returns False at the end. As a plain function, it keeps no message alive across an await."""
     if message is grpc.aio.EOF:
         return False
     if len(message) > _MAX_COPIED:

@@ -1,15 +1,30 @@
-"""A worker's gRPC connections and calls: how many there may be, and the watch over them."""
+"""A worker's gRPC connections and calls: how many there may be, and how much memory they may take.
+
+One task samples every connection each second. Large messages can fill memory faster than that, so
+the task also watches the process's size. For a short while after it has grown, the connections
+that are being read are sampled every few milliseconds.
+
+Memory is under pressure after a request was shed, or after the process grew with half of the
+budget in use. grpcio cannot pause a read that has begun. So under pressure a new call's first read
+waits for the next sample, and if its message then proves large, until few other large ones are
+being read.
+"""
 
 import asyncio
 import logging
 import time
+from typing import NamedTuple
 
 from gateway.base.errors import Failure, Reason
 from gateway.config.values import MIB
-from gateway.transport.grpc import connection as sockets
-from gateway.transport.grpc.connection import GrpcConnection, WaitingCall, client_address
+from gateway.transport.grpc.connection import (
+    GrpcConnection,
+    OpenCall,
+    accepted_on,
+    client_address,
+    plain_host,
+)
 from gateway.transport.grpc.methods import Context
-from gateway.transport.grpc.open_call import OpenCall
 from gateway.transport.memory import BufferAccount, resident_bytes, return_freed_memory
 
 logger = logging.getLogger(__name__)
@@ -18,21 +33,24 @@ TOO_MANY_CALLS = Failure(
     Reason.OVERLOADED, "Request dropped because the gateway has too many gRPC calls open.", 1
 )
 
-# Every connection is looked at each second. After the process has grown, and while memory is
-# tight, there is an alert, in which the connections that are being read are looked at more often.
-# Memory is tight after a request was shed, or the process grew with half of the budget in use.
-_LOOK_SECONDS = 1.0
+_SAMPLE_SECONDS = 1.0
 _GROWTH = 4 * MIB
 _CALM_SECONDS, _ALERT_SECONDS = 0.02, 0.002
 _ALERT_FOR_SECONDS = 0.25
 _TRIM_SECONDS = 0.05
-_PAUSE_PER_SOCKET = 0.00005  # several times what it costs to look at one
-# A read cannot be paused. So while memory is tight, a new call waits for the next look, and if its
-# message then proves large, until few others are being read.
+_PAUSE_PER_SOCKET = 0.00005  # several times what it costs to sample one
 _LARGE_READS = 2
-_MAX_TURN_SECONDS = 5.0
+_MAX_PERMIT_WAIT = 5.0
 _SOCKETS_PER_TURN = 256
 _MIN_BUILTIN_CALLS = 16
+
+
+class _Permit(NamedTuple):
+    """A call that waits for leave to read its first message."""
+
+    granted: asyncio.Future[None]
+    connection: GrpcConnection
+    since: float
 
 
 class Clients:
@@ -42,24 +60,25 @@ class Clients:
         self.relayed: set[OpenCall] = set()
         self.builtin: dict[OpenCall, None] = {}  # oldest first
         self._buffers = buffers
-        self._laggards: list[WaitingCall] = []  # the last look found them without a request
-        self._tight_until = 0.0  # 0 while memory is not tight
-        self._turns: dict[asyncio.Future[None], tuple[GrpcConnection, float]] = {}
+        self._silent_calls: list[OpenCall] = []  # still without a request at the last sample
+        self._pressure_until = 0.0  # 0 while memory is not under pressure
+        self._permits: list[_Permit] = []
         self._watch: asyncio.Task[None] | None = None
 
     def open_relayed(self, context: Context) -> tuple[OpenCall, Failure | None]:
-        """With the failure that the call must end in, if there is no room for it."""
+        """Also returns the failure that the call must end in, if there is no room for it."""
         call = self._open(context)
         if len(self.relayed) >= self._buffers.limits.max_grpc_calls and not self._make_room():
             return call, TOO_MANY_CALLS
         self.relayed.add(call)
-        if self._tight_until:
-            call.turn = asyncio.get_running_loop().create_future()
-            self._turns[call.turn] = self.connections[call.peer], time.monotonic()
+        if self._pressure_until:
+            call.read_permit = asyncio.get_running_loop().create_future()
+            connection = self.connections[call.peer]
+            self._permits.append(_Permit(call.read_permit, connection, time.monotonic()))
         return call, None
 
     def open_builtin(self, context: Context) -> OpenCall:
-        """These need no key, so they have room of their own. A health check always gets some."""
+        """These need no key, so they have a limit of their own, where the oldest makes room."""
         if len(self.builtin) >= max(self._buffers.limits.max_grpc_calls // 4, _MIN_BUILTIN_CALLS):
             oldest = next(iter(self.builtin))
             del self.builtin[oldest]
@@ -89,8 +108,9 @@ class Clients:
             self.relayed.discard(call)
 
     def _make_room(self) -> bool:
-        while self._laggards:
-            call = self._laggards.pop()
+        """End one call that holds a place without having sent its request."""
+        while self._silent_calls:
+            call = self._silent_calls.pop()
             if call in self.relayed and call.awaits_request:
                 self.relayed.remove(call)
                 call.shed(TOO_MANY_CALLS)
@@ -99,7 +119,7 @@ class Clients:
 
     async def _watch_connections(self) -> None:
         buffers, memory = self._buffers, resident_bytes() or 0
-        due, pause = time.monotonic() + _LOOK_SECONDS, _CALM_SECONDS
+        due, pause = time.monotonic() + _SAMPLE_SECONDS, _CALM_SECONDS
         shed, alert_until, trimmed_at = buffers.requests_shed, 0.0, 0.0
         while self.connections:
             await asyncio.sleep(pause)
@@ -107,20 +127,20 @@ class Clients:
             has_grown = (resident_bytes() or 0) > memory + _GROWTH
             is_half_full = 2 * buffers.request_bytes > buffers.max_request_bytes
             if shed != buffers.requests_shed or (has_grown and is_half_full):
-                shed, self._tight_until = buffers.requests_shed, now + _ALERT_FOR_SECONDS
-            if has_grown or self._tight_until:
+                shed, self._pressure_until = buffers.requests_shed, now + _ALERT_FOR_SECONDS
+            if has_grown or self._pressure_until:
                 alert_until = now + _ALERT_FOR_SECONDS
             if is_due := now >= due:
-                due = now + _LOOK_SECONDS
+                due = now + _SAMPLE_SECONDS
             elif now >= alert_until:
                 continue
-            if self._tight_until and now > trimmed_at + _TRIM_SECONDS:
+            if self._pressure_until and now > trimmed_at + _TRIM_SECONDS:
                 # Otherwise new messages would fill freed memory, and not show as growth.
                 return_freed_memory()
                 trimmed_at = now
             memory = resident_bytes() or 0
-            # Those that come meanwhile are left for the next look, as the search may miss them.
-            waiting = {connection for connection, _ in self._turns.values()}
+            # Connections that open during the sample wait for the next, as it may miss them.
+            waiting = {permit.connection for permit in self._permits}
             connections = [
                 (peer, connection)
                 for peer, connection in self.connections.items()
@@ -129,48 +149,50 @@ class Clients:
             if now < alert_until:
                 pause = _ALERT_SECONDS + len(connections) * _PAUSE_PER_SOCKET
             try:
-                await self._look(connections)
+                await self._sample(connections)
             except Exception:
                 logger.exception("Could not check the gRPC connections.")
-            self._give_turns(now, [connection for _, connection in connections])
-        self._watch, self._tight_until = None, 0.0
+            self._give_permits(now, [connection for _, connection in connections])
+        self._watch, self._pressure_until = None, 0.0
 
-    def _give_turns(self, looked_at: float, connections: list[GrpcConnection]) -> None:
-        if looked_at > self._tight_until:
-            self._tight_until = 0.0
-        busy = sum(len(c.reading) for c in connections if c.bulk_at > looked_at - _MAX_TURN_SECONDS)
-        for turn, (connection, since) in list(self._turns.items()):
-            if self._tight_until and looked_at - since < _MAX_TURN_SECONDS and not turn.done():
+    def _give_permits(self, now: float, connections: list[GrpcConnection]) -> None:
+        if now > self._pressure_until:
+            self._pressure_until = 0.0
+        busy = sum(len(c.reading) for c in connections if c.bulk_at > now - _MAX_PERMIT_WAIT)
+        permits, self._permits = self._permits, []
+        for permit in permits:
+            granted, connection, since = permit
+            if self._pressure_until and now - since < _MAX_PERMIT_WAIT and not granted.done():
                 is_large = connection.bulk_at > since
-                if since > looked_at or (is_large and busy >= _LARGE_READS):
+                if since > now or (is_large and busy >= _LARGE_READS):
+                    self._permits.append(permit)
                     continue
                 busy += is_large
-            del self._turns[turn]
-            if not turn.done():
-                turn.set_result(None)
+            if not granted.done():
+                granted.set_result(None)
 
-    async def _look(self, connections: list[tuple[str, GrpcConnection]]) -> None:
+    async def _sample(self, connections: list[tuple[str, GrpcConnection]]) -> None:
         await self._find_sockets(connections)
-        laggards: list[WaitingCall] = []
+        silent: list[OpenCall] = []
         for count, (peer, connection) in enumerate(connections, 1):
-            connection.look(time.monotonic())
-            laggards += (call for call in connection.reading if not call.received)
+            connection.sample(time.monotonic())
+            silent += (call for call in connection.reading if not call.received)
             if connection.socket is None and not connection.calls:
                 del self.connections[peer]
             if count % _SOCKETS_PER_TURN == 0:
                 await asyncio.sleep(0)
-        self._laggards = laggards
+        self._silent_calls = silent
 
     async def _find_sockets(self, connections: list[tuple[str, GrpcConnection]]) -> None:
         wanted = {
-            (sockets.plain_host(address[0]), address[1]): connection
+            (plain_host(address[0]), address[1]): connection
             for peer, connection in connections
             if connection.socket is None and (address := client_address(peer))
         }
         if not wanted:
             return
         try:
-            for count, found in enumerate(sockets.accepted_on(self.port), 1):
+            for count, found in enumerate(accepted_on(self.port), 1):
                 if found and (connection := wanted.pop(found[0], None)):
                     connection.socket = found[1]
                     if not wanted:

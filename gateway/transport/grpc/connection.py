@@ -1,10 +1,12 @@
-"""What one client's connection is in the middle of.
+"""Counts and times what a gRPC client's connection, and each of its calls, is reading and writing.
 
 grpcio hands over whole messages only, and Python cannot set its memory quota. So a message under
-way is measured from outside: the bytes that the kernel has counted, less those of whole messages.
-That is known for a connection and not for a call, so its waiting calls share the result.
+way is measured from outside: the bytes that the kernel has counted on the socket, less those of
+whole messages. That is known for a connection and not for a call, so the calls that are waiting
+share the result. Only Linux counts a socket's bytes; elsewhere only whole messages are seen.
 """
 
+import asyncio
 import contextlib
 import ipaddress
 import math
@@ -12,29 +14,51 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 from urllib.parse import unquote
+
+import grpc
 
 from gateway.base import addresses
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Address
 from gateway.config.schema import Limits
 from gateway.config.values import KIB, MIB
-from gateway.transport.memory import BufferAccount
+from gateway.transport.grpc.methods import Context
+from gateway.transport.memory import BufferAccount, Holder
 from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock
 
-# The sockets that grpcio accepted in this process. It offers no way to reach them.
-#
-# Only Linux lists a process's descriptors and counts a socket's bytes. Elsewhere none is found.
-
 _BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
+# Built-in methods need no key, and their requests are names.
+MAX_BUILTIN_MESSAGE = 16 * KIB
+BUILTIN_TOO_LARGE = Failure(
+    Reason.BODY_TOO_LARGE, f"This method takes messages of up to {MAX_BUILTIN_MESSAGE} bytes."
+)
+# The limit on their unfinished bytes is far higher, because other calls' heads count too.
+_MAX_UNFINISHED_BUILTIN = MIB
+# Frames and TLS records add to each message: about this much, and under a hundredth of its size.
+_FRAMING = 64
+# A client may send 64 KiB before it is asked, so this much at once suggests a large message.
+_BULK = 48 * KIB
+# The memory account ignores a smaller response, because `max_grpc_calls` bounds their number.
+COUNTED_RESPONSE = 4096
+
+# We inflate requests ourselves, as grpcio would do so all at once and uncounted. It then drops the
+# flag that marks a compressed message, so we go by the first bytes. No protobuf message starts as
+# gzip does, and one that starts as zlib does fails zlib's checksum.
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"\x78")
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_INPUT_STEP = 64 * 1024
+_OUTPUT_STEP = 256 * 1024
 
 
 class Socket(NamedTuple):
-    """grpcio may close the descriptor at any time, so each use checks whose it is."""
+    """One that grpcio accepted, and may close at any time. Each use checks that it is the same."""
 
     descriptor: int
     ends: tuple[object, object]
@@ -55,7 +79,10 @@ class Socket(NamedTuple):
 
 
 def accepted_on(port: int) -> Iterator[tuple[Address, Socket] | None]:
-    """A client's address and socket, or None, for each descriptor: the caller sets the pace."""
+    """Search the process's descriptors for clients' sockets, which grpcio does not expose.
+
+    Yields None for any other descriptor, so that the caller can pause in a long search.
+    """
     if sys.platform != "linux":
         return
     with os.scandir("/proc/self/fd") as entries:
@@ -87,28 +114,6 @@ def _borrow(descriptor: int) -> Iterator[socket.socket]:
         sock.detach()
 
 
-# Built-in methods need no key, and their requests are names.
-MAX_BUILTIN_MESSAGE = 16 * KIB
-BUILTIN_TOO_LARGE = Failure(
-    Reason.BODY_TOO_LARGE, f"This method takes messages of up to {MAX_BUILTIN_MESSAGE} bytes."
-)
-# Well above that, because other calls' heads and refused messages are counted too.
-_MAX_UNFINISHED_BUILTIN = MIB
-# Frames and TLS records add to each message: about this much, and under a hundredth of its size.
-_FRAMING = 64
-# Most of what a client may send before it is asked, and so the sign of a large message.
-_BULK = 48 * KIB
-
-
-class WaitingCall(Protocol):
-    is_builtin: bool
-    may_be_quiet: bool
-    received: int  # the bytes of its whole messages
-    sent: int
-
-    def shed(self, failure: Failure) -> None: ...
-
-
 @lru_cache(maxsize=1024)
 def client_address(peer: str) -> Address | None:
     try:
@@ -119,7 +124,7 @@ def client_address(peer: str) -> Address | None:
 
 @dataclass(slots=True)
 class _Wait:
-    """One direction of a call that each look has found waiting for its client."""
+    """One direction of a call that each sample has found waiting for its client."""
 
     whole: int
     partial: int = 0
@@ -143,30 +148,30 @@ class GrpcConnection:
     def __init__(self, buffers: BufferAccount) -> None:
         self.socket: Socket | None = None
         self.calls = 0
-        self.bytes_received = 0  # as of the last look
-        self.bulk_at = -math.inf  # when a look last found that much of a message had come
-        self.reading: dict[WaitingCall, int] = {}  # with `bytes_received` when each read began
-        self.writing: dict[WaitingCall, int] = {}  # with the message's size
+        self.bytes_received = 0  # as of the last sample
+        self.bulk_at = -math.inf  # when a sample last found that much of a message had come
+        self.reading: dict[OpenCall, int] = {}  # with `bytes_received` when each read began
+        self.writing: dict[OpenCall, int] = {}  # with the message's size
         self._buffers = buffers
         self._bytes_acked = 0
-        self._whole_in = self._whole_out = 0  # since the last look
+        self._whole_in = self._whole_out = 0  # since the last sample
         self._unfinished = 0
         self._held = 0
-        self._reads: dict[WaitingCall, _Wait] = {}
-        self._writes: dict[WaitingCall, _Wait] = {}
+        self._reads: dict[OpenCall, _Wait] = {}
+        self._writes: dict[OpenCall, _Wait] = {}
 
-    def end_read(self, call: WaitingCall, size: int) -> None:
+    def end_read(self, call: "OpenCall", size: int) -> None:
         del self.reading[call]
         self._whole_in += size + (size >> 7) + _FRAMING
         if self._held:
-            # At once, because the message's next holder is about to count it.
+            # Release it now, because the message's next holder is about to count it.
             self._hold(max(self._held - size, 0) if self.reading else 0)
 
-    def end_write(self, call: WaitingCall) -> None:
+    def end_write(self, call: "OpenCall") -> None:
         size = self.writing.pop(call, 0)
         self._whole_out += size + (size >> 7) + _FRAMING
 
-    def look(self, now: float) -> None:
+    def sample(self, now: float) -> None:
         """Count what has arrived, and end the calls that are over a limit."""
         counts = self.socket.byte_counts() if self.socket else None
         if counts is None:
@@ -188,7 +193,7 @@ class GrpcConnection:
         self._end_stalled(now, gain_in, gain_out)
 
     def shed(self, failure: Failure) -> None:
-        """The oldest reads go on, as many as would fit even with the largest messages."""
+        """End the newest reads. Keep as many as would fit even with the largest messages."""
         room = self._buffers.max_request_bytes - self._buffers.request_bytes
         fitting = room // self._buffers.limits.max_grpc_message
         self._held = 0
@@ -216,3 +221,161 @@ class GrpcConnection:
         for call, wait in self._writes.items():
             if wait.has_stalled(now, call.sent, gain_out, self.writing.get(call, 0), limits):
                 call.shed(SLOW_READER)
+
+
+def inflate(message: bytes) -> Iterator[bytes]:
+    """The message in pieces. Raises `zlib.error` unless it is one whole compressed stream."""
+    inflater, view = zlib.decompressobj(_GZIP_OR_ZLIB), memoryview(message)
+    for start in range(0, len(message), _INPUT_STEP):
+        data: bytes | memoryview = view[start : start + _INPUT_STEP]
+        while data and not inflater.eof:
+            yield inflater.decompress(data, _OUTPUT_STEP)
+            data = inflater.unconsumed_tail
+        if data or inflater.unused_data:
+            raise zlib.error("bytes follow the compressed stream")
+    if not inflater.eof:
+        raise zlib.error("the compressed stream is cut short")
+
+
+def too_large(limit: int) -> Failure:
+    return Failure(Reason.BODY_TOO_LARGE, f"A message is over the limit of {limit} bytes.")
+
+
+class OpenCall:
+    """A call's reads and writes, from its head until grpcio has let go of it."""
+
+    __slots__ = (
+        "_buffers",
+        "_connection",
+        "_holds_response",
+        "_on_over",
+        "context",
+        "inflates",
+        "is_builtin",
+        "is_over",
+        "may_be_quiet",
+        "peer",
+        "read_permit",
+        "received",
+        "relay",
+        "sent",
+    )
+
+    def __init__(
+        self,
+        context: Context,
+        peer: str,
+        connection: GrpcConnection,
+        buffers: BufferAccount,
+        on_over: Callable[["OpenCall"], None],
+    ) -> None:
+        self.context = context
+        self.peer = peer
+        self.relay: Holder | None = None  # it counts the response, until `finish`
+        self.is_builtin = self.is_over = False
+        self.may_be_quiet = False  # between requests, as a bidirectional stream may
+        self.read_permit: asyncio.Future[None] | None = None  # its first read waits for this
+        self.inflates = True
+        self.received = self.sent = 0
+        self._connection = connection
+        self._buffers = buffers
+        self._holds_response = False
+        self._on_over = on_over
+        connection.calls += 1
+        context.add_done_callback(self._on_done)
+
+    @property
+    def awaits_request(self) -> bool:
+        return not self.received and not self.may_be_quiet and self in self._connection.reading
+
+    async def read(self) -> Any:
+        """The next message, or `grpc.aio.EOF`."""
+        if self.read_permit is not None:
+            await self.read_permit
+        connection, size = self._connection, 0
+        connection.reading[self] = connection.bytes_received
+        try:
+            message = await self.context.read()
+            if message is grpc.aio.EOF:
+                return message
+            size = len(message)
+            self.received += size + 5
+        finally:
+            connection.end_read(self, size)
+        if self.is_builtin and size > MAX_BUILTIN_MESSAGE:
+            raise self._refuse(BUILTIN_TOO_LARGE)
+        if message.startswith(_COMPRESSED_STARTS) and self.inflates:
+            return await self._inflate(message)
+        return message
+
+    async def write(self, message: bytes) -> None:
+        self._begin_write(len(message))
+        try:
+            await self.context.write(message)
+            self.sent += len(message) + 5
+        finally:
+            self._end_write()
+
+    def finish(self, response: bytes | None) -> bytes | None:
+        """For the method's result, which grpcio goes on sending after the method has returned."""
+        self.relay = None
+        if not self.is_over:
+            self._begin_write(len(response) if response else 0)
+        return response
+
+    def shed(self, failure: Failure) -> None:
+        if self.relay is not None:
+            self.relay.shed(failure)
+        self.cancel(failure)
+
+    def cancel(self, failure: Failure) -> None:
+        """End the call now, whatever it waits for."""
+        if self.is_over:
+            return
+        connection = self._connection
+        self.context.cancel(grpc.StatusCode[failure.reason.grpc_code], failure.message)
+        if not self.context.cancels_writes and self in connection.writing and connection.socket:
+            connection.socket.shut_down()
+
+    async def _inflate(self, message: bytes) -> bytes:
+        limit = MAX_BUILTIN_MESSAGE if self.is_builtin else self._buffers.limits.max_grpc_message
+        pieces: list[bytes] = []
+        size = 0
+        try:
+            for piece in inflate(message):
+                size += len(piece)
+                if size > limit:
+                    raise self._refuse(too_large(limit))
+                if pieces:
+                    self._buffers.hold_request(self, len(message) + size)
+                    await asyncio.sleep(0)
+                pieces.append(piece)
+            return b"".join(pieces)
+        except zlib.error:
+            return message  # It was not compressed; or it is corrupt, and will not parse.
+        finally:
+            pieces.clear()  # A traceback would keep them.
+            self._buffers.hold_request(self, 0)
+
+    def _refuse(self, failure: Failure) -> BaseException:
+        self.shed(failure)
+        return asyncio.CancelledError()
+
+    def _begin_write(self, size: int) -> None:
+        self._connection.writing[self] = size
+        if size > COUNTED_RESPONSE and self.relay is None:
+            self._holds_response = True
+            self._buffers.hold_response(self, size)
+
+    def _end_write(self) -> None:
+        self._connection.end_write(self)
+        if self._holds_response:
+            self._holds_response = False
+            self._buffers.hold_response(self, 0)
+
+    def _on_done(self, _context: object) -> None:
+        self.is_over = True
+        self.relay = None
+        self._end_write()
+        self._connection.calls -= 1
+        self._on_over(self)

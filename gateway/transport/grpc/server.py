@@ -13,11 +13,11 @@ from gateway.base.errors import UserError
 from gateway.base.stream import Handler
 from gateway.config.schema import Limits
 from gateway.control.records import GrpcMethod, GrpcServices
+from gateway.transport.grpc import trial
 from gateway.transport.grpc.aio import AioListener
-from gateway.transport.grpc.builtin import BuiltinServices, Directory, Serve
+from gateway.transport.grpc.builtin import AppDirectory, BuiltinServices, Serve
 from gateway.transport.grpc.call import GrpcDownstream, make_request
 from gateway.transport.grpc.clients import Clients
-from gateway.transport.grpc.core import trial
 from gateway.transport.grpc.methods import (
     Context,
     FindMethod,
@@ -28,8 +28,6 @@ from gateway.transport.grpc.methods import (
 )
 from gateway.transport.memory import BufferAccount
 
-# The limits that grpcio enforces itself. They are fixed when the listener starts.
-
 # What a client may send on a call before the gateway asks for a message.
 _READ_AHEAD = 64 * 1024
 _MAX_CONNECTIONS = 4096
@@ -39,13 +37,14 @@ _LARGEST = 2**31 - 2  # one more means no limit to grpcio
 
 
 def server_options(limits: Limits) -> dict[str, int]:
+    """The limits that grpcio enforces itself. They are fixed when the listener starts."""
     ping = _milliseconds(max(limits.stall_timeout, _MIN_PING_SECONDS))
     return {
         "grpc.so_reuseport": 1,
         "grpc.enable_channelz": 0,
         "grpc.max_receive_message_length": limits.max_grpc_message,
         "grpc.max_send_message_length": limits.max_grpc_message,
-        "grpc.per_message_decompression": 0,  # see `compression`
+        "grpc.per_message_decompression": 0,  # `OpenCall` inflates, within our limits
         "grpc.max_metadata_size": limits.max_header_bytes,
         "grpc.absolute_max_metadata_size": limits.max_header_bytes,
         # With its probe, grpcio lets each call send megabytes that nobody has asked for.
@@ -79,7 +78,7 @@ def _milliseconds(seconds: float) -> int:
 
 
 class GrpcServer:
-    def __init__(self, handler: Handler, directory: Directory, buffers: BufferAccount) -> None:
+    def __init__(self, handler: Handler, directory: AppDirectory, buffers: BufferAccount) -> None:
         self._handler = handler
         self._directory = directory
         self._buffers = buffers
@@ -133,7 +132,7 @@ class GrpcServer:
                 f"so gRPC runs on the slower grpc.aio: {problem}."
             )
             return AioListener(find, options)
-        from gateway.transport.grpc.core.listener import CoreListener
+        from gateway.transport.grpc.core import CoreListener
 
         return CoreListener(find, options)
 

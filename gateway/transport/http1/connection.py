@@ -2,52 +2,88 @@
 
 import asyncio
 import time
-from typing import cast
+from enum import Enum, auto
+from typing import TYPE_CHECKING, cast
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import WEBSOCKET, Address
 from gateway.base.stream import BadResponse, ClientStream, Headers
-from gateway.transport.http1.buffers import BULK_SLICE, MOMENT, SLICE, Backlog, Shared, WriteBuffer
+from gateway.transport.buffers import BULK_SLICE, PARSE_SECONDS, SLICE, InputBuffer, WriteBuffer
 from gateway.transport.http1.parser import ParsedRequest, RequestParser
 from gateway.transport.http1.response import ResponseEncoder, refusal
-from gateway.transport.http1.websocket import WebSocket
-from gateway.transport.sockets import SLOW_SENDER, Peer, StallClock, peer_state
+from gateway.transport.sockets import SLOW_SENDER, PeerState, StallClock, peer_state
+from gateway.transport.websocket import WebSocket
+
+if TYPE_CHECKING:
+    from gateway.transport.server import HttpServer
 
 # A body this small is awaited before the request takes a slot, and travels in the first frame.
 _SMALL_BODY = 64 * 1024
 # Closing with input unread resets the connection, and the client might lose our answer.
 _LINGER_SECONDS = 5.0
-# An ordinary head is part of a connection's fixed cost, and skips the account.
+# An ordinary head is part of a connection's fixed cost, so the memory account ignores it.
 _UNCOUNTED = 4 * 1024
 
 _SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
+
+
+class Phase(Enum):
+    """What a connection waits for, which decides the time limit that applies to it."""
+
+    OPENING = auto()  # the engine has not attached it yet, as during a TLS handshake
+    NEW = auto()  # the first byte of its first request
+    HEAD = auto()  # the rest of a request's head
+    SERVING = auto()  # the end of a request and its response, or of a WebSocket
+    IDLE = auto()  # the next request
+    LINGERING = auto()  # the client's close; we have sent ours, and drop what still arrives
+    CLOSED = auto()
+
+
+class Upload(Enum):
+    """How far the current request has been passed to its exchange."""
+
+    AWAITED = auto()  # the exchange is not started until a small body is complete
+    STREAMING = auto()  # it is started, and more of the body will follow
+    PASSED = auto()
+
+
+class Flow(Enum):
+    """Whether the exchange takes more of the request's body."""
+
+    FLOWING = auto()
+    PAUSED = auto()
+    FLUSHING = auto()  # the client has closed its side, so the rest is read without a pause
+
+
+# Every request uses these, and a module's name is found 90 ns faster than an enum's member.
+OPENING, NEW, HEAD, SERVING, IDLE, LINGERING, CLOSED = Phase
+AWAITED, STREAMING, PASSED = Upload
+FLOWING, PAUSED, FLUSHING = Flow
 
 
 class HttpConnection(asyncio.Protocol):
     """An asyncio protocol towards the engine, and the `Downstream` of the current request."""
 
     def __init__(
-        self, server: Shared, descriptor: int, scheme: str, client: Address, local: Address
+        self, server: "HttpServer", descriptor: int, scheme: str, client: Address, local: Address
     ) -> None:
         self._server = server
         self._descriptor = descriptor
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
-        self._backlog = Backlog()
+        self._input = InputBuffer()
         self._writer: WriteBuffer
-        self._connected = False
+        self._phase = OPENING
+        self._since = time.monotonic()  # when the phase began; not kept for SERVING
+        self._upload = PASSED
+        self._flow = FLOWING
         self._parsed: ParsedRequest | None = None  # being served, or having its body skipped
         self._stream: ClientStream | None = None
         self._encoder = ResponseEncoder()
         self._responded = False  # the head of the current request's response has left
         self._websocket: WebSocket | None = None
-        self._started = self._body_fed = False
-        self._body_paused = self._reading_paused = self._input_ended = False
-        self._served_any = False
-        self._idle_since = time.monotonic()
-        self._head_since: float | None = None
-        self._linger_until: float | None = None
+        self._reading_paused = False  # what the engine was last told
         self._received = self._counted = 0
-        self._sending, self._reading = StallClock(), StallClock()  # as the client sees them
+        self._upload_clock, self._download_clock = StallClock(), StallClock()
 
     # From the engine
 
@@ -56,15 +92,16 @@ class HttpConnection(asyncio.Protocol):
         self._writer = WriteBuffer(
             cast(asyncio.Transport, transport), self._descriptor, server.buffers, server.writes
         )
-        self._connected = True
+        self._phase = NEW
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        if self._linger_until is not None:
+        if self._phase is LINGERING:
             return
-        if self._backlog.size or SLICE < len(data) > self._parser.body_left:
-            self._backlog.append(data)
-            self._parse_backlog()
+        # A large read is parsed in slices, unless all of it belongs to a declared body.
+        if self._input.size or SLICE < len(data) > self._parser.body_left:
+            self._input.append(data)
+            self._parse_input()
         elif self._websocket is not None:
             self._websocket.data_received(data)
         else:
@@ -81,14 +118,15 @@ class HttpConnection(asyncio.Protocol):
         elif self._stream is not None:
             self._stream.resume_writing()
         else:
-            self._idle_since = time.monotonic()
+            if self._phase is IDLE:
+                self._since = time.monotonic()
             self._advance()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.forget(self)
-        if not self._connected:
+        phase, self._phase = self._phase, CLOSED
+        if phase is OPENING or phase is CLOSED:
             return
-        self._connected = False
         self._writer.connection_lost()
         self._client_left()
         self._websocket = None
@@ -141,11 +179,13 @@ class HttpConnection(asyncio.Protocol):
         return self._writer.is_writable()
 
     def pause_reading(self) -> None:
-        self._body_paused = not self._input_ended
+        if self._flow is FLOWING:
+            self._flow = PAUSED
         self._update_reading()
 
     def resume_reading(self) -> None:
-        self._body_paused = False
+        if self._flow is PAUSED:
+            self._flow = FLOWING
         self._update_reading()
         if self._stream is not None and not self._responded:
             self._invite_body()
@@ -153,18 +193,19 @@ class HttpConnection(asyncio.Protocol):
     # From the WebSocket
 
     def parse_later(self, data: bytes) -> None:
-        self._backlog.prepend(data)
+        """Take these bytes back, and hand them over again before any others."""
+        self._input.prepend(data)
         self._update_reading()
 
     def close(self, linger: bool) -> None:
-        if self._linger_until is not None:
+        if self._phase is LINGERING or self._phase is CLOSED:
             return
         self._drop_input()
         self._parsed = None
         if not linger or self._writer.transport.is_closing():
             self._writer.close()
             return
-        self._linger_until = time.monotonic() + _LINGER_SECONDS
+        self._phase, self._since = LINGERING, time.monotonic()
         self._update_reading()
         self._writer.write_eof()
 
@@ -172,63 +213,65 @@ class HttpConnection(asyncio.Protocol):
 
     def check(self, now: float) -> None:
         """Enforce the time limits. Called every second, so that requests need no timers."""
-        if not self._connected:
+        if self._phase is OPENING or self._phase is CLOSED:
             return
         writer, limits = self._writer, self._server.buffers.limits
-        if self._linger_until is not None and now > self._linger_until and not writer.closing:
+        if self._phase is LINGERING and now - self._since > _LINGER_SECONDS and not writer.closing:
             writer.close()
         if not writer.closing and (self._reading_paused or writer.transport.is_closing()):
-            self._look_for_client()
+            self._check_client_left()
         writer.recount()
         if writer.paused or writer.closing:
-            if self._reading.has_stalled(now, writer.delivered(), limits):
+            if self._download_clock.has_stalled(now, writer.delivered(), limits):
                 writer.reset()
             return
-        self._reading.stop()
-        if self._linger_until is not None:
+        self._download_clock.stop()
+        if self._phase is LINGERING:
             return
         if self._websocket is not None:
             self._websocket.check(now, is_read=not self._reading_paused)
         elif self._parsed is not None:
             if self._parsed.complete or self._reading_paused:
-                self._sending.stop()
-            elif self._sending.has_stalled(now, self._received, limits):
+                self._upload_clock.stop()
+            elif self._upload_clock.has_stalled(now, self._received, limits):
                 self._give_up(SLOW_SENDER)
-        elif self._head_since is not None:
-            if now - self._head_since > limits.header_timeout:
+        elif self._phase is HEAD:
+            if now - self._since > limits.header_timeout:
                 self._give_up(_SLOW_HEAD)
         else:
-            idle_limit = self._server.keep_alive if self._served_any else limits.header_timeout
-            if now - self._idle_since > idle_limit:
+            idle_limit = self._server.keep_alive if self._phase is IDLE else limits.header_timeout
+            if now - self._since > idle_limit:
                 writer.close()
 
     def close_if_idle(self, idle_since: float) -> None:
-        idle = self._parsed is None and self._head_since is None
-        if self._connected and idle and self._idle_since < idle_since:
+        if self._phase in (NEW, IDLE, LINGERING) and self._since < idle_since:
             self._writer.close()
 
     def shut_down(self) -> None:
         if self._websocket is not None:
             self._websocket.going_away()
-        elif self._connected:
+        elif self._phase not in (OPENING, CLOSED):
             self._writer.reset()
 
-    def _look_for_client(self) -> None:
-        """An engine reports no end while it does not read, nor while it has more to write."""
+    def _check_client_left(self) -> None:
+        """Ask the kernel, as an engine sees no close while it is paused or has more to write."""
         writer, parsed = self._writer, self._parsed
-        peer = Peer.CLOSED if writer.transport.is_closing() else peer_state(self._descriptor)
-        if peer is Peer.PRESENT:
+        peer = PeerState.CLOSED if writer.transport.is_closing() else peer_state(self._descriptor)
+        if peer is PeerState.PRESENT:
             return
         websocket = self._websocket
-        waits = not websocket.accepted if websocket else self._stream and parsed and parsed.complete
-        if peer is Peer.GONE:
+        if websocket is not None:
+            awaits_response = not websocket.accepted
+        else:
+            awaits_response = bool(self._stream and parsed and parsed.complete)
+        if peer is PeerState.GONE:
             writer.reset()
-        elif waits or writer.transport.is_closing():
+        elif awaits_response or writer.transport.is_closing():
             writer.close()
             self._client_left()
         elif websocket is None:
             # The rest of the body is in the kernel, and the engine finds the end behind it.
-            self._input_ended = True
+            self._flow = FLUSHING
             self.resume_reading()
 
     def _client_left(self) -> None:
@@ -242,23 +285,24 @@ class HttpConnection(asyncio.Protocol):
             stream.on_client_gone()
 
     def _next_slice(self) -> int:
-        """How much to parse next. Nothing, while what was parsed before is waiting."""
+        """How many bytes to parse next: 0 while what was parsed before has not been taken."""
         parser = self._parser
-        if self._body_paused or self._writer.closing:
+        if self._flow is PAUSED or self._writer.closing:
             return 0
         if self._websocket is not None:
             return self._websocket.next_slice
-        if len(parser.requests) > (self._parsed is None and not self._writer.paused):
+        can_start_one = self._parsed is None and not self._writer.paused
+        if len(parser.requests) > (1 if can_start_one else 0):
             return 0
         return parser.body_left or (BULK_SLICE if parser.in_body else SLICE)
 
-    def _parse_backlog(self) -> None:
-        deadline = time.monotonic() + MOMENT
-        while self._backlog.size and (size := self._next_slice()):
+    def _parse_input(self) -> None:
+        deadline = time.monotonic() + PARSE_SECONDS
+        while self._input.size and (size := self._next_slice()):
             if self._websocket is not None:
-                self._websocket.data_received(self._backlog.take(size))
+                self._websocket.data_received(self._input.take(size))
             else:
-                self._parser.feed(self._backlog.take(size))
+                self._parser.feed(self._input.take(size))
             if time.monotonic() > deadline:
                 break
         self._advance()
@@ -266,7 +310,7 @@ class HttpConnection(asyncio.Protocol):
         self._count_input()
 
     def _count_input(self) -> None:
-        size = self._backlog.size + self._parser.size
+        size = self._input.size + self._parser.size
         if size <= _UNCOUNTED:
             size = 0
         if size != self._counted:
@@ -274,7 +318,7 @@ class HttpConnection(asyncio.Protocol):
             self._server.buffers.hold_request(self, size)
 
     def _drop_input(self) -> None:
-        self._backlog.clear()
+        self._input.clear()
         self._parser.close()
         if self._counted:
             self._count_input()
@@ -282,16 +326,14 @@ class HttpConnection(asyncio.Protocol):
     def _advance(self) -> None:
         """Act on what the parser has: start the next request, pass on body, or refuse."""
         parser, parsed = self._parser, self._parsed
-        if self._writer.closing or self._linger_until is not None or self._websocket is not None:
+        if self._writer.closing or self._phase is LINGERING or self._websocket is not None:
             return
         # A client that does not read its answers gets no more of them.
         if parsed is None and parser.requests and not self._writer.paused:
             parsed = self._parsed = parser.requests.popleft()
-            self._head_since = None
+            self._phase, self._upload, self._responded = SERVING, AWAITED, False
             if not parsed.complete:
-                self._sending.stop()
-            self._started = self._body_fed = self._responded = False
-            self._served_any = True
+                self._upload_clock.stop()
             if parsed.request.protocol == WEBSOCKET:
                 self._start_websocket(parsed)
                 return
@@ -301,17 +343,17 @@ class HttpConnection(asyncio.Protocol):
                 self._stream = stream
             parsed = self._parsed
 
-        if parsed is not None and not self._body_fed:
+        if parsed is not None and self._upload is not PASSED:
             self._pass_body(parsed)
             parsed = self._parsed
         if parser.failure is not None and not parser.requests:
             if parsed is None or not parsed.complete:
                 self._give_up(parser.failure)
-        elif parser.in_head and parsed is None and self._head_since is None:
-            self._head_since = time.monotonic()
+        elif parser.in_head and self._phase in (NEW, IDLE):
+            self._phase, self._since = HEAD, time.monotonic()
         if parser.requests or self._reading_paused:
             self._update_reading()
-        if self._counted or parser.unaccounted or parser.heads_cost > _UNCOUNTED:
+        if self._counted or parser.unfinished or parser.heads_cost > _UNCOUNTED:
             self._count_input()
 
     def _pass_body(self, parsed: ParsedRequest) -> None:
@@ -319,7 +361,9 @@ class HttpConnection(asyncio.Protocol):
         if parsed.body:
             body = b"".join(parsed.body)
             parsed.body.clear()
-        self._body_fed = complete = parsed.complete
+        complete, was_started = parsed.complete, self._upload is STREAMING
+        if complete:
+            self._upload = PASSED
         stream = self._stream
         if stream is None:
             if complete:
@@ -327,18 +371,18 @@ class HttpConnection(asyncio.Protocol):
             return
         if body or complete:
             stream.on_request_body(body, complete)
-        if self._started or self._stream is None or (self._parser.failure and not complete):
+        if was_started or self._stream is None or (self._parser.failure and not complete):
             return
         if parsed.expects_continue:
             self._invite_body()
         if complete or (length := parsed.request.length) is None or length > _SMALL_BODY:
-            self._started = True
+            self._upload = PASSED if complete else STREAMING
             stream.start()
 
     def _invite_body(self) -> None:
-        """Not while a filter is deciding, so that a refusal comes before the body is sent."""
+        """Send 100 Continue, unless a filter is still deciding and might refuse the body."""
         parsed = self._parsed
-        if parsed and parsed.expects_continue and not (parsed.complete or self._body_paused):
+        if parsed and parsed.expects_continue and not (parsed.complete or self._flow is PAUSED):
             parsed.expects_continue = False
             self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -346,10 +390,10 @@ class HttpConnection(asyncio.Protocol):
         self._stream = None
         if self._parsed is None or self._writer.closing:
             return
-        if self._body_paused:
+        if self._flow is PAUSED:
             self.resume_reading()
         if not keep_alive:
-            unread = self._parser.requests or self._backlog.size
+            unread = self._parser.requests or self._input.size
             self.close(linger=not self._parsed.complete or bool(unread))
         elif self._parsed.complete:
             self._next()
@@ -363,14 +407,14 @@ class HttpConnection(asyncio.Protocol):
         parser = self._parser
         parser.heads_cost -= self._parsed.cost
         self._parsed = None
-        self._idle_since = time.monotonic()
+        self._phase, self._since = IDLE, time.monotonic()
         if parser.requests or parser.failure or parser.in_head or self._counted:
-            # On a later turn: a long pipeline must neither recurse nor starve other clients.
+            # Go on later, because a long pipeline must neither recurse nor starve other clients.
             asyncio.get_running_loop().call_soon(self._advance)
 
     def _give_up(self, failure: Failure) -> None:
         """Refuse what the client is sending now, and end the connection."""
-        if self._writer.closing or self._linger_until is not None:
+        if self._writer.closing or self._phase is LINGERING:
             return
         if self._stream is not None:
             self._stream.fail(failure)
@@ -390,11 +434,11 @@ class HttpConnection(asyncio.Protocol):
         self._count_input()
 
     def _update_reading(self) -> None:
-        behind = self._backlog.size
-        if behind and self._next_slice():
-            self._server.turns.join(self._parse_backlog)
-        waiting = self._body_paused or behind or self._parser.requests
-        pause = self._linger_until is None and bool(waiting)
+        unparsed = self._input.size
+        if unparsed and self._next_slice():
+            self._server.parse_queue.join(self._parse_input)
+        waiting = self._flow is PAUSED or unparsed or self._parser.requests
+        pause = self._phase is not LINGERING and bool(waiting)
         if pause != self._reading_paused and not self._writer.transport.is_closing():
             self._reading_paused = pause
             if pause:

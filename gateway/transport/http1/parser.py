@@ -13,12 +13,12 @@ from gateway.config.schema import Limits
 
 MALFORMED = Failure(Reason.BAD_REQUEST, "Invalid HTTP request received.")
 _FIELD_OVERHEAD = len(b": \r\n")
-# What Python spends beside the bytes themselves.
+# The memory that Python spends on a header and on a request, beside their bytes.
 _FIELD_COST, _REQUEST_COST = 128, 1024
 # These would let a Host change the path or the user of a URL that is built from it.
 _BAD_HOST = re.compile(rb"[\s/?#@\\]")
 _NOTED = frozenset({b"content-length", b"host", b"expect", b"transfer-encoding"})
-# Numbers, because looking for a byte is many times faster than looking for bytes.
+# These are integers, because `in` finds one many times faster than a bytes object.
 _SLASH, _HASH = b"/#"
 
 
@@ -43,7 +43,7 @@ class RequestParser:
         self.failure: Failure | None = None  # where the bytes stopped making sense
         self.in_head = False
         self.heads_cost = 0  # of the requests that the connection has not yet finished with
-        self.unaccounted = 0  # bytes since the last that were handed over
+        self.unfinished = 0  # bytes that httptools has taken, and not yet passed to a callback
         self.body_left = 0  # of a declared length
         self.upgrade_data: bytes | None = None  # what followed a WebSocket's handshake
         self._max_bytes, self._max_fields = limits.max_header_bytes, limits.max_header_fields
@@ -67,7 +67,7 @@ class RequestParser:
         if self.body_left:
             data = self._take_body(data)
         while data:
-            self.unaccounted += len(data)
+            self.unfinished += len(data)
             try:
                 self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
@@ -80,7 +80,7 @@ class RequestParser:
                 self.failure = MALFORMED
             else:
                 # httptools holds an unfinished field or trailer without telling us.
-                if self.unaccounted > self._max_bytes:
+                if self.unfinished > self._max_bytes:
                     self.failure = self._too_large()
             return
 
@@ -91,14 +91,14 @@ class RequestParser:
     @property
     def size(self) -> int:
         """The memory of heads, whole and partial."""
-        return self.heads_cost + self.unaccounted + _FIELD_COST * len(self._headers)
+        return self.heads_cost + self.unfinished + _FIELD_COST * len(self._headers)
 
     def close(self) -> None:
         """Breaks the cycle with httptools, so that memory is freed without the collector."""
         self.failure = self.failure or MALFORMED
         self.requests.clear()
         self._parsed, self._headers, self._target, self._good_host = None, [], b"", b""
-        self.heads_cost = self.unaccounted = 0
+        self.heads_cost = self.unfinished = 0
         vars(self).pop("_parser", None)
 
     # Called by httptools
@@ -174,7 +174,7 @@ class RequestParser:
         )
         self.requests.append(parsed)
         self.in_head = False
-        self.unaccounted = 0
+        self.unfinished = 0
         self.body_left = self._length or 0
 
     def on_body(self, data: bytes) -> None:
@@ -182,13 +182,13 @@ class RequestParser:
         self._parsed.body.append(data)
         if self.body_left:
             self.body_left -= len(data)
-        self.unaccounted = 0
+        self.unfinished = 0
 
     def on_message_complete(self) -> None:
         assert self._parsed is not None
         self._parsed.complete = True
         self._parsed = None
-        self.unaccounted = self.body_left = 0
+        self.unfinished = self.body_left = 0
 
     def _split_unusual_target(self) -> tuple[bytes, bytes]:
         try:

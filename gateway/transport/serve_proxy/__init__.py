@@ -7,14 +7,13 @@ from gateway.base.request import GRPC, HTTP, Request
 from gateway.base.stream import Downstream, Upstream
 from gateway.control.records import ClusterOptions
 from gateway.transport.memory import BufferAccount
-from gateway.transport.serve_proxy.connections import Connections, Origin
 from gateway.transport.serve_proxy.grpc import Channels, GrpcRelay
-from gateway.transport.serve_proxy.http import HttpRelay, WebSocketRelay
+from gateway.transport.serve_proxy.http import ConnectionPool, HttpRelay, Origin, WebSocketRelay
 
 
 class ProxyClient:
     def __init__(self) -> None:
-        self._connections = Connections()
+        self._connections = ConnectionPool()
         self._channels = Channels()
 
     def relay(

@@ -1,8 +1,15 @@
-"""One HTTP request through Serve's proxy. What arrives is passed on at once, in both directions."""
+"""One HTTP request or WebSocket through Serve's proxy.
+
+What arrives is passed on at once, in both directions. Connections are kept for a few seconds
+between requests.
+"""
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, cast
 from urllib.parse import quote, unquote
 
 import httptools
@@ -14,16 +21,19 @@ from gateway.base import addresses
 from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, Failure, Reason
 from gateway.base.request import Header, Request
 from gateway.base.stream import BadResponse, Downstream
+from gateway.transport import sockets
 from gateway.transport.http1.response import header_line
 from gateway.transport.memory import BufferAccount
-from gateway.transport.serve_proxy.connections import Connections, Origin, ProxyConnection
-from gateway.transport.websocket_frames import Framer
+from gateway.transport.websocket import Framer
 from gateway.wire import messages
 from gateway.wire.frames import PIECE
 
 logger = logging.getLogger(__name__)
 
-# The bytes of a request to Serve's proxy, and of its response. No I/O.
+_CONNECT_SECONDS = 3.0
+_CLOSE_SECONDS = 10.0
+# Below uvicorn's shortest usual keep-alive, so that the proxy never closes one as we reuse it.
+_IDLE_SECONDS = 4.0
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HANDSHAKE = {b"sec-websocket-" + name for name in (b"accept", b"extensions", b"key", b"version")}
@@ -32,6 +42,99 @@ _NOT_FORWARDED = _HOP_BY_HOP | _HANDSHAKE | _OURS
 _NOT_RETURNED = _HOP_BY_HOP | _HANDSHAKE | {b"date", b"server", b"x-request-id"}
 # The proxy would cut a target at "#", and might then match another application.
 _AS_IS = bytes(range(33, 127)).replace(b"#", b"")
+
+_OUT_OF_REACH = Failure(
+    Reason.UNAVAILABLE, "This application needs Serve's proxy, which is out of reach.", 1
+)
+_BAD_HEADER = Failure(Reason.BAD_REQUEST, "A header has characters that HTTP forbids.")
+# These close codes stand for a missing close frame or code, and cannot be sent in one.
+_SENDABLE: dict[int, int] = {
+    CloseCode.NO_STATUS_RCVD: CloseCode.NORMAL_CLOSURE,
+    CloseCode.ABNORMAL_CLOSURE: CloseCode.GOING_AWAY,
+}
+
+
+class Origin(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+
+class ProxyConnection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.transport: asyncio.Transport
+        self.relay: HttpRelay | None = None
+        self.is_full = False
+
+    def reset(self) -> None:
+        """End at once. A plain close would queue behind unread bytes, and the handler run on."""
+        if not self.transport.is_closing():
+            sockets.reset_on_close(self.transport.get_extra_info("socket").fileno())
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.relay is None:
+            self.transport.abort()
+        else:
+            self.relay.on_data(data)
+
+    def pause_writing(self) -> None:
+        self.is_full = True
+
+    def resume_writing(self) -> None:
+        self.is_full = False
+        if self.relay is not None:
+            self.relay.on_room()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.relay is not None:
+            self.relay.on_close()
+
+
+class ConnectionPool:
+    def __init__(self) -> None:
+        self._idle: dict[Origin, dict[ProxyConnection, asyncio.TimerHandle]] = {}
+
+    def take(self, origin: Origin) -> ProxyConnection | None:
+        idle = self._idle.get(origin)
+        while idle:
+            connection, expiry = idle.popitem()
+            expiry.cancel()
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def dial(self, origin: Origin) -> ProxyConnection:
+        opening = asyncio.get_running_loop().create_connection(
+            ProxyConnection, origin.host, origin.port, ssl=_unverified() if origin.tls else None
+        )
+        return (await asyncio.wait_for(opening, _CONNECT_SECONDS))[1]
+
+    def give_back(self, origin: Origin, connection: ProxyConnection) -> None:
+        expiry = asyncio.get_running_loop().call_later(
+            _IDLE_SECONDS, self._expire, origin, connection
+        )
+        self._idle.setdefault(origin, {})[connection] = expiry
+
+    def close(self) -> None:
+        for origin in self._idle:
+            while connection := self.take(origin):
+                connection.transport.close()
+
+    def _expire(self, origin: Origin, connection: ProxyConnection) -> None:
+        del self._idle[origin][connection]
+        connection.transport.close()
+
+
+@cache
+def _unverified() -> ssl.SSLContext:
+    """The proxy's certificate names the service, never the node that we dial."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 def request_head(request: Request, host: str, own_headers: Sequence[Header]) -> bytes:
@@ -116,23 +219,19 @@ class ResponseParser:
         self.complete = self.status >= 200
 
 
-_OUT_OF_REACH = Failure(
-    Reason.UNAVAILABLE, "This application needs Serve's proxy, which is out of reach.", 1
-)
-_BAD_HEADER = Failure(Reason.BAD_REQUEST, "A header has characters that HTTP forbids.")
-
-
 class HttpRelay:
+    """The `Upstream` of one HTTP request."""
+
     def __init__(
         self,
         request: Request,
         downstream: Downstream,
         buffers: BufferAccount,
-        connections: Connections,
+        connections: ConnectionPool,
         origin: Origin,
     ) -> None:
         self._request, self._buffers = request, buffers
-        self._downstream: Downstream | None = downstream  # None once it has heard its last call
+        self._downstream: Downstream | None = downstream  # None once the request has ended
         self._connections, self._origin = connections, origin
         self._connection: ProxyConnection | None = None
         self._dialling: asyncio.Task[None] | None = None
@@ -214,7 +313,7 @@ class HttpRelay:
             self._begin(connection)
 
     def _begin(self, connection: ProxyConnection) -> None:
-        self._connection, connection.user = connection, self
+        self._connection, connection.relay = connection, self
         host = addresses.join(self._origin.host, self._origin.port)
         try:
             self._write(request_head(self._request, host, self._own_headers()))
@@ -316,7 +415,7 @@ class HttpRelay:
             self._dialling.cancel()
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.user = None
+            connection.relay = None
             self._release(connection, reusable and not self._proxy_paused)
         return downstream
 
@@ -327,17 +426,9 @@ class HttpRelay:
             connection.reset()
 
 
-# One WebSocket through Serve's proxy. Any answer but a 101 is an HTTP response like another.
-
-_CLOSE_SECONDS = 10.0
-# These describe a missing close frame or code, and cannot be sent in one.
-_SENDABLE: dict[int, int] = {
-    CloseCode.NO_STATUS_RCVD: CloseCode.NORMAL_CLOSURE,
-    CloseCode.ABNORMAL_CLOSURE: CloseCode.GOING_AWAY,
-}
-
-
 class WebSocketRelay(HttpRelay):
+    """Any answer but a 101 is relayed as an ordinary HTTP response."""
+
     _framer: Framer | None = None  # once the proxy has accepted
     _decoder: messages.MessageDecoder
     _closing: asyncio.TimerHandle | None = None

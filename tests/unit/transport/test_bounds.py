@@ -11,10 +11,9 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import Side
 
-from gateway.transport import engines
-from gateway.transport.http1 import server
+from gateway.transport import engines, server
 from gateway.transport.http1.parser import RequestParser
-from gateway.transport.websocket_frames import Framer
+from gateway.transport.websocket import Framer
 from tests.apps import target
 from tests.support import misbehaviour
 from tests.support.misbehaviour import BINARY, MIB, frame, push

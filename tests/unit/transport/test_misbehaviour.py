@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from gateway.agent import http_call
-from gateway.transport import asgi
+from gateway.transport import asgi, server
 from gateway.transport.grpc import clients
-from gateway.transport.http1 import connection, server
-from gateway.transport.serve_proxy import connections, http
+from gateway.transport.http1 import connection
+from gateway.transport.serve_proxy import http
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour, misbehaviour
 from tests.support.authority import Authority
@@ -53,9 +53,9 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(server, "_TICK_SECONDS", 0.03)
     monkeypatch.setattr(asgi, "_TICK_SECONDS", 0.03)
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
-    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(http, "_IDLE_SECONDS", 0.05)
     monkeypatch.setattr(http, "_CLOSE_SECONDS", 0.05)
-    monkeypatch.setattr(clients, "_LOOK_SECONDS", 0.03)
+    monkeypatch.setattr(clients, "_SAMPLE_SECONDS", 0.03)
     monkeypatch.setattr(http_call, "_SEND_GRACE", 0.05)
 
 

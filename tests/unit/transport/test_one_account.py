@@ -29,7 +29,7 @@ from tests.unit.rig import (
     stack,
     use_proxy,
 )
-from tests.unit.transport.downstream.grpc.test_limits import code_of, half_send_once_asked
+from tests.unit.transport.grpc.test_limits import code_of, half_send_once_asked
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's byte counts")
 SIZES = ("max_queued_bytes", "max_grpc_message", "max_websocket_message")
@@ -88,7 +88,7 @@ async def test_half_read_messages_are_shed_as_memory_grows_below_an_earlier_peak
         trims.append(True)
         memory.return_freed_memory()
 
-    monkeypatch.setattr(clients, "_LOOK_SECONDS", 3600)
+    monkeypatch.setattr(clients, "_SAMPLE_SECONDS", 3600)
     monkeypatch.setattr(clients, "return_freed_memory", trim)
     assert len(b"x" * (256 * MIB))
     memory.return_freed_memory()
@@ -124,14 +124,14 @@ async def test_of_24_large_calls_on_one_connection_only_those_that_fit_are_read(
 @on_a_loop
 async def test_while_memory_is_tight_two_large_messages_are_read_at_a_time(monkeypatch):
     monkeypatch.setattr(clients, "_ALERT_FOR_SECONDS", 3600)
-    monkeypatch.setattr(clients, "_MAX_TURN_SECONDS", 3600)
+    monkeypatch.setattr(clients, "_MAX_PERMIT_WAIT", 3600)
     request = framed(Note(data=bytes(MIB)).SerializeToString())
     async with echo_gateway(slots=1, max_queued_bytes="1MiB") as served:
         first = served.stub.Unary(Note(text="wait"))
         await until(lambda: served.slots.load)
         assert await code_of(served.stub.Unary(Note(data=bytes(2 * MIB)))) == "RESOURCE_EXHAUSTED"
         first.cancel()
-        await until(lambda: served.is_idle() and served.clients._tight_until)
+        await until(lambda: served.is_idle() and served.clients._pressure_until)
         senders = [RawGrpc(served.port, window=2 * MIB) for _ in range(24)]
         for sender in senders:
             sender.send(sender.open("Unary"), request[:60_000])

@@ -1,4 +1,8 @@
-"""Accepts connections, hands them to an engine, and keeps their clock."""
+"""The HTTP listener. It accepts connections, hands them to an engine, and drains them at a stop.
+
+It knows a connection only as a `ClientConnection`, whatever the version of HTTP. One timer checks
+all their time limits each second, so that no request needs a timer of its own.
+"""
 
 import asyncio
 import contextlib
@@ -9,24 +13,38 @@ import ssl
 import time
 from collections.abc import Callable
 from email.utils import formatdate
+from typing import Protocol
 
 from gateway.base.errors import Failure
 from gateway.base.stream import Handler
+from gateway.transport.buffers import ParseQueue, WriteBatch
 from gateway.transport.engines import Engine, UvloopEngine
-from gateway.transport.http1.buffers import Turns, WriteBatch
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.memory import BufferAccount
 
 logger = logging.getLogger(__name__)
 
-# Workers share the socket. A few at a time leaves some for the others.
+# Workers share the socket, so each accepts only a few at a time and leaves the rest to the others.
 _ACCEPTS_PER_TURN = 8
-# A client that is in the middle of reusing a connection gets this long while we stop.
+# At a stop, a connection must be idle for this long, as its next request may be on the way.
 _IDLE_GRACE = 1.0
 # Each connection costs memory beside what the account counts, so their number needs a bound too.
 _MAX_CONNECTIONS = 20_000
 _TICK_SECONDS = 1.0
 _CHECKS_PER_TURN = 1000
+
+
+class ClientConnection(Protocol):
+    """What the server needs of a connection, which calls `HttpServer.forget` when it has ended."""
+
+    def check(self, now: float) -> None:
+        """End whatever is over a time limit."""
+
+    def close_if_idle(self, idle_since: float) -> None:
+        """The server is stopping: close, if no request has been open since that time."""
+
+    def shut_down(self) -> None:
+        """End now, whatever is open."""
 
 
 def _descriptors_for_clients() -> int:
@@ -51,19 +69,19 @@ class HttpServer:
         self.handler = handler
         self.buffers = buffers
         self.writes = WriteBatch(open_requests)
-        self.turns = Turns()
+        self.parse_queue = ParseQueue()
         self.on_refusal = on_refusal
         self.tls: ssl.SSLContext | None = None
         self.keep_alive = 90.0
         self.draining = False
         self.common_lines = b""
-        self.connections: set[HttpConnection] = set()
+        self.connections: set[ClientConnection] = set()
         self._sock = sock
         self._engine = engine
         self._tls_engine = UvloopEngine()
         self._loop = asyncio.get_running_loop()
         self._default_max_connections = min(_descriptors_for_clients(), _MAX_CONNECTIONS)
-        self._listening = self._accepting = self._said_full = False
+        self._listening = self._accepting = self._warned_full = False
         sock.setblocking(False)
 
     def start(self) -> None:
@@ -71,7 +89,7 @@ class HttpServer:
         self._tick()
 
     def use_tls(self, context: ssl.SSLContext | None) -> None:
-        """A cluster's HTTPS is learnt with its table, and plaintext clients may have come first."""
+        """Ends plaintext connections, which may open before the table says to use HTTPS."""
         if context is not None and self.tls is None:
             for connection in list(self.connections):
                 connection.shut_down()
@@ -95,7 +113,7 @@ class HttpServer:
             connection.shut_down()
         await asyncio.sleep(0.05)
 
-    def forget(self, connection: HttpConnection) -> None:
+    def forget(self, connection: ClientConnection) -> None:
         self.connections.discard(connection)
         if not self._accepting:
             self._update_accepting()
@@ -108,7 +126,7 @@ class HttpServer:
         self._update_accepting()
         self._check(list(self.connections))
 
-    def _check(self, connections: list[HttpConnection]) -> None:
+    def _check(self, connections: list[ClientConnection]) -> None:
         if rest := connections[_CHECKS_PER_TURN:]:
             self._loop.call_soon(self._check, rest)
         now = time.monotonic()
@@ -132,7 +150,8 @@ class HttpServer:
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             if not self._has_room():
-                self._rest(f"{len(self.connections)} are open, which is limits.max_connections")
+                count = len(self.connections)
+                self._pause_accepting(f"{count} are open, which is limits.max_connections")
                 return
             if not self._accept_one():
                 return
@@ -143,7 +162,7 @@ class HttpServer:
         except (BlockingIOError, ConnectionAbortedError):
             return False
         except OSError as error:
-            self._rest(str(error))
+            self._pause_accepting(str(error))
             return False
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -156,8 +175,8 @@ class HttpServer:
             self._engine.attach(sock, connection)
         return True
 
-    def _rest(self, why: str) -> None:
+    def _pause_accepting(self, why: str) -> None:
         self._set_accepting(False)
-        if not self._said_full:
-            self._said_full = True
+        if not self._warned_full:
+            self._warned_full = True
             logger.warning("New connections wait until others close: %s.", why)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.schema import Limits
-from gateway.transport.http1.buffers import Turns, WriteBatch, WriteBuffer
+from gateway.transport.buffers import ParseQueue, WriteBatch, WriteBuffer
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.http1.parser import RequestParser
 from gateway.transport.memory import BufferAccount
@@ -81,7 +81,7 @@ def serve(pieces):
             handler=Echo,
             buffers=BufferAccount(Limits()),
             writes=WriteBatch(lambda: 2),
-            turns=Turns(),
+            parse_queue=ParseQueue(),
             on_refusal=lambda failure: None,
             common_lines=b"",
             draining=False,

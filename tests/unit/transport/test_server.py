@@ -6,10 +6,10 @@ from gateway.base import addresses
 from gateway.base.certificates import server_context
 from gateway.config.schema import Limits
 from gateway.transport.engines import UvloopEngine
-from gateway.transport.http1.server import HttpServer
 from gateway.transport.memory import BufferAccount
+from gateway.transport.server import HttpServer
 from tests.support.authority import Authority
-from tests.unit.transport.downstream.http1.test_connection import Echo
+from tests.unit.transport.http1.test_connection import Echo
 
 
 def test_a_plaintext_connection_does_not_outlive_the_start_of_tls(tmp_path):

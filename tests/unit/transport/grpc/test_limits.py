@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from gateway.transport.grpc import clients
-from gateway.transport.grpc.open_call import COUNTED_RESPONSE
+from gateway.transport.grpc.connection import COUNTED_RESPONSE
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour as bad
 from tests.support.grpc_misbehaviour import MIB, RawGrpc, framed
@@ -29,7 +29,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel'
 
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch, caplog):
-    monkeypatch.setattr(clients, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(clients, "_SAMPLE_SECONDS", 0.02)
     yield
     worker = [record for record in caplog.get_records("call") if record.name != "ray.serve"]
     assert [record.message for record in worker if record.exc_info] == []
@@ -245,7 +245,7 @@ async def test_watchers_are_bounded_and_crowd_out_nobody(listener):
 async def test_open_calls_are_bounded_and_silent_ones_give_way(listener):
     async with echo_gateway(listener, max_grpc_calls=3) as gateway:
         with silent_call(gateway.port) as silent:
-            await until(lambda: gateway.clients._laggards)
+            await until(lambda: gateway.clients._silent_calls)
             calls = [gateway.stub.Unary(Note(text="wait")) for _ in range(3)]
             await until(lambda: gateway.slots.load == 3 and silent.has_ended(1))
         assert await code_of(gateway.stub.Unary(Note())) == "RESOURCE_EXHAUSTED"

@@ -1,4 +1,8 @@
-"""Takes up calls, and starts a task for each."""
+"""Runs methods straight on grpcio's core. No other code of a worker uses grpcio's private names.
+
+`grpc.aio` spends three tasks on a call, and a round trip to another thread on each of its steps.
+Here a call has one task, and a busy worker takes grpcio's events on its own loop.
+"""
 
 import asyncio
 import contextvars
@@ -16,23 +20,28 @@ from gateway.transport.grpc.methods import FindMethod, Metadata, Method, Options
 
 logger = logging.getLogger(__name__)
 
-# Delivers the events of a grpcio completion queue on the event loop.
-#
-# The queue has no descriptor to watch, so a thread waits for its first event. That thread then
-# rests
-# while the loop takes the following ones itself, and a busy worker crosses no threads for them.
-
-
 _NO_WAIT = 0.0  # a deadline, in seconds since 1970
 _EVENTS_PER_TURN = 256
 _PAUSE_SECONDS = 0.001
+_NO_FLAGS = 0
+_LARGE_MESSAGE = 8 * 2**20
+_OK: int = grpc.StatusCode.OK.value[0]
+_ENCODINGS = {grpc.Compression.Deflate: "deflate", grpc.Compression.Gzip: "gzip"}
+# grpcio hands over one new call for each `request_call`. Making those in batches is cheapest.
+_CALLS_REQUESTED = 64
+_REQUESTS_PER_BATCH = 16
+_CANCEL_SECONDS = 2.0
 
 
 class Completions:
-    """Each operation's tag must be a function, which is called with the event.
+    """Delivers the events of a grpcio completion queue on the event loop.
 
-    A tag returns true if its event was a large message. Taking one from grpcio copies it, while
-    other messages go on arriving, so the loop gets a pause to count it and to shed what is over.
+    The queue has no descriptor to watch, so a thread waits for its first event. That thread then
+    sleeps while the loop takes the following events itself, until the queue is empty.
+
+    Each operation's tag must be a function, which is called with the event. It returns true if the
+    event was a large message. Delivery then pauses briefly, so that the loop can count that message
+    and enforce the memory budget before the next one is copied.
     """
 
     def __init__(self, queue: Any) -> None:
@@ -69,10 +78,10 @@ class Completions:
         finally:
             if self._must_pause:
                 self._must_pause = False
-                # In two steps, so that it comes after the tasks whose timers are overdue.
+                # The extra `call_soon` lets tasks whose timers are overdue run first.
                 self._loop.call_later(_PAUSE_SECONDS, lambda: self._loop.call_soon(self._turn))
             elif delivered:
-                # After the tasks that these events woke, whose operations often end at once.
+                # Poll again after the tasks that were woken, as their operations often end at once.
                 self._loop.call_soon(self._turn, context=self._context)
             else:
                 self._loop_is_done.release()
@@ -87,15 +96,9 @@ class Completions:
         return True
 
 
-# One call on grpcio's core, with the interface of `methods.Context`.
-
-_NO_FLAGS = 0
-_LARGE_MESSAGE = 8 * 2**20
-_OK: int = grpc.StatusCode.OK.value[0]
-_ENCODINGS = {grpc.Compression.Deflate: "deflate", grpc.Compression.Gzip: "gzip"}
-
-
 class CoreContext:
+    """One call, with the interface of `methods.Context`."""
+
     cancels_writes = True
 
     __slots__ = (
@@ -259,12 +262,6 @@ def _ignore(_event: Any) -> None:
     pass
 
 
-# grpcio holds further calls until offers are renewed, which is cheapest by the batch.
-_CALLS_OFFERED = 64
-_OFFERS_AT_ONCE = 16
-_CANCEL_SECONDS = 2.0
-
-
 class CoreListener:
     def __init__(self, find: FindMethod, options: Options) -> None:
         self._find = find
@@ -273,7 +270,7 @@ class CoreListener:
         self._server = cygrpc.Server(tuple(options.items()), False)
         self._server.register_completion_queue(self._queue)
         self.completions = Completions(self._queue)
-        self._offers = 0
+        self._requested = 0
         self._stopping = False
 
     def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
@@ -286,7 +283,7 @@ class CoreListener:
     def open(self) -> None:
         """Calls are served once something delivers the `completions`."""
         self._server.start()
-        self._renew_offers()
+        self._request_calls()
 
     async def start(self) -> None:
         self.open()
@@ -300,15 +297,15 @@ class CoreListener:
         self._server.cancel_all_calls()
         await asyncio.wait([stopped], timeout=_CANCEL_SECONDS)
 
-    def _renew_offers(self) -> None:
-        while self._offers < _CALLS_OFFERED and not self._stopping:
+    def _request_calls(self) -> None:
+        while self._requested < _CALLS_REQUESTED and not self._stopping:
             self._server.request_call(self._queue, self._queue, self._on_call)
-            self._offers += 1
+            self._requested += 1
 
     def _on_call(self, event: Any) -> None:
-        self._offers -= 1
-        if self._offers <= _CALLS_OFFERED - _OFFERS_AT_ONCE:
-            self._renew_offers()
+        self._requested -= 1
+        if self._requested <= _CALLS_REQUESTED - _REQUESTS_PER_BATCH:
+            self._request_calls()
         if event.success:
             method = self._find(event.call_details.method.decode("utf-8", "replace"))
             CoreContext(event, self._loop).start(method)

@@ -5,7 +5,7 @@ import queue
 import threading
 from types import SimpleNamespace
 
-from gateway.transport.grpc.core.listener import Completions
+from gateway.transport.grpc.core import Completions
 
 
 class Queue:

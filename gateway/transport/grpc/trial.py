@@ -1,4 +1,4 @@
-"""Tries out every private name of grpcio that this package uses, before a client depends on it.
+"""Tries out every private name of grpcio that `core` uses, before a client depends on it.
 
 Two real calls pass through a listener on a loopback port. That finds a changed signature or
 meaning, which a list of names would not.
@@ -34,7 +34,7 @@ def find_problem() -> str | None:
 
 async def _try_out(errors: list[BaseException]) -> None:
     # Imported here, because the import itself may be what fails.
-    from gateway.transport.grpc.core.listener import CoreListener
+    from gateway.transport.grpc.core import CoreListener
 
     def note(_loop: object, fault: dict[str, Any]) -> None:
         errors.append(fault.get("exception") or RuntimeError(fault["message"]))

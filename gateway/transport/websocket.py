@@ -1,35 +1,141 @@
-"""A WebSocket on a client's connection: frames on one side, the link's messages on the other."""
+"""WebSockets: frames on one side, and the link's messages on the other.
+
+`Framer` translates between the two, for a server or a client, and does no I/O. `WebSocket` serves
+one on a client's connection.
+"""
 
 import base64
 import binascii
+import logging
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from websockets.frames import CloseCode
-from websockets.protocol import Side
+from websockets.exceptions import ProtocolError
+from websockets.frames import Close, CloseCode, Frame, Opcode
+from websockets.protocol import Protocol, Side, State
 from websockets.utils import accept_key
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Request
-from gateway.base.stream import ClientStream, Downstream, Handler, Headers
+from gateway.base.stream import ClientStream, Handler, Headers
 from gateway.telemetry.recorder import close_label
-from gateway.transport.http1.buffers import BULK_SLICE, SLICE, WriteBuffer
+from gateway.transport.buffers import BULK_SLICE, SLICE, WriteBuffer
 from gateway.transport.http1.response import STATUS_LINES, header_line
 from gateway.transport.memory import BufferAccount
 from gateway.transport.sockets import StallClock
-from gateway.transport.websocket_frames import Framer
 from gateway.wire import messages
 
+if TYPE_CHECKING:
+    from gateway.transport.http1.connection import HttpConnection
+
+logger = logging.getLogger(__name__)
+
+
+_MAX_REASON = 123
+_DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 _PING_SECONDS = 20.0
 _MAX_EARLY_BYTES = 64 * 1024
 _BAD_HANDSHAKE = Failure(Reason.BAD_REQUEST, "This is not a valid WebSocket version 13 handshake.")
 
 
-class Upgradable(Downstream, Protocol):
-    def parse_later(self, data: bytes) -> None:
-        """Hand these bytes over again, before any others."""
+def sendable_close(code: int, reason: str) -> tuple[int, str]:
+    """Some codes only describe a close, or are reserved, and may not be sent in a frame."""
+    try:
+        Close(code, "").check()
+    except ProtocolError:
+        logger.error("An application closed a WebSocket with the forbidden code %d.", code)
+        code = CloseCode.INTERNAL_ERROR
+    return int(code), reason.encode()[:_MAX_REASON].decode(errors="ignore")
 
-    def close(self, linger: bool) -> None: ...
+
+class Framer:
+    def __init__(self, side: Side, max_message: int | None) -> None:
+        self.ending: tuple[int, str] | None = None  # the peer's close, or why we refuse its frames
+        self.messages_received = 0
+        self._protocol = Protocol(side, max_size=max_message)
+        self._message = bytearray()
+        self._kind: int | None = None  # of the message that has begun
+
+    @property
+    def is_open(self) -> bool:
+        return self._protocol.state is State.OPEN
+
+    @property
+    def peer_has_closed(self) -> bool:
+        return self._protocol.close_rcvd is not None
+
+    @property
+    def size(self) -> int:
+        """The bytes of a message that is not yet whole."""
+        return len(self._message) + len(self._protocol.reader.buffer)
+
+    @property
+    def in_message(self) -> bool:
+        return self._kind is not None or bool(self._protocol.reader.buffer)
+
+    def receive(self, data: bytes) -> bytes:
+        """Returns the messages that `data` completes, encoded for the link."""
+        protocol = self._protocol
+        if self.ending is not None:
+            return b""
+        protocol.receive_data(data)
+        whole = []
+        for frame in protocol.events_received():
+            if isinstance(frame, Frame) and frame.opcode in _DATA and self.ending is None:
+                whole.append(self._add(frame))
+        failure = protocol.close_sent if protocol.parser_exc is not None else None
+        if self.ending is None and (close := protocol.close_rcvd or failure):
+            self.ending = (close.code, close.reason)
+        return b"".join(whole)
+
+    def send(self, kind: int, payload: bytes) -> None:
+        if self.is_open:
+            protocol = self._protocol
+            send = protocol.send_text if kind == messages.TEXT else protocol.send_binary
+            send(payload)
+
+    def send_close(self, code: int, reason: str) -> int:
+        """Returns the code that is sent."""
+        code, reason = sendable_close(code, reason)
+        if self.is_open:
+            self._protocol.send_close(code, reason)
+        return code
+
+    def send_ping(self) -> None:
+        if self.is_open:
+            self._protocol.send_ping(b"")
+
+    def output(self) -> bytes:
+        return b"".join(self._protocol.data_to_send())
+
+    def discard(self) -> None:
+        """Free the input now: the library's parser is in a cycle, which waits for the collector."""
+        self.ending = self.ending or (CloseCode.ABNORMAL_CLOSURE, "")
+        self._message, self._kind = bytearray(), None
+        self._protocol.reader.discard()
+        self._protocol.parser.close()
+
+    def _add(self, frame: Frame) -> bytes:
+        # The library's parser keeps its last frame for as long as the socket is quiet.
+        payload, frame.data = frame.data, b""
+        if frame.opcode is not Opcode.CONT:
+            self._kind = messages.TEXT if frame.opcode is Opcode.TEXT else messages.BINARY
+        if self._message or not frame.fin:
+            self._message += payload
+            if not frame.fin:
+                return b""
+            payload, self._message = self._message, bytearray()
+        kind, self._kind = self._kind, None
+        assert kind is not None
+        if kind == messages.TEXT:
+            try:
+                str(payload, "utf-8")
+            except UnicodeDecodeError:
+                self.ending = (CloseCode.INVALID_DATA, "invalid UTF-8")
+                self._protocol.fail(*self.ending)
+                return b""
+        self.messages_received += 1
+        return messages.encode(kind, payload)
 
 
 def _valid_key(request: Request) -> str | None:
@@ -45,7 +151,7 @@ def _valid_key(request: Request) -> str | None:
 class WebSocket:
     """The `Downstream` of one WebSocket request. A refusal goes out as plain HTTP."""
 
-    def __init__(self, http: Upgradable, writer: WriteBuffer, buffers: BufferAccount) -> None:
+    def __init__(self, http: "HttpConnection", writer: WriteBuffer, buffers: BufferAccount) -> None:
         self.accepted = False
         self._http = http
         self._writer = writer
@@ -84,7 +190,7 @@ class WebSocket:
             return
         framer = self._framer
         whole = framer.receive(data)
-        # First, or a message would count twice while it moves to the upstream.
+        # Report the smaller size first, or a message would count here and in the upstream at once.
         self._buffers.hold_request(self, framer.size)
         if whole and self._stream is not None and not self._client_closed:
             self._stream.on_request_body(whole, False)
@@ -111,7 +217,7 @@ class WebSocket:
         self._stream = None
 
     def check(self, now: float, is_read: bool) -> None:
-        """Quiet between messages is no stall, so long as the client answers pings."""
+        """Enforce the time limits. A client may be silent between messages if it answers pings."""
         framer = self._framer
         if framer.messages_received != self._messages_checked or not framer.in_message:
             self._messages_checked = framer.messages_received
@@ -133,7 +239,7 @@ class WebSocket:
             self._end(CloseCode.GOING_AWAY, "The gateway is stopping.")
         self._writer.close()
 
-    # From the account
+    # From the memory account
 
     def shed(self, failure: Failure) -> None:
         if self.accepted:
@@ -148,7 +254,7 @@ class WebSocket:
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
         if self.accepted:
-            # The exchange failed while the accept was leaving. HTTP has no place here any more.
+            # The exchange failed just after the 101 was written, so an HTTP error cannot follow.
             self._send_close(CloseCode.INTERNAL_ERROR, "")
         elif status == 101:
             self._accept(headers)
@@ -209,7 +315,7 @@ class WebSocket:
             self._http.parse_later(early)
 
     def _end(self, code: int, reason: str) -> None:
-        """The gateway's own decision. The client and the handler both hear the code."""
+        """Close by the gateway's own decision. The client and the handler both get the code."""
         self._send_close(code, reason)
         self._client_left(code, "")
 

@@ -1,33 +1,34 @@
-"""The writing side of a client's connection: what is buffered, and how it ends."""
+"""The two buffers of a client's connection, for any version of HTTP.
+
+Input waits in an `InputBuffer`. One read can hold tens of thousands of empty frames or pipelined
+requests, and parsing them all at once would block the loop. So a connection parses in slices for
+`PARSE_SECONDS`, and the `ParseQueue` then shares the loop among the connections that have more.
+
+Output passes a `WriteBuffer`, which joins small writes and reports its size to the memory account.
+"""
 
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol
 
 from gateway.base.errors import Failure
-from gateway.base.stream import Handler
 from gateway.transport import sockets
 from gateway.transport.memory import BufferAccount
 
-# Input that waits to be parsed, so that one large read cannot hold up the loop.
-#
-# A read can hold tens of thousands of empty frames or pipelined requests. Its connection parses it
-# in slices for a moment, and then takes turns with the other connections that are behind.
-
-# At worst a few milliseconds of parsing.
+# This many bytes take at worst a few milliseconds to parse.
 SLICE = 4 * 1024
-# Inside a body or a large frame, which is cheap to parse for as long as it lasts.
+# The inside of a body or a large frame is cheap to parse, so its slices are larger.
 BULK_SLICE = 16 * 1024
-MOMENT = 0.001
+PARSE_SECONDS = 0.001
 _SECONDS_PER_TURN = 0.005
+_SMALL_WRITE = 16 * 1024
 
 
-class Backlog:
+class InputBuffer:
     __slots__ = ("_data", "_position", "size")
 
     def __init__(self) -> None:
-        self.size = 0  # of the memory, which goes only with the last byte
+        self.size = 0  # includes what was taken, as that memory is freed with the last byte
         self._data = b""
         self._position = 0
 
@@ -51,39 +52,36 @@ class Backlog:
         self._data, self._position, self.size = data, 0, len(data)
 
 
-class Turns:
-    """The line of connections that are behind. Together they get a few milliseconds a turn."""
+class ParseQueue:
+    """Connections with unparsed input. They share a few milliseconds of each loop iteration."""
 
     def __init__(self) -> None:
-        self._line: dict[Callable[[], None], None] = {}
+        self._waiting: dict[Callable[[], None], None] = {}
         self._due = False
 
     def join(self, parse: Callable[[], None]) -> None:
-        self._line[parse] = None
+        self._waiting[parse] = None
         self._run_soon()
 
     def _run_soon(self) -> None:
-        if self._line and not self._due:
+        if self._waiting and not self._due:
             self._due = True
             asyncio.get_running_loop().call_soon(self._run)
 
     def _run(self) -> None:
         deadline = monotonic() + _SECONDS_PER_TURN
         try:
-            while self._line and monotonic() < deadline:
-                parse = next(iter(self._line))
-                del self._line[parse]
+            while self._waiting and monotonic() < deadline:
+                parse = next(iter(self._waiting))
+                del self._waiting[parse]
                 parse()
         finally:
             self._due = False
             self._run_soon()
 
 
-_SMALL_WRITE = 16 * 1024
-
-
 class WriteBatch:
-    """Holds a turn's small writes until its end.
+    """Delays small writes until the end of the loop's iteration, if several requests are open.
 
     Python runs markedly faster on a batch of responses with no system calls in between.
     """
@@ -108,6 +106,8 @@ class WriteBatch:
 
 
 class WriteBuffer:
+    """Writes to one connection, and ends it. `paused` means that the engine's buffer is full."""
+
     __slots__ = (
         "_batch",
         "_buffers",
@@ -132,7 +132,7 @@ class WriteBuffer:
         self.transport = transport
         self.paused = False
         self.closing = False
-        self.failure: Failure | None = None  # why the account had it reset
+        self.failure: Failure | None = None  # set if the memory account reset the connection
         self.backlog = 0  # bytes charged to the budget
         self._descriptor = descriptor
         self._buffers = buffers
@@ -149,7 +149,7 @@ class WriteBuffer:
         if len(self._held) > _SMALL_WRITE:
             self.flush()
         elif self.paused:
-            # Gathered here, as an engine spends far more on each piece than a token's few bytes.
+            # Keep it here: an engine's buffer spends far more memory on a piece than a few bytes.
             self.recount()
         elif is_first:
             self._batch.join(self)
@@ -176,7 +176,7 @@ class WriteBuffer:
             self._batch.join(self)
 
     def recount(self) -> None:
-        """An engine tells neither of a small backlog, nor of one that shrinks."""
+        """Ask the engine for its backlog, as it reports neither a small nor a shrinking one."""
         if self.failure is None:
             self._charge(self.transport.get_write_buffer_size() + len(self._held))
 
@@ -217,19 +217,3 @@ class WriteBuffer:
         if backlog != self.backlog:
             self.backlog = backlog
             self._buffers.hold_response(self, backlog)
-
-
-# What connections need from their server.
-
-
-class Shared(Protocol):
-    handler: Handler
-    buffers: BufferAccount
-    writes: WriteBatch
-    turns: Turns
-    on_refusal: Callable[[Failure], None]
-    common_lines: bytes
-    keep_alive: float
-    draining: bool
-
-    def forget(self, connection: Any) -> None: ...

@@ -11,12 +11,12 @@ from websockets.uri import parse_uri
 
 from gateway.base.errors import REPLICA_LOST
 from gateway.config.schema import Limits
-from gateway.transport.http1.buffers import Turns, WriteBatch, WriteBuffer
+from gateway.transport.buffers import ParseQueue, WriteBatch, WriteBuffer
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.memory import BufferAccount
 from gateway.wire import messages
 from tests.unit.agent.replica import on_a_loop
-from tests.unit.transport.downstream.http1.test_connection import Wire
+from tests.unit.transport.http1.test_connection import Wire
 
 
 class Socket:
@@ -30,7 +30,7 @@ class Socket:
             handler=self._handle,
             buffers=BufferAccount(Limits(**limits)),
             writes=WriteBatch(lambda: 1),
-            turns=Turns(),
+            parse_queue=ParseQueue(),
             common_lines=b"",
             draining=False,
             forget=lambda _: None,

@@ -13,12 +13,10 @@ import pytest
 from grpc._cython import cygrpc
 
 import gateway
-from gateway.transport.grpc.core import listener, trial
+from gateway.transport.grpc import core, trial
 from tests.apps.echo_pb2 import Note
 from tests.unit.agent.replica import on_a_loop
 from tests.unit.rig import echo_gateway
-
-CORE = Path(trial.__file__).parent
 
 
 class Grpcio:
@@ -29,14 +27,13 @@ class Grpcio:
         self.used, self.called, self.classes = set(), set(), set()
 
     def install(self, monkeypatch):
-        for module in (listener, listener):
-            monkeypatch.setattr(module, "cygrpc", _View(self, cygrpc))
-        bind = listener.CoreListener.bind
+        monkeypatch.setattr(core, "cygrpc", _View(self, cygrpc))
+        bind = core.CoreListener.bind
 
-        def bind_with_view(core, address, credentials):
-            return bind(core, address, credentials and _View(self, credentials))
+        def bind_with_view(listener, address, credentials):
+            return bind(listener, address, credentials and _View(self, credentials))
 
-        monkeypatch.setattr(listener.CoreListener, "bind", bind_with_view)
+        monkeypatch.setattr(core.CoreListener, "bind", bind_with_view)
         return self
 
     def wrap(self, value):
@@ -86,12 +83,11 @@ def _names_in_source(classes):
     """Whatever follows `cygrpc.`, private attributes, and attributes that these classes have."""
     members = {name for kind in classes for name in dir(kind) if not name.startswith("__")}
     names = set()
-    for path in set(CORE.glob("*.py")) - {Path(trial.__file__)}:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if not isinstance(node, ast.Attribute) or (owner := ast.unparse(node.value)) == "self":
-                continue
-            if owner == "cygrpc" or node.attr in members or node.attr.startswith("_"):
-                names.add(node.attr)
+    for node in ast.walk(ast.parse(Path(core.__file__).read_text())):
+        if not isinstance(node, ast.Attribute) or (owner := ast.unparse(node.value)) == "self":
+            continue
+        if owner == "cygrpc" or node.attr in members or node.attr.startswith("_"):
+            names.add(node.attr)
     return {name for name in names if not name.startswith("__")}
 
 
@@ -110,7 +106,7 @@ def test_only_the_watched_modules_import_grpcios_private_ones():
     private = re.compile(r"^\s*(from|import) grpc(\.\w+)*(\.| import )_", re.MULTILINE)
     sources = Path(gateway.__file__).parent.rglob("*.py")
     importers = {str(path) for path in sources if private.search(path.read_text())}
-    assert importers == {listener.__file__, listener.__file__}
+    assert importers == {core.__file__}
 
 
 @on_a_loop
