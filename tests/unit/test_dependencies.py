@@ -1,5 +1,7 @@
-"""Installing the gateway must leave the packages that Serve works with as they are."""
+"""The gateway declares what it imports, and upgrades nothing that Serve works with."""
 
+import ast
+import sys
 from importlib import metadata
 
 import pytest
@@ -9,6 +11,7 @@ from packaging.utils import canonicalize_name
 from tests.support.process import ROOT
 
 tomllib = pytest.importorskip("tomllib")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 # Those of a Ray 2.44.1 from its own time. Serve up to 2.55 fails with the newest of each.
 HELD = {"protobuf": "3.20.3", "grpcio": "1.66.2", "fastapi": "0.115.0", "starlette": "0.38.6"}
@@ -20,7 +23,7 @@ def applicable(texts):
 
 
 def test_no_dependency_upgrades_what_an_older_serve_needs():
-    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ours = PROJECT["dependencies"]
     pending, seen = [("serve-gateway", r) for r in applicable(ours)], {"ray"}
     while pending:
         parent, requirement = pending.pop()
@@ -33,3 +36,27 @@ def test_no_dependency_upgrades_what_an_older_serve_needs():
             seen.add(name)
             pending += [(name, r) for r in applicable(metadata.requires(name))]
     assert "multidict" in seen  # aiohttp's, so the walk went beyond our own list
+
+
+def imported_modules():
+    for path in (ROOT / "gateway").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                yield node.module
+
+
+def test_every_imported_package_is_declared():
+    texts = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["otel"]
+    declared = {canonicalize_name(Requirement(text).name) for text in texts}
+    providers = metadata.packages_distributions()
+    # A replica uses numpy only if the application has installed it.
+    exempt = {*sys.stdlib_module_names, "gateway", "numpy"}
+    imported = {module.partition(".")[0] for module in imported_modules()} - exempt
+    undeclared = [
+        name
+        for name in sorted(imported)
+        if declared.isdisjoint(map(canonicalize_name, providers.get(name, [name])))
+    ]
+    assert "aiohttp" in imported and not undeclared
