@@ -1,6 +1,6 @@
 """The policies that depend on a real bridge, or on how Serve reads paths, metadata and headers.
 
-tests/unit/policy has the rest.
+tests/unit/filters/policy has the rest.
 """
 
 import contextlib

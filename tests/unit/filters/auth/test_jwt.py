@@ -11,7 +11,7 @@ from gateway.filters.auth import authentication
 from gateway.filters.auth import jwt as tokens
 from tests.support.provider import AUDIENCE, Signer, key_set
 from tests.unit.agent.replica import on_a_loop
-from tests.unit.filters.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
+from tests.unit.filters.auth.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
 from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
 
 CLAIMS = {"iss": ISSUER, "aud": AUDIENCE, "sub": "ada", "exp": 4e9}

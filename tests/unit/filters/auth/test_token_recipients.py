@@ -10,7 +10,7 @@ from gateway.telemetry import access_log
 from tests.apps.plugins import Faulty
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import on_a_loop, until
-from tests.unit.filters.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
+from tests.unit.filters.auth.issuer import ISSUER, SIGNER, SOURCE, issuer, plane_with_tokens
 from tests.unit.llm.rig import serving
 from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, decided, key, verdict
 

@@ -14,7 +14,7 @@ from gateway.supervisor import providers
 from gateway.supervisor.control_plane import ControlPlane
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import on_a_loop, until
-from tests.unit.filters.issuer import ISSUER, SOURCE, plane_with_tokens
+from tests.unit.filters.auth.issuer import ISSUER, SOURCE, plane_with_tokens
 from tests.unit.rig import ADMITTED, Plane, ask, decided, verdict
 
 

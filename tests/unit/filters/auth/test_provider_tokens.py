@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from gateway import cli
 from tests.unit.agent.replica import on_a_loop
-from tests.unit.filters.issuer import SIGNER, issuer, plane_with_tokens
+from tests.unit.filters.auth.issuer import SIGNER, issuer, plane_with_tokens
 from tests.unit.rig import ADMITTED, ask
 
 KEYCLOAK = "https://sso.example.com/realms/ml"

@@ -16,7 +16,7 @@ from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.provider import key_set
 from tests.unit.agent.replica import on_a_loop, replica_of, until
-from tests.unit.filters.issuer import SIGNER, SOURCE, issuer
+from tests.unit.filters.auth.issuer import SIGNER, SOURCE, issuer
 from tests.unit.rig import (
     ECHO,
     Echo,

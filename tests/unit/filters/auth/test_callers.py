@@ -8,7 +8,7 @@ import pytest
 from gateway.control.messages import ConfigUpdate
 from gateway.filters.auth import authentication
 from tests.unit.agent.replica import on_a_loop
-from tests.unit.filters.issuer import SIGNER, plane_with_tokens
+from tests.unit.filters.auth.issuer import SIGNER, plane_with_tokens
 from tests.unit.rig import ADMITTED, TRICKLE, Plane, ask, key, verdict
 
 
