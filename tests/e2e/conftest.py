@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         cluster.start_serve().deploy(probe=probe())
         yield cluster
 

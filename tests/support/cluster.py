@@ -18,6 +18,7 @@ from pathlib import Path
 
 from ray import cloudpickle
 
+from tests.support import fork_server
 from tests.support.process import Process, environment, eventually
 
 ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
@@ -62,9 +63,16 @@ def scratch_environment(home, **variables):
 
 
 class Cluster:
-    """A head node. `env` reaches all of Ray's processes. Use `start_serve`, then `deploy`."""
+    """A head node. `env` reaches all of Ray's processes. Use `start_serve`, then `deploy`.
 
-    def __init__(self, env=None, host="127.0.0.1", netns=None, arguments=(), port=None):
+    With `fork_workers`, replicas start in a fraction of the time; see `fork_server`. They share
+    memory then, so a benchmark must not use it.
+    """
+
+    def __init__(
+        self, env=None, host="127.0.0.1", netns=None, arguments=(), port=None, fork_workers=False
+    ):
+        self._fork_workers = fork_workers
         # Short, because Ray keeps Unix sockets under it.
         self.home = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
@@ -160,7 +168,10 @@ class Cluster:
         ]
         log = self.home / f"node-{len(self.nodes)}.log"
         log.unlink(missing_ok=True)
-        node = Process(command, log, self.env | (env or {}), netns)
+        variables = self.env | (env or {})
+        if self._fork_workers:
+            variables[fork_server.SOCKET_VARIABLE] = str(self.home / secrets.token_hex(4))
+        node = Process(command, log, variables, netns)
         try:
             node.wait_for(lambda: "Ray runtime started" in node.log)
         except RuntimeError:
