@@ -5,6 +5,9 @@ OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 # Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
 SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
+# Each of these processes takes whole files, and starts a Ray cluster when one needs it.
+PROCESSES ?= 3
+PARALLEL := -n $(PROCESSES) --dist loadfile
 
 .PHONY: run test test-ci test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 
@@ -12,10 +15,10 @@ run: .venv/has-gateway
 	$(BIN)/gateway run examples.quickstart:app
 
 test: .venv/has-dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-ci: .venv/has-dev
-	$(BIN)/pytest -m ci
+	$(BIN)/pytest -n 2 --dist loadfile -m ci
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
@@ -31,11 +34,11 @@ fuzz: .venv/has-dev
 
 test-ray-versions: $(OLDER_RAYS:%=.venv-ray-%/has-dev) .venv/has-dev
 	@status=0; for environment in $(^D); do \
-		echo "In $$environment"; $$environment/bin/pytest $(SMOKE) || status=1; \
+		echo "In $$environment"; $$environment/bin/pytest $(PARALLEL) $(SMOKE) || status=1; \
 	done; exit $$status
 
 test-oldest-ray: .venv-ray-$(firstword $(OLDER_RAYS))/has-dev
-	$(<D)/bin/pytest $(SMOKE)
+	$(<D)/bin/pytest $(PARALLEL) $(SMOKE)
 
 -include tests/llm/llm.mk
 

@@ -18,7 +18,7 @@ from tests.support.gateways import Gateway, status_of
 from tests.support.haproxy import HaproxyMode
 from tests.support.process import eventually
 
-pytestmark = [pytest.mark.smoke, pytest.mark.timeout(500)]
+pytestmark = [pytest.mark.ci, pytest.mark.smoke, pytest.mark.timeout(500)]
 
 MODEL = """
 from ray import serve

@@ -22,6 +22,7 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *sys.argv[2:]]))
 
 
 # On a recent Python, 1.0.0 is pure Python and 1.0.7 is compiled.
+@pytest.mark.ci
 @pytest.mark.parametrize("version", ["1.0.0", "1.0.7"])
 def test_values_and_frames_travel_with_an_old_msgpack(version, tmp_path, pytestconfig):
     install_elsewhere(f"msgpack=={version}", tmp_path)
