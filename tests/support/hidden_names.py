@@ -147,6 +147,9 @@ def code_of(path):
 
 
 def load(scope, path, hidden):
+    if hidden.changed and path.endswith("/hooks.py"):
+        # A hook passes on the arguments of Serve's own callers, which would know the new one.
+        hidden = Hidden("ray.nothing")
     tools = {"_see_": see_and_note, "_from_": import_from, "getattr": see, "hasattr": has}
     scope.update({name: functools.partial(tool, hidden) for name, tool in tools.items()})
     builtins.exec(code_of(path), scope)

@@ -1,21 +1,34 @@
-"""Observes methods of Serve's objects where Serve has no event, without ever failing them."""
+"""The one way in which code in a replica patches Ray and Serve.
+
+Prefer `observe`: it passes any arguments on, and a fault in the observer never reaches Serve.
+"""
 
 import functools
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 logger = logging.getLogger("ray.serve")
 
-# It gets the call's positional arguments, its keywords and its result.
+# An observer gets the call's positional arguments, its keywords and its result.
 Observer = Callable[[tuple[Any, ...], dict[str, Any], Any], None]
+_INHERITED = object()
+
+
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    original: Any  # `_INHERITED` if the owner had it from its class or from a base class
+    hook: Any
 
 
 class Hooks:
+    """A set of patches that can be removed together. An owner is a class or an instance."""
+
     def __init__(self) -> None:
-        self._hooks: list[tuple[Any, str, Any, Any]] = []
+        self._patches: list[_Patch] = []
         self._has_failed = False
 
     def observe(self, owner: Any, name: str, observer: Observer) -> None:
@@ -51,7 +64,8 @@ class Hooks:
         self.replace(owner, name, hook)
 
     def replace(self, owner: Any, name: str, hook: Any) -> None:
-        self._hooks.append((owner, name, getattr(owner, name), hook))
+        """Put `hook` in the method's place. It must handle its own faults."""
+        self._patches.append(_Patch(owner, name, vars(owner).get(name, _INHERITED), hook))
         setattr(owner, name, hook)
 
     def report_failure(self, name: str) -> None:
@@ -61,7 +75,12 @@ class Hooks:
             logger.exception("The gateway's agent could not follow Serve's %s.", name)
 
     def remove_all(self) -> None:
-        for owner, name, original, hook in self._hooks:
+        while self._patches:
+            owner, name, original, hook = self._patches.pop()
             # If another agent has wrapped ours since, ours stays and only passes calls on.
-            if getattr(owner, name) is hook:
+            if vars(owner).get(name) is not hook:
+                continue
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
                 setattr(owner, name, original)

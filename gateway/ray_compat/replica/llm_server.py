@@ -15,6 +15,7 @@ from ray.llm._internal.serve.utils.server_utils import get_response_for_error
 
 from .. import names
 from .adapter import InvalidLlmRequest, StepTimes
+from .hooks import Hooks
 
 _REQUESTS: dict[str, TypeAdapter[Any]] = {
     "chat": TypeAdapter(openai_api_models.ChatCompletionRequest),
@@ -38,20 +39,16 @@ class RayLlmServer:
         if self.runs_prefill:
             names.PREFILL_SERVERS.require()
 
-        # Ray's batcher delays the first token too, so the agent batches the later ones itself.
+        hooks = Hooks()
         if batch := getattr(server, "_batch_output_stream", None):  # SGLang's server has none.
             self.batch_seconds = server._get_batch_interval_ms() / 1000
-            server._batch_output_stream = lambda items, *others, **keywords: (
-                batch(items, *others, **keywords) if _steps.get() is None else _one_by_one(items)
-            )
-        if hasattr(server, "_get_connector_backend"):
-            connector = server._get_connector_backend
-            server._get_connector_backend = lambda *arguments, **keywords: _TimedConnector(
-                connector(*arguments, **keywords)
-            )
-        elif self._orchestrator is not None:  # Ray 2.55
-            server._prepare_prefill_request = _before_prefill(server._prepare_prefill_request)
-            server._prepare_decode_request = _before_decode(server._prepare_decode_request)
+            hooks.replace(server, "_batch_output_stream", _unbatched(batch))
+        if connector := getattr(server, "_get_connector_backend", None):
+            hooks.replace(server, "_get_connector_backend", _timed(connector))
+        elif self.runs_prefill:  # Ray 2.55 has no connectors.
+            prefill, decode = server._prepare_prefill_request, server._prepare_decode_request
+            hooks.replace(server, "_prepare_prefill_request", _before_prefill(prefill))
+            hooks.replace(server, "_prepare_decode_request", _before_decode(decode))
 
     def parse(self, method: str, body: dict[str, Any]) -> Any:
         try:
@@ -79,11 +76,22 @@ class RayLlmServer:
         return fields
 
 
+def _unbatched(batch: Callable[..., Any]) -> Callable[..., Any]:
+    """Ray's batcher delays the first token too, so the agent batches the later ones itself."""
+    return lambda items, *others, **keywords: (
+        batch(items, *others, **keywords) if _steps.get() is None else _one_by_one(items)
+    )
+
+
 async def _one_by_one(items: AsyncGenerator[Any, None]) -> AsyncGenerator[list[Any], None]:
-    """Still batches, because a subclass may read them."""
+    """Yields batches of one item, because a subclass of the server may expect batches."""
     async with contextlib.aclosing(items):
         async for item in items:
             yield [item]
+
+
+def _timed(get_connector: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: _TimedConnector(get_connector(*arguments, **keywords))
 
 
 class _TimedConnector:

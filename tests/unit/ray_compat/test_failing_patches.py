@@ -9,6 +9,7 @@ from ray.serve._private.router import RouterMetricsManager
 from gateway.agent import install
 from gateway.ray_compat.replica.adapter import ReplicaAdapter
 from gateway.ray_compat.replica.call_timing import CallTiming
+from gateway.ray_compat.replica.hooks import Hooks
 from gateway.ray_compat.replica.metrics import BatchedAccessLog, ReplicaMetrics, logger
 from gateway.ray_compat.replica.older import CountedSlots
 from gateway.ray_compat.replica.parts import SemaphoreSlots
@@ -45,6 +46,20 @@ def test_serve_admits_counts_and_stops_though_the_watcher_of_slots_fails(slots_c
     assert len(methods) >= 3
     for method in methods * 2:
         assert method(1, added_by_a_newer_ray=2) == ((1,), {"added_by_a_newer_ray": 2})
+
+
+def test_removing_hooks_leaves_own_and_inherited_methods_as_they_were():
+    class Base:
+        def inherited(self): ...
+
+    class Derived(Base):
+        def own(self): ...
+
+    instance, hooks, before = Derived(), Hooks(), dict(vars(Derived))
+    for owner, name in [(Derived, "own"), (Derived, "inherited"), (instance, "own")] * 2:
+        hooks.replace(owner, name, Mock())
+    hooks.remove_all()
+    assert (dict(vars(Derived)), vars(instance)) == (before, {})
 
 
 def test_serve_counts_though_the_timing_of_calls_fails(monkeypatch):
