@@ -43,7 +43,7 @@ class _Option(click.Option):
 
 
 def _option(flag: str, text: str, *aliases: str, **details: Any) -> Callable[[Any], Any]:
-    variable = "GATEWAY_" + flag.removeprefix("--").replace("-", "_").upper()
+    variable = "GATEWAY_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(
         flag,
         *aliases,
@@ -90,6 +90,7 @@ def _cluster_options(command: Any) -> Any:
             default="",
             metavar="all|APP,...",
         ),
+        _option("--meter/--no-meter", "Measure composed applications in replicas.", default=True),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
         _option("--address", "The Ray cluster: HOST:PORT, auto or local.", "-a", default="auto"),
     ):
@@ -207,7 +208,7 @@ def _take_deploy_settings(options: dict[str, Any]) -> DeploySettings | None:
 
 def _settings(options: dict[str, Any]) -> Settings:
     deploy = _take_deploy_settings(options)
-    names = ("address", "cluster_timeout", "link_ports", "link_handles", "encrypt")
+    names = ("address", "cluster_timeout", "link_ports", "link_handles", "meter", "encrypt")
     cluster = ClusterSettings(deploy=deploy, **{name: options.pop(name) for name in names})
     bridges = options.pop("bridge") or ()
     if bridges and (cluster.deploy or cluster.address != "auto" or cluster.link_ports):
@@ -217,6 +218,8 @@ def _settings(options: dict[str, Any]) -> Settings:
         )
     if bridges and cluster.link_handles:
         raise UserError("With --bridge, give --link-handles to `gateway bridge` instead.")
+    if bridges and not cluster.meter:
+        raise UserError("With --bridge, give --no-meter to `gateway bridge` instead.")
     options["workers"] = options["workers"] or default_workers()
     return Settings(bridges=bridges, cluster=cluster, **options)
 

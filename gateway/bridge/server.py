@@ -102,6 +102,7 @@ class Subscriber:
 class Bridge:
     def __init__(self, settings: ClusterSettings, tokens: Sequence[str], node: Node) -> None:
         self._encrypt = settings.encrypt
+        self._meter = settings.meter
         self._keys = [bridge_key(token) for token in tokens or [""]]
         # Agents listen beyond loopback, so they need a secret even when the bridge has none.
         self._own_secret = None if tokens else secrets.token_urlsafe(32)
@@ -118,11 +119,12 @@ class Bridge:
     async def serve(self, sock: socket.socket) -> None:
         identity = new_identity() if self._encrypt else None
         listener = Listener(sock, lambda: self._keys, self._accept, MAX_CONTROL_BLOCK, identity)
-        sampler = Sampler(self._watch.view, self._apps_with_traffic, self._table.observe)
+        jobs = [self._watch.run(), self._publish_changes(), self._send_heartbeats()]
+        if self._meter:
+            sampler = Sampler(self._watch.view, self._apps_with_traffic, self._table.observe)
+            jobs.append(sampler.run())
         try:
-            await asyncio.gather(
-                self._watch.run(), self._publish_changes(), self._send_heartbeats(), sampler.run()
-            )
+            await asyncio.gather(*jobs)
         finally:
             listener.close()
 

@@ -43,6 +43,7 @@ class ClusterSettings:
     cluster_timeout: float = 30.0
     link_ports: tuple[int, int] | None = None
     link_handles: tuple[str, ...] = ()  # applications, or just "all"
+    meter: bool = True  # whether the bridge measures composed applications in their replicas
     encrypt: bool = False
     deploy: DeploySettings | None = None
 

@@ -1,6 +1,9 @@
-"""When a bridge that has just started gives out its first table."""
+"""What a bridge starts, and when it gives out its first table."""
 
+import asyncio
+import socket
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -54,3 +57,13 @@ def test_the_time_without_a_controller_does_not_count(seconds_to_settle):
 
 def test_the_wait_for_a_recovering_controller_has_a_bound(seconds_to_settle):
     assert seconds_to_settle(CLUSTER._replace(is_recovering=True), unheard=[FIRST]) == 121
+
+
+@pytest.mark.parametrize("meter", [True, False])
+def test_only_a_bridge_with_the_meter_on_samples_replicas(monkeypatch, meter):
+    bridge = Bridge(ClusterSettings(meter=meter), ["secret"], Node())
+    monkeypatch.setattr(server.Sampler, "run", sample := AsyncMock())
+    bridge._watch.run = bridge._publish_changes = bridge._send_heartbeats = AsyncMock()
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        asyncio.run(asyncio.wait_for(bridge.serve(sock), 10))
+    assert sample.await_count == meter
