@@ -1,7 +1,7 @@
-"""Rate limits that hold across a gateway's workers.
+"""Rate and concurrency limits that hold across a gateway's workers, in memory that they share.
 
-Each limit is a leaky bucket in shared memory: how full it was, and when. There is no lock, so no
-worker ever waits for another. When two update it in the same instant, one request goes uncounted.
+A rate limit is a leaky bucket: how full it was, and when. There is no lock, so no worker ever waits
+for another. When two update a bucket in the same instant, one request goes uncounted.
 """
 
 import fcntl
@@ -15,12 +15,12 @@ import zlib
 from collections.abc import Callable
 from functools import lru_cache
 
-# The memory that a gateway's workers share. Its size is fixed, and only used pages cost any.
-
 MAX_KEYS = 10_000
 BUCKET_CELLS = 4
 COUNTERS = 2**16  # in each worker's row
 
+_LEVEL, _TIME, _OWNER, _EMPTY_AT = range(BUCKET_CELLS)
+_WAYS = 8  # buckets in each set of a `HashedLimit`'s table
 _HASHED_BUCKETS = 2**16
 _MARKS = 2**16
 _LABELS = 200
@@ -37,6 +37,8 @@ def fingerprint(data: bytes) -> int:
 
 
 class Buckets:
+    """The shared memory. Its size is fixed, and only the pages that are used take any."""
+
     def __init__(self, descriptor: int = -1, clock: Callable[[], float] = time.monotonic) -> None:
         """`descriptor` is the file that the workers share; -1 for a process on its own."""
         self.clock = clock
@@ -57,7 +59,7 @@ class Buckets:
         self.announce_row()
 
     def announce_row(self) -> None:
-        """Repeated before each use, because workers that start together may overwrite it."""
+        """Have `total` include our row. Repeat it, as workers that start together may undo it."""
         if self._in_use[0] < self._rows:
             self._in_use[0] = self._rows
 
@@ -69,7 +71,7 @@ class Buckets:
         return self._marks[mark % _MARKS] == mark
 
     def mark(self, mark: int) -> None:
-        """Remember a fingerprint, until another takes its place."""
+        """Remember a fingerprint for all workers, until another one hashes to its place."""
         self._marks[mark % _MARKS] = mark
 
     def claim_label(self, name: str) -> bool:
@@ -94,15 +96,14 @@ def _claim_row(descriptor: int) -> int:
     return os.getpid() % _ROWS
 
 
-# A bound on one caller's open requests, across a gateway's workers.
-#
-# Each worker counts in a row that only it writes, so no update is lost and a dead worker's share
-# can
-# be wiped. A row is a counting Bloom filter: a caller has a few counters, and the least is its
-# count.
-
-
 class Concurrency:
+    """A bound on one caller's open requests.
+
+    Each worker counts in a row that only it writes, so no update is lost, and a dead worker's row
+    can be wiped. A row is a counting Bloom filter: a caller has four counters, which others may
+    share, so the smallest of them is the best estimate of its count.
+    """
+
     __slots__ = ("_buckets", "_counters", "_most")
 
     def __init__(self, buckets: Buckets, most: int, owner: str) -> None:
@@ -129,12 +130,6 @@ class Concurrency:
         own = self._buckets.own_counters
         for counter in self._counters:
             own[counter] += amount
-
-
-__all__ = ["BUCKETS_SIZE", "MAX_KEYS", "Buckets", "HashedLimit", "Limit"]
-
-_LEVEL, _TIME, _OWNER, _EMPTY_AT = range(BUCKET_CELLS)
-_WAYS = 8
 
 
 @lru_cache(maxsize=1024)
@@ -183,7 +178,7 @@ class Limit:
     def set_share(self, share: float) -> None:
         """This gateway's part of the limit."""
         if self._rate != self._whole_rate * share:
-            self._add(0)  # The past drained at the old rate.
+            self._add(0)  # Drain the time so far at the old rate.
             self._rate, self._slack = self._whole_rate * share, self._whole_slack * share
 
     def take(self) -> float:
@@ -205,7 +200,7 @@ class Limit:
         self._add(used - reserved)
 
     def wait(self) -> float:
-        """For amounts that are known only afterwards: the seconds until the debt is paid."""
+        """For amounts that `charge` adds afterwards: the seconds until the bucket has room."""
         excess = self._level()[0] - self._slack
         if excess <= 0:
             return 0.0
@@ -218,7 +213,7 @@ class Limit:
         self._add(amount)
 
     def headers(self, unit: bytes) -> tuple[tuple[bytes, bytes], ...]:
-        """OpenAI's: what fits at once, what is left of it, and when all of it is back."""
+        """OpenAI's headers: the burst, how much of it is left, and when all of it is back."""
         level, capacity = self._level()[0], self._slack + 1.0
         left = math.floor(capacity - level + 1e-6)
         return _headers(unit, capacity, left, math.ceil(1000.0 * level / self._rate))
@@ -242,8 +237,9 @@ class Limit:
 class HashedLimit(Limit):
     """A limit for one of any number of addresses or callers, in a set-associative table.
 
-    A newcomer takes the bucket of its set that is closest to empty. So a crowd can make the table
-    forget a small debt, but nobody ever pays another's.
+    An owner hashes to a set of eight buckets. If none is its own, it takes over the one that is
+    closest to empty. So when the table is full, the least active owners are dropped and start again
+    with a full burst. Two owners never share a bucket.
     """
 
     __slots__ = ("__weakref__", "_owner", "_table")

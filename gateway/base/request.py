@@ -12,15 +12,21 @@ from gateway.base.rates import Concurrency, Limit
 from gateway.routing.queue import NORMAL
 from gateway.wire.frames import Address, GrpcDetails, Header, HttpDetails, ModelDetails
 
-# Who sent a request, once a filter has identified them.
+__all__ = ["GRPC", "HTTP", "WEBSOCKET", "Address", "Header", "Request", "StreamInfo"]
 
-# They tell the application who is calling. Clients cannot send them.
+HTTP: Final = "http"
+WEBSOCKET: Final = "websocket"
+GRPC: Final = "grpc"
+
+# These tell the application who is calling. The gateway removes them from what a client sends.
 NAME_HEADER: Final = b"x-gateway-key-name"
 ISSUER_HEADER: Final = b"x-gateway-issuer"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Caller:
+    """Who sent a request, once a filter has identified them."""
+
     name: str
     unique_name: str  # with its issuer before it, if the configuration has several issuers
     priority: int
@@ -35,12 +41,12 @@ class Caller:
 
     @property
     def label(self) -> str:
-        """Its name in metrics, of which there is a bounded number."""
+        """Its name in metrics. Once those have too many names, its issuer's stands in."""
         return self.unique_name if self.is_label else self.issuer
 
     @property
     def title(self) -> str:
-        """How a message to the client begins."""
+        """The words with which a message to the client names it."""
         return f"The {'caller' if self.issuer else 'key'} {self.name}"
 
     def may_use(self, app: str) -> bool:
@@ -48,13 +54,6 @@ class Caller:
 
     def may_use_model(self, name: str) -> bool:
         return self.models is None or name in self.models
-
-
-__all__ = ["GRPC", "HTTP", "WEBSOCKET", "Address", "Header", "Request", "StreamInfo"]
-
-HTTP: Final = "http"
-WEBSOCKET: Final = "websocket"
-GRPC: Final = "grpc"
 
 
 @dataclass(slots=True, eq=False)

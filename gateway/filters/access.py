@@ -9,7 +9,7 @@ from gateway.base.stream import Headers
 from gateway.proxy.client_address import client_host, subscriber
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
-from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import RouteConfig
 
 PLAINTEXT_REFUSED = Failure(
     Reason.UNAVAILABLE,

@@ -13,8 +13,7 @@ from gateway.config.schema import Limits
 from gateway.config.values import MIB
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
-from gateway.proxy.route import RouteConfig
-from gateway.proxy.router import Router
+from gateway.proxy.router import RouteConfig, Router
 from gateway.routing.queue import LOW
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from gateway.base.request import Request
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import RouteConfig
 from gateway.routing.ring import stable_hash
 
 

@@ -32,7 +32,7 @@ from gateway.llm.body import (
 from gateway.llm.catalog import Chooser, ModelServers, ServedModel
 from gateway.llm.errors import Refusal, bad_request
 from gateway.llm.usage import TokenUsage, UsageTracker, count_usage
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from gateway.transport.link_request import UpstreamRequest
 from gateway.wire.frames import ModelDetails
 from gateway.wire.model_stream import DECODE_STARTED, PREFILL_ENDED, PREFILL_STARTED
@@ -313,7 +313,7 @@ class ModelCall:
         self.cancel()
         self._measure(str(status))
         labels = (self._request.info.app, self._model.id if self._model else "")
-        self._exchange.recorder.count(llm_metrics.FAILOVERS.name, labels)
+        self._exchange.recorder.count(metrics.FAILOVERS.name, labels)
         self._owner.fail_over(status)
 
     def _measure(self, error: str) -> TokenUsage:

@@ -16,7 +16,7 @@ from gateway.config.schema import Config
 from gateway.control.records import AppRecord, LlmApp
 from gateway.llm.apis import APIS, Api
 from gateway.llm.errors import safe_text
-from gateway.proxy.table import App, Table
+from gateway.proxy.table import AppEntry, Table
 from gateway.routing.pool import Pool
 from gateway.routing.ring import stable_hash
 
@@ -235,7 +235,7 @@ class Chooser:
 class ModelServers:
     """The deployments behind one application's models, as the table has them now."""
 
-    def __init__(self, app: App, config: Config, table: Table) -> None:
+    def __init__(self, app: AppEntry, config: Config, table: Table) -> None:
         self.catalog = ModelCatalog(app.name, app.record.llm, config)
         self.aliases = config.llm.aliases
         self.keep_alive = config.llm.keep_alive

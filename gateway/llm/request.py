@@ -29,7 +29,7 @@ from gateway.llm.stream import AnswerWriter
 from gateway.llm.usage import Reservation
 from gateway.proxy.exchange import CONNECTED, DISPATCHED, Exchange
 from gateway.proxy.filter import HOLD, Filter, FilterFactory
-from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import RouteConfig
 
 logger = logging.getLogger(__name__)
 

@@ -29,8 +29,7 @@ from gateway.llm.listing import ListingFilter, list_at_root
 from gateway.llm.request import Attempt, ModelFilter
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
-from gateway.proxy.route import RouteConfig
-from gateway.proxy.router import Router
+from gateway.proxy.router import RouteConfig, Router
 from gateway.proxy.table import Table
 from gateway.wire.frames import HttpDetails
 

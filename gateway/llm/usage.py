@@ -14,7 +14,7 @@ from gateway.base.request import Caller, StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.errors import Refusal
 from gateway.proxy.exchange import Exchange
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from gateway.telemetry.recorder import Recorder
 from gateway.wire import model_stream
 
@@ -108,7 +108,7 @@ class UsageTracker:
         tokens = TokenUsage(fields.get("input_tokens"), fields.get("output_tokens", 0))
 
         def note(
-            metric: llm_metrics.LlmMetric, start: float | None, end: float | None, n: int = 1
+            metric: metrics.Metric, start: float | None, end: float | None, n: int = 1
         ) -> None:
             if start is not None and end is not None:
                 seconds = (end - start) / n
@@ -117,18 +117,18 @@ class UsageTracker:
                     recorder.observe(metric.name, labels, seconds)
 
         prefill_started, prefill_ended, decode_started = map(self.steps.get, _STEPS)
-        note(llm_metrics.TIME_TO_FIRST_TOKEN, self._arrived_at, first)
-        note(llm_metrics.PREFILL_DURATION, prefill_started, prefill_ended)
-        note(llm_metrics.PREFILL_START_TO_FIRST_TOKEN, prefill_started, first)
-        note(llm_metrics.DECODE_START_TO_FIRST_TOKEN, decode_started, first)
+        note(metrics.TIME_TO_FIRST_TOKEN, self._arrived_at, first)
+        note(metrics.PREFILL_DURATION, prefill_started, prefill_ended)
+        note(metrics.PREFILL_START_TO_FIRST_TOKEN, prefill_started, first)
+        note(metrics.DECODE_START_TO_FIRST_TOKEN, decode_started, first)
         if tokens.output > 1 and not error:
-            note(llm_metrics.TIME_PER_OUTPUT_TOKEN, first, now, tokens.output - 1)
+            note(metrics.TIME_PER_OUTPUT_TOKEN, first, now, tokens.output - 1)
         if labels:
             duration = now - self._arrived_at
-            recorder.observe(llm_metrics.REQUEST_DURATION.name, (*labels, error), duration)
+            recorder.observe(metrics.REQUEST_DURATION.name, (*labels, error), duration)
             for kind in ("input", "output"):
                 if (count := fields.get(f"{kind}_tokens")) is not None:
-                    recorder.observe(llm_metrics.TOKEN_USAGE.name, (*labels, kind), count)
+                    recorder.observe(metrics.TOKEN_USAGE.name, (*labels, kind), count)
         return tokens
 
 
@@ -146,10 +146,10 @@ def count_usage(exchange: Exchange, model_id: str) -> None:
     info, caller, fields = request.info, request.caller, request.info.log_fields or {}
     labels = (info.app, model_id, caller.label if caller else "")
     status = str(fields.get("stream_error", info.outcome))
-    count(llm_metrics.CALLER_REQUESTS.name, (*labels, status))
+    count(metrics.CALLER_REQUESTS.name, (*labels, status))
     for kind in ("input", "output", "cached"):
         if tokens := fields.get(f"{kind}_tokens"):
-            count(llm_metrics.CALLER_TOKENS.name, (*labels, kind), tokens)
+            count(metrics.CALLER_TOKENS.name, (*labels, kind), tokens)
 
 
 class Reservation:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gateway.base.request import GRPC, ISSUER_HEADER, NAME_HEADER, Request
 from gateway.proxy.client_address import FORWARDED_HEADERS, TrustedProxies
 
+# What the gateway does with a header.
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
 _STEERING = (_MODEL, _SESSION, _APPLICATION)  # these decide where a request goes
 

@@ -61,7 +61,9 @@ def _compile(template: str) -> re.Pattern[str]:
     return re.compile("".join(parts))
 
 
-class App:
+class AppEntry:
+    """One application in the table."""
+
     __slots__ = ("name", "pool", "prefix", "record", "route", "templates")
 
     def __init__(self, name: str, record: AppRecord, pool: Pool) -> None:
@@ -78,16 +80,16 @@ class Table:
         self.context = context
         self.populated = False  # whether a bridge has sent its table
         self.options = ClusterOptions()
-        self.apps: dict[str, App] = {}
+        self.apps: dict[str, AppEntry] = {}
         self.deployments: dict[DeploymentKey, DeploymentRecord] = {}
         self.pools: dict[DeploymentKey, Pool] = {}
-        self._by_prefix: dict[str, App] = {}
+        self._by_prefix: dict[str, AppEntry] = {}
         self._prefix_lengths = Counter[int]()
         self._longest_prefix = 0
         self._pool_of: dict[str, Pool] = {}
         self._waiting_pools: set[Pool] = set()
 
-    def match(self, path: str) -> App | None:
+    def match(self, path: str) -> AppEntry | None:
         """The application with the longest prefix that ends on a segment boundary."""
         if not path or path[0] != "/":
             return None
@@ -165,7 +167,7 @@ class Table:
             if self._by_prefix.get(old.prefix) is old:
                 del self._by_prefix[old.prefix]
         if record is not None:
-            app = App(name, record, self.pool(name, record.ingress))
+            app = AppEntry(name, record, self.pool(name, record.ingress))
             self.apps[name] = self._by_prefix[app.prefix] = app
             self._prefix_lengths[len(app.prefix)] += 1
         self._longest_prefix = max(+self._prefix_lengths, default=0)

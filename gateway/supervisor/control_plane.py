@@ -25,7 +25,7 @@ from gateway.control.messages import GatewayLoad
 from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, DeploymentKey
 from gateway.control.shares import DemandMeter
 from gateway.filters.access import PLAINTEXT_REFUSED
-from gateway.proxy.route import fallback_reason
+from gateway.proxy.router import fallback_reason
 from gateway.supervisor import config_warnings
 from gateway.supervisor.admin.server import Admin
 from gateway.supervisor.admin.status import Overview

@@ -30,7 +30,8 @@ class AccessLog:
         self._descriptor = descriptor
         self._lines: list[bytes] = []
         self._batches: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
-        # Each count has one writing thread, so none needs a lock.
+        # Counts of lines. The loop writes the first three, and the thread the others, so none
+        # needs a lock.
         self._handed = self._refused = self._reported = 0
         self._taken = self._failed = 0
         self._writer = threading.Thread(target=self._write_all, name="access log", daemon=True)
@@ -93,7 +94,7 @@ def _chunks(lines: list[bytes]) -> Iterator[list[bytes]]:
 
 
 def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[str, Any]:
-    """Never the query or a header's value, where clients put secrets."""
+    """Leaves out the query and the headers, where clients put secrets."""
     if request.protocol == GRPC:
         method, path = "GRPC", request.method
     else:

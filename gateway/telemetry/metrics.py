@@ -6,10 +6,6 @@ from itertools import pairwise
 from operator import add
 from typing import NamedTuple
 
-from gateway.telemetry import llm_metrics as llm_metrics
-
-# What a metric is, and the sums behind a histogram.
-
 Labels = tuple[str, ...]
 
 
@@ -20,6 +16,11 @@ class Metric(NamedTuple):
     help: str
     labels: Labels = ()
     buckets: Sequence[float] = ()
+
+    @property
+    def log_field(self) -> str:
+        """A model timing's name in the access log, where it is in milliseconds."""
+        return self.name.removeprefix("gen_ai_server_").replace("_seconds", "_ms")
 
 
 class Histogram:
@@ -61,7 +62,85 @@ def fold(values: Sequence[float], bounds: Sequence[float]) -> tuple[list[int], f
     return [high - low for low, high in pairwise(edges)], sum(ordered)
 
 
-# Exactly Serve's, or quantiles would be wrong over a proxy and a gateway together.
+# The model metrics follow OpenTelemetry's `gen_ai` conventions, in Prometheus' spelling. Those have
+# no prefill or decode metrics, so ours only follow their pattern. The counters are our own.
+
+# The model is the base model. Clients choose adapters' names, which would make labels unbounded.
+_MODEL = ("application", "gen_ai_operation_name", "gen_ai_request_model")
+_WAITS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 120)
+
+REQUEST_DURATION = Metric(
+    "gen_ai_server_request_duration_seconds",
+    "From the request's arrival to the end of its answer. error_type is empty on success.",
+    (*_MODEL, "error_type"),
+    tuple(0.01 * 2**power for power in range(17)),
+)
+TIME_TO_FIRST_TOKEN = Metric(
+    "gen_ai_server_time_to_first_token_seconds",
+    "From a streamed request's arrival to its first token.",
+    _MODEL,
+    _WAITS,
+)
+TIME_PER_OUTPUT_TOKEN = Metric(
+    "gen_ai_server_time_per_output_token_seconds",
+    "A complete stream's mean time per token after the first.",
+    _MODEL,
+    (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
+)
+TOKEN_USAGE = Metric(
+    "gen_ai_client_token_usage",
+    "Tokens per request. gen_ai_token_type is input or output.",
+    (*_MODEL, "gen_ai_token_type"),
+    tuple(4**power for power in range(11)),
+)
+PREFILL_DURATION = Metric(
+    "gen_ai_server_prefill_duration_seconds",
+    "From the call to prefill to its answer, with any wait for a prefill replica.",
+    _MODEL,
+    _WAITS,
+)
+PREFILL_START_TO_FIRST_TOKEN = Metric(
+    "gen_ai_server_prefill_start_to_first_token_seconds",
+    "From the call to prefill to the stream's first token.",
+    _MODEL,
+    _WAITS,
+)
+DECODE_START_TO_FIRST_TOKEN = Metric(
+    "gen_ai_server_decode_start_to_first_token_seconds",
+    "From the call to decode to the stream's first token: queueing, KV transfer and one step.",
+    _MODEL,
+    _WAITS,
+)
+CALLER_REQUESTS = Metric(
+    "gateway_model_requests_total",
+    "Requests for a model that have ended, by caller.",
+    ("application", "model", "caller", "status_code"),
+)
+CALLER_TOKENS = Metric(
+    "gateway_model_tokens_total",
+    "Tokens by caller. type is input, output, or cached, which is a part of input.",
+    ("application", "model", "caller", "type"),
+)
+FAILOVERS = Metric(
+    "gateway_model_fallbacks_total",
+    "Requests that this model failed, and that went on to their alias's next model.",
+    ("application", "model"),
+)
+
+MODEL_METRICS = (
+    CALLER_REQUESTS,
+    CALLER_TOKENS,
+    FAILOVERS,
+    REQUEST_DURATION,
+    TIME_TO_FIRST_TOKEN,
+    TIME_PER_OUTPUT_TOKEN,
+    TOKEN_USAGE,
+    PREFILL_DURATION,
+    PREFILL_START_TO_FIRST_TOKEN,
+    DECODE_START_TO_FIRST_TOKEN,
+)
+
+# These must be Serve's own buckets, or a quantile over proxies and gateways would be wrong.
 _SERVE_MS = (
     *(1, 2, 5, 10, 20, 50, 100, 200, 300, 400, 500),
     *(1000, 2000, 5000, 10_000, 60_000, 120_000, 300_000, 600_000),
@@ -74,7 +153,7 @@ _SECONDS = (
 _APP = ("application",)
 
 
-def _serves_own(protocol: str) -> dict[str, Metric]:
+def _serve_metrics(protocol: str) -> dict[str, Metric]:
     answered = ("application", "route", "method", "status_code")
     failed = ("application", "route", "method", "error_code")
     return {
@@ -101,8 +180,8 @@ def _serves_own(protocol: str) -> dict[str, Metric]:
 
 
 METRICS: dict[str, Metric] = {
-    **_serves_own("http"),
-    **_serves_own("grpc"),
+    **_serve_metrics("http"),
+    **_serve_metrics("grpc"),
     "routed": Metric(
         "ray_serve_num_router_requests_total",
         "Requests that reached a replica over the link.",
@@ -139,5 +218,5 @@ METRICS: dict[str, Metric] = {
     "log_dropped": Metric(
         "gateway_access_log_dropped_total", "Access log lines that could not be written."
     ),
-    **{m.name: Metric(m.name, m.help, m.labels, m.buckets) for m in llm_metrics.METRICS},
+    **{metric.name: metric for metric in MODEL_METRICS},
 }

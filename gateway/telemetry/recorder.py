@@ -1,4 +1,8 @@
-"""A worker's measurements. It only appends; sums are made off the request path."""
+"""A worker's measurements.
+
+On the request path the recorder only appends numbers to lists. `take_report` turns them into
+counts and histograms twice a second.
+"""
 
 import asyncio
 import time
@@ -14,13 +18,17 @@ from gateway.control.messages import Measurements
 from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.metrics import METRICS, Labels, fold
 
-# How busy a worker's own event loop is.
-
 _SPAN_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+_CLEAN_CLOSES = ("101", "1000", "1001")
+# A report has the times of an application's latest requests, which show how many ran at once.
+_INTERVALS_PER_REPORT = 32
 
 
 class LoopMonitor:
+    """Measures how busy the event loop is, and how late its timers fire."""
+
     def __init__(self, on_lag: Callable[[float], None]) -> None:
         self._on_lag = on_lag
         self._probing = False
@@ -49,22 +57,17 @@ class LoopMonitor:
 
 
 def _read_clocks() -> tuple[float, float]:
+    """The time, and the seconds so far spent on a CPU or waiting for one."""
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             waited = int(file.read().split()[1]) / 1e9
     except OSError:
-        waited = 0.0  # Only Linux says.
+        waited = 0.0  # Only Linux reports the wait for a CPU.
     return time.monotonic(), time.process_time() + waited
 
 
-# How metrics, logs and spans name a request's method and its end, as Serve's proxy does.
-
-_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
-_CLEAN_CLOSES = ("101", "1000", "1001")
-
-
 def method_label(protocol: str, method: str) -> str:
-    """One of a few. Only the gRPC methods that the cluster serves ever become requests."""
+    """A bounded label. gRPC's methods are bounded too, as unknown ones never become requests."""
     if protocol == WEBSOCKET:
         return "WS"
     return method if protocol == GRPC or method in _METHODS else "other"
@@ -81,10 +84,6 @@ def is_error(protocol: str, outcome: str) -> bool:
     if protocol == WEBSOCKET:
         return outcome not in _CLEAN_CLOSES
     return outcome.startswith(("4", "5"))
-
-
-# Enough of an application's latest requests to tell how many clients it has.
-_INTERVALS_PER_REPORT = 32
 
 
 class Tracer(Protocol):
@@ -107,7 +106,8 @@ class Recorder:
         self._log = None if settings.access_log == "off" else AccessLog(settings.access_log)
         self._counts: defaultdict[tuple[str, Labels], float] = defaultdict(int)
         self._values: defaultdict[tuple[str, Labels], list[float]] = defaultdict(list)
-        # Four numbers a request, in one flat list, so that the collector has nothing to track.
+        # For each request: its total, queue and replica seconds, and when it ended. The list is
+        # flat, because the garbage collector would have to track a tuple for each request.
         self._timings: defaultdict[Labels, list[Any]] = defaultdict(list)
 
     def finished(self, request: Request, seconds: float, failure: Failure | None) -> None:
@@ -128,7 +128,7 @@ class Recorder:
         return sum(self.ongoing.values())
 
     def refused(self, failure: Failure) -> None:
-        """Bytes that never became a request."""
+        """Count a refusal of bytes that never became a request."""
         self._counts["refusals", ("", failure.reason.name.lower())] += 1
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
@@ -149,7 +149,7 @@ class Recorder:
             protocol, app, outcome = key[0], key[1], key[-1]
             # Sorted here, once, as two histograms need that.
             seconds = sorted(timings[::4])
-            self._add_serves_metrics(key, seconds)
+            self._add_serve_metrics(key, seconds)
             if app and is_error(protocol, outcome):
                 errors[app] += len(timings) // 4
             # A WebSocket's length says nothing about the service's speed.
@@ -179,7 +179,7 @@ class Recorder:
         if self.tracer is not None:
             self.tracer.close()
 
-    def _add_serves_metrics(self, key: Labels, seconds: list[float]) -> None:
+    def _add_serve_metrics(self, key: Labels, seconds: list[float]) -> None:
         protocol, app, deployment, route, method, outcome = key
         family = GRPC if protocol == GRPC else HTTP
         labels = (app, route, method_label(protocol, method), outcome)

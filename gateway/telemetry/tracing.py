@@ -34,9 +34,8 @@ _GRPC_FAULTS = {
 
 class SpanExporter:
     def __init__(self) -> None:
-        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get(
-            "OTEL_RESOURCE_ATTRIBUTES", ""
-        )
+        attributes = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in attributes
         resource = Resource.create({} if named else {"service.name": "serve-gateway"})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))

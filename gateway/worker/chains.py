@@ -1,17 +1,17 @@
 """Which filters a route gets, and in which order. A route with no policy gets none."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gateway.base.rates import Buckets
+from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
+from gateway.control.messages import WantKeys
 from gateway.filters.access import RefusePlaintextFilter, check_address, limit_address, limit_caller
-from gateway.filters.auth.authentication import Authenticator, hand_over_token
+from gateway.filters.auth.authentication import Authenticator, KeyFetches, Keyring, hand_over_token
 from gateway.filters.cors import CorsFilter, CorsRules
 from gateway.filters.mirror import MirrorFilter, Mirrors
 from gateway.filters.observability import (
@@ -26,17 +26,18 @@ from gateway.llm.request import once_per_app
 from gateway.llm.routes import ModelRoutes, RootRoutes, normalize_path
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter, FilterFactory
-from gateway.proxy.route import RouteConfig
-from gateway.proxy.table import Table
-from gateway.telemetry.recorder import Tracer
-
-# What the guards of all routes share in one worker, and each route's own guards.
+from gateway.proxy.router import RouteConfig, Router
+from gateway.telemetry.recorder import Recorder
+from gateway.transport.link_request import UpstreamContext
 
 if TYPE_CHECKING:
     from gateway.filters.auth.forward import AuthClient
+    from gateway.filters.auth.jwt import JwtVerifier
 
 
 class Guards:
+    """Makes a route's guards, and owns what they share: plug-ins and the forward-auth client."""
+
     def __init__(self, buckets: Buckets, config_file: str | None) -> None:
         self._buckets = buckets
         self._folder = str(Path(config_file or "").absolute().parent)
@@ -58,7 +59,7 @@ class Guards:
         }
 
     def by_address(self, route: RouteConfig) -> Iterator[FilterFactory]:
-        """The cheapest, which come before any credential is looked at."""
+        """The checks of the address. They are the cheapest, so they precede any credential."""
         if route.settings.allow:
             yield partial(check_address, route)
         if limit := route.settings.per_address:
@@ -66,7 +67,7 @@ class Guards:
             yield partial(limit_address, self._buckets, route.app.name, rate, limit.burst or rate)
 
     def by_others(self, route: RouteConfig) -> Iterator[FilterFactory]:
-        """Those that ask another service, or a user's code."""
+        """The guards that ask another service, or a user's code."""
         if route.settings.forward_auth or route.settings.filters:
             yield _drop_overridden_headers
         if route.settings.forward_auth:
@@ -84,35 +85,71 @@ def _drop_overridden_headers(exchange: Exchange) -> None:
     exchange.router.headers.drop_overridden(exchange.request)
 
 
-@dataclass(frozen=True)
-class Chains:
-    """A `ChainBuilder`, made anew when the configuration or the cluster's options change."""
+class Policies:
+    """The router's `ChainBuilder`. It owns what the filters share, such as keys and limits."""
 
-    settings: Settings
-    config: Config
-    table: Table
-    directory: Directory
-    authenticator: Authenticator
-    guards: Guards
-    mirrors: Mirrors
-    tracer: Tracer | None
-    refuses_plaintext: bool
+    def __init__(
+        self,
+        settings: Settings,
+        buckets: Buckets,
+        router: Router,
+        upstreams: UpstreamContext,
+        recorder: Recorder,
+        directory: Directory,
+        send: Callable[[WantKeys], None],
+    ) -> None:
+        self._settings = settings
+        self._buckets = buckets
+        self._router = router
+        self._tracer = recorder.tracer
+        self._refuses_plaintext = False
+        self._directory = directory
+        self._mirrors = Mirrors(router, upstreams, recorder)
+        self._guards = Guards(buckets, settings.config)
+        self.key_fetches = KeyFetches(send)
+        self._authenticator = Authenticator(buckets, self.key_fetches)
+        directory.identify = self._authenticator.identify_now
+        self._shares: Mapping[str, float] = {}
+        self._key_sets: Mapping[str, str] = {}
+        self.configure(Config(), {})
+
+    def configure(self, config: Config, places: Mapping[str, int]) -> None:
+        """`places` gives each key's place in shared memory. Call `build_routes` afterwards."""
+        self._config = config
+        self._keyring = Keyring(config.keys, self._buckets, places)
+        self._verifier: JwtVerifier | None = None
+        if config.jwt:
+            # Imported late: most gateways have no use for a JOSE library.
+            from gateway.filters.auth import jwt
+
+            self._verifier = jwt.JwtVerifier(config.jwt, self._buckets, self._keyring.names)
+            self._verifier.set_keys(self._key_sets)
+        self._authenticator.configure(self._keyring, self._verifier)
+        self._guards.configure(config)
+        self.set_shares(self._shares)
+
+    def build_routes(self, refuses_plaintext: bool) -> None:
+        """After the configuration or the cluster's options have changed."""
+        self._refuses_plaintext = refuses_plaintext
+        self._router.configure(self._config, self)
+
+    # The order of the filters
 
     def add_filters(self, route: RouteConfig) -> None:
-        name, own, config = route.app.name, route.settings, self.config
+        name, own, config = route.app.name, route.settings, self._config
         split = Split(name, own.split, random.random, own.split_header) if own.split else None
-        models = ModelRoutes.of(route, config, self.table, split)
+        models = ModelRoutes.of(route, config, self._router.table, split)
         label = models.label if models else None
-        by_address = tuple(self.guards.by_address(route))
+        by_address = tuple(self._guards.by_address(route))
         default_cors = models.default_cors if models else None
         before_limits = (
             partial(CorsFilter, CorsRules(own.cors)) if own.cors else default_cors,
             *by_address,
-            partial(self.authenticator.check, route) if config.has_callers else None,
+            partial(self._authenticator.check, route) if config.has_callers else None,
         )
         mirrored = {app: percent for app, percent in own.mirror.items() if app != name}
-        mirror = partial(MirrorFilter, self.mirrors, mirrored) if mirrored else None
-        after_limits = list(self.guards.by_others(route))
+        mirror = partial(MirrorFilter, self._mirrors, mirrored) if mirrored else None
+        after_limits = list(self._guards.by_others(route))
         if after_limits and (models or split or mirrored):
             after_limits.insert(0, partial(normalize_path, (name, *own.split, *mirrored)))
         if models:
@@ -125,10 +162,10 @@ class Chains:
                 models.split_attempt if split else None,
             )
         route.filters = _present(
-            ServerTimingFilter if self.settings.server_timing else None,
-            RefusePlaintextFilter if self.refuses_plaintext else None,
+            ServerTimingFilter if self._settings.server_timing else None,
+            RefusePlaintextFilter if self._refuses_plaintext else None,
             label,
-            partial(TracingFilter, self.tracer) if self.tracer else None,
+            partial(TracingFilter, self._tracer) if self._tracer else None,
             *before_limits,
             limit_caller if config.limits_callers else None,
             *after_limits,
@@ -142,29 +179,69 @@ class Chains:
 
     def _identify_at_root(self, exchange: Exchange) -> Filter | None:
         # An unknown credential may be meant for an application that checks its own.
-        may_refuse = all(app.auth != "none" for app in self.config.apps.values())
-        return self.authenticator.identify(exchange, may_refuse)
+        may_refuse = all(app.auth != "none" for app in self._config.apps.values())
+        return self._authenticator.identify(exchange, may_refuse)
 
     def _identify_for_listing(self, exchange: Exchange) -> Filter | None:
         is_listing = exchange.request.path == "/-/routes"
-        return self.authenticator.identify(exchange) if is_listing else None
+        return self._authenticator.identify(exchange) if is_listing else None
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
-        root = RootRoutes(self.config)
+        root = RootRoutes(self._config)
         return _present(
-            ServerTimingFilter if self.settings.server_timing else None,
-            self._identify_for_listing if self.config.jwt else None,
-            partial(OwnPathsFilter, self.directory),
-            RefusePlaintextFilter if self.refuses_plaintext else None,
+            ServerTimingFilter if self._settings.server_timing else None,
+            self._identify_for_listing if self._config.jwt else None,
+            partial(OwnPathsFilter, self._directory),
+            RefusePlaintextFilter if self._refuses_plaintext else None,
             root.claim,
-            self._identify_at_root if self.config.has_callers else None,
+            self._identify_at_root if self._config.has_callers else None,
             root.answer_without_model,
             # These run once for a request, however many applications it tries.
-            partial(TracingFilter, self.tracer) if self.tracer else None,
-            limit_caller if self.config.limits_callers else None,
+            partial(TracingFilter, self._tracer) if self._tracer else None,
+            limit_caller if self._config.limits_callers else None,
             root.serve,
         )
+
+    # Messages from and to the control plane
+
+    def set_provider_keys(self, key_sets: Mapping[str, str]) -> None:
+        """Each identity provider's JSON Web Key Set, by where it came from."""
+        if key_sets != self._key_sets:
+            # A copy, because under ASGI this is the very dictionary that the next fetch changes.
+            self._key_sets = dict(key_sets)
+            if self._verifier is not None:
+                self._verifier.set_keys(key_sets)
+                self._authenticator.forget()
+
+    def set_shares(self, shares: Mapping[str, float]) -> None:
+        """This gateway's part of each limit that several gateways share."""
+        ended, self._shares = self._shares.keys() - shares.keys(), shares
+        for name, share in shares.items():
+            if limit := self._keyring.limits.get(name):
+                limit.set_share(share)
+        if self._verifier is not None:
+            self._verifier.shares = shares
+            # The limit of a token's caller is shared only while that caller is busy.
+            for name in (*shares, *ended):
+                if limit := self._verifier.limits.get(name):
+                    limit.set_share(shares.get(name, 1.0))
+
+    def take_demand(self) -> dict[str, float]:
+        """What was asked of each shared limit since the last call."""
+        demand = _take_demand(self._keyring.limits)
+        return demand | _take_demand(self._verifier.limits) if self._verifier else demand
+
+    async def close(self) -> None:
+        await self._guards.close()
 
 
 def _present(*factories: FilterFactory | None) -> Sequence[FilterFactory]:
     return tuple(filter(None, factories))
+
+
+def _take_demand(limits: Mapping[str, Limit]) -> dict[str, float]:
+    demand = {}
+    for name, limit in limits.items():
+        if limit.demand:
+            demand[name], limit.demand = limit.demand, 0
+    return demand

@@ -27,15 +27,15 @@ from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext
 from gateway.transport.memory import BufferAccount, resident_bytes
 from gateway.wire.link import Link, Links
-from gateway.worker.policies import Policies
+from gateway.worker.chains import Policies
 
 logger = logging.getLogger(__name__)
 
-# A worker's present state, for the status page and the gauges.
+_TICK_SECONDS = 0.5
 
 
 def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> WorkerState:
-    """Leaves out what the table says, so its size follows the traffic and not the cluster."""
+    """For the status page and the gauges. It omits the table, which may be very large."""
     return WorkerState(
         pid=os.getpid(),
         busy=recorder.loop_monitor.busy,
@@ -65,9 +65,6 @@ def _link_state(replica: Replica, link: Link) -> str:
     if replica.unreachable:
         return "unreachable"
     return "idle" if link.channel is None else "open"
-
-
-_TICK_SECONDS = 0.5
 
 
 class DataPlane:
@@ -102,7 +99,7 @@ class DataPlane:
         self._is_stopping = False
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
-        self._configure_routes()
+        self.policies.build_routes(self.refuses_plaintext)
 
     def on_message(self, message: control.ToWorker) -> None:
         match message:
@@ -123,11 +120,12 @@ class DataPlane:
                 self._send(describe(self.table, self.links, self.recorder, self.connections()))
 
     def connections(self) -> int:
+        """How many clients are connected. Only a subclass with listeners knows."""
         return 0
 
     def settings_changed(self) -> None:
         """The configuration or the cluster's options have changed."""
-        self._configure_routes()
+        self.policies.build_routes(self.refuses_plaintext)
 
     async def close(self) -> None:
         self._timer.cancel()
@@ -137,14 +135,11 @@ class DataPlane:
         self._report()
         self.recorder.close()
 
-    def _configure_routes(self) -> None:
-        self.policies.build_routes(self.refuses_plaintext)
-
     def _apply_table(self, update: control.TableUpdate) -> None:
         table, changes = self.table, list(parse_changes(update.changes))
         self.links.secrets = update.secrets
         self.router.fallback.bridge_is_local = update.bridge_is_local
-        # Before the table, because a new replica is given waiting requests at once.
+        # Apply these settings before the table, as a new replica gets waiting requests at once.
         for kind, key, record in changes:
             if kind == OPTIONS and record is not None:
                 self.links.require_tls = update.encrypt or record.encrypt

@@ -1,4 +1,4 @@
-"""A gateway's own processes, beside a real bridge. tests/unit/process has signals and crashes."""
+"""A gateway's own processes, with a real bridge. tests/unit/worker has signals and crashes."""
 
 from pathlib import Path
 

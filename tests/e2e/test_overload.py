@@ -1,4 +1,4 @@
-"""The queue limit that a deployment sets. tests/unit/process has the gateway's own limits."""
+"""The queue limit that a deployment sets. tests/unit/worker has the gateway's own limits."""
 
 import contextlib
 import select

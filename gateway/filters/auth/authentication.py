@@ -32,7 +32,7 @@ from gateway.filters.waiting import MAX_WAITING
 from gateway.proxy.client_address import client_host, subscriber
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import HOLD, Filter
-from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import RouteConfig
 
 if TYPE_CHECKING:
     from gateway.filters.auth.jwt import JwtVerifier

@@ -27,7 +27,7 @@ from gateway.proxy.client_address import client_host
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import FilterFactory
 from gateway.proxy.headers import authority, host_name
-from gateway.proxy.route import RouteConfig
+from gateway.proxy.router import RouteConfig
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,14 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from gateway.control.messages import Measurements
-from gateway.telemetry.llm_metrics import CALLER_REQUESTS, CALLER_TOKENS, TIME_TO_FIRST_TOKEN
-from gateway.telemetry.metrics import METRICS, Histogram, Labels
+from gateway.telemetry.metrics import (
+    CALLER_REQUESTS,
+    CALLER_TOKENS,
+    METRICS,
+    TIME_TO_FIRST_TOKEN,
+    Histogram,
+    Labels,
+)
 
 WINDOW_SECONDS = 10.0
 _SHORTEST_SPAN = 2.0

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from tests.unit.agent.replica import until
 from tests.unit.llm.rig import APIS, key, serving
 from tests.unit.llm.test_root import found, warnings
@@ -24,8 +24,8 @@ async def test_the_next_model_gets_what_fails_before_its_first_item(api, stream)
         assert response.is_success and '"model":"tiny"' in response.text
         assert "smart" not in response.text
         assert [model for _, model in rig.calls] == ["large", "small", "tiny"]
-        assert rig.counted(llm_metrics.FAILOVERS) == {("two", "large"): 1, ("one", "small"): 1}
-        assert rig.counted(llm_metrics.CALLER_REQUESTS) == {("one", "tiny", "k", "200"): 1}
+        assert rig.counted(metrics.FAILOVERS) == {("two", "large"): 1, ("one", "small"): 1}
+        assert rig.counted(metrics.CALLER_REQUESTS) == {("one", "tiny", "k", "200"): 1}
 
         rig.scripts["tiny"] = {"fail": "raise"}
         assert (await rig.ask("smart", api, key="k", stream=stream)).status_code == 500

@@ -8,7 +8,7 @@ import pytest
 
 from gateway.llm import body
 from gateway.llm.errors import Refusal
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from tests.unit.agent.replica import until
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, key, request_for, serving
 from tests.unit.llm.steps import finish
@@ -48,7 +48,7 @@ async def test_what_was_reserved_and_not_used_comes_back(api):
             headers = (await rig.ask("small", api, key="k", **bound)).raise_for_status().headers
         assert headers["x-ratelimit-limit-tokens"] == "600"
         assert 150 < int(headers["x-ratelimit-remaining-tokens"]) < 200
-        assert rig.counted(llm_metrics.CALLER_TOKENS) == {
+        assert rig.counted(metrics.CALLER_TOKENS) == {
             ("one", "small", "k", "input"): 35,
             ("one", "small", "k", "output"): 15,
         }
@@ -69,7 +69,7 @@ async def test_no_spelling_of_the_path_escapes_the_meter(mode, end):
 async def test_a_clients_text_is_never_a_label():
     async with serving({"own": []}, apps={"own": {"openai": "ingress"}}) as rig:
         assert (await rig.ask("anything", prefix="/own")).is_success
-        assert rig.counted(llm_metrics.CALLER_REQUESTS) == {("own", "", "", "200"): 1}
+        assert rig.counted(metrics.CALLER_REQUESTS) == {("own", "", "", "200"): 1}
 
 
 @pytest.mark.parametrize("prefix", ["", "/one"])

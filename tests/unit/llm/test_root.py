@@ -7,7 +7,7 @@ import pytest
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, DiscoveredModel, LlmApp, RoutePattern, Snapshot
 from gateway.llm.problems import problems
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from tests.support.conversations import CONVERSATIONS, anthropic_sdk
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, RESPONSES, key, serving
 from tests.unit.rig import on_uvloop
@@ -35,7 +35,7 @@ async def test_the_sdks_hold_a_conversation_with_tools(converse, mode, streams):
         await asyncio.to_thread(converse, rig.url, "large", streams)
         assert rig.calls == [("two", "large")] * 2
         assert rig.ingress_paths == [f"/two{CHAT}"] * 2 * (mode == "ingress")
-        assert rig.counted(llm_metrics.CALLER_TOKENS) == {
+        assert rig.counted(metrics.CALLER_TOKENS) == {
             ("two", "large", "", kind): count
             for kind, count in {"input": 80, "output": 18, "cached": 32}.items()
         }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.base.request import StreamInfo
 from gateway.llm.usage import UsageTracker
-from gateway.telemetry import llm_metrics
+from gateway.telemetry import metrics
 from tests.unit.chunks import ROLE, USAGE, event, token
 
 DONE = "data: [DONE]\n\n"
@@ -46,4 +46,4 @@ def test_the_role_is_no_token():
 
 def test_the_docs_name_every_metric():
     page = (Path(__file__).parents[3] / "docs/llm.md").read_text()
-    assert [metric.name for metric in llm_metrics.METRICS if f"`{metric.name}`" not in page] == []
+    assert [metric.name for metric in metrics.MODEL_METRICS if f"`{metric.name}`" not in page] == []

@@ -21,7 +21,7 @@ from gateway.control.messages import encode
 from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp, parse_changes
 from gateway.llm.catalog import ModelServers
 from gateway.llm.problems import problems
-from gateway.proxy.route import fallback_reason
+from gateway.proxy.router import fallback_reason
 from gateway.proxy.table import Table
 from gateway.ray_compat.driver import long_poll
 from gateway.ray_compat.driver.descriptions import Route, RunningReplica

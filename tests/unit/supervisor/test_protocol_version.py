@@ -9,8 +9,8 @@ from gateway.wire import handshake
 from tests.support.gateways import Gateway, status_of
 from tests.support.load import Load
 from tests.support.process import eventually
-from tests.unit.process.conftest import ProbeWithoutServe
 from tests.unit.stand_in import App, StandInCluster
+from tests.unit.worker.process.conftest import ProbeWithoutServe
 
 OURS = handshake.VERSION
 APPS = [App("probe", "/probe", ProbeWithoutServe(version="").asgi)]

@@ -1,6 +1,6 @@
 from gateway.control.messages import Measurements
 from gateway.supervisor.admin.traffic import ModelUsage
-from gateway.telemetry.llm_metrics import CALLER_REQUESTS, CALLER_TOKENS
+from gateway.telemetry.metrics import CALLER_REQUESTS, CALLER_TOKENS
 
 
 def test_callers_are_ranked_by_tokens_and_forgotten_with_the_window():
