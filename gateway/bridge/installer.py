@@ -23,7 +23,7 @@ _LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 60.0
 _RETRY_SECONDS = 10.0
 _SHIPPED = ("wire", "routing", "agent", "ray_compat")
-_NOT_SHIPPED = "ray_compat.driver"
+_NOT_SHIPPED = "ray_compat.driver"  # It runs only in the bridge.
 
 
 @cache

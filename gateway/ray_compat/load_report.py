@@ -50,8 +50,9 @@ class Load(NamedTuple):
 class LoadReporter:
     """One reporter's samples for one deployment. A new report replaces the last with this id.
 
-    A sample holds until the next. The controller averages only over the time that all series
-    cover, so each report reaches back a whole window, with no load before the first sample.
+    A sample's value counts until the next sample. The controller averages only over the time that
+    every reporter's series covers. So each report reaches back a whole window, and claims zero load
+    for the time before its first sample.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class LoadReporter:
         self._controller: Any = None
         self._sending: asyncio.Task[None] | None = None
         self._reported_load = False
-        self.last_reported = 0.0  # the sample that the autoscaler takes to hold now
+        self.last_reported = 0.0  # the load that the autoscaler now assumes
 
     @property
     def is_quiet(self) -> bool:
@@ -87,7 +88,7 @@ class LoadReporter:
     def add(self, value: float, window: AutoscalingWindow) -> None:
         now, samples = time.time(), self._samples
         samples.append(Sample(now, value))
-        # The one that holds at the window's start stays.
+        # Keep the last sample before the window, because it gives the load at the window's start.
         while samples[1].time < now - window.look_back:
             samples.popleft()
 
@@ -97,7 +98,8 @@ class LoadReporter:
         if at_once:
             self._pushed_at = 0.0  # so that it stays due if it has to wait
         is_due = now - self._pushed_at >= window.interval
-        # No report counts as zero, and thousands of idle replicas would keep the controller busy.
+        # An idle reporter stays silent. The controller reads silence as zero load, and reports from
+        # thousands of idle replicas would keep it busy.
         if not is_due or self.is_quiet or (self._sending and not self._sending.done()):
             return
         self._pushed_at, self._reported_load = now, self._has_load()
@@ -109,7 +111,7 @@ class LoadReporter:
             try:
                 await self._deliver(load)
             except ActorDiedError:
-                self._controller = None  # another may have replaced it
+                self._controller = None  # A new controller may have replaced it.
                 await self._deliver(load)
         except Exception as error:
             logger.warning("The Serve controller did not take a load report: %s", error)

@@ -93,7 +93,7 @@ def is_llm_server(module: str, name: str) -> bool:
 
 
 def constant(name: str, default: Any) -> Any:
-    """One of Serve's constants. A feature declares it, so that the status tells of its loss."""
+    """One of Serve's constants. Declare it in a feature too, so that the status names its loss."""
     try:
         return getattr(importlib.import_module(f"{_PRIVATE}.constants"), name, default)
     except ImportError:
@@ -167,7 +167,7 @@ def _assigns(method: Any, name: str) -> bool:
     )
 
 
-# In the bridge, as it starts
+# Names that the bridge uses as it starts
 
 CLUSTER_LOOKUP = Feature(
     "`--address auto` looks for a cluster only at 127.0.0.1:6379",
@@ -204,7 +204,7 @@ QUIET_LOG = Feature(
     """,
 )
 
-# In the bridge and the controller
+# Names that the bridge uses, itself or inside the controller
 
 CONTROLLER_NAME = Feature(
     "the bridge looks for Serve's actors under the names that they have had until now",
@@ -325,7 +325,7 @@ LLM_APPS = Feature(
     "config.ReplicaConfig serialized_init_kwargs serialized_deployment_def",
 )
 
-# In the bridge and in replicas
+# Names that both the bridge and the agent use
 
 AUTOSCALING = Feature(
     "deployments that autoscale go through Serve's proxy",
@@ -340,7 +340,7 @@ AUTOSCALING = Feature(
     """,
 )
 
-# In replicas
+# Names that the agent uses
 
 LINK = Feature(
     "every application goes through Serve's proxy",
@@ -478,7 +478,8 @@ HANDLES = Feature(
     """,
 )
 
-# In the replicas of ray.serve.llm, which alone can import these. The agent's failure names the loss.
+# Only a replica of ray.serve.llm can import the names below, so the bridge does not check them.
+# If one is lost, the agent fails to start in that replica, and its error names it.
 
 LLM_SERVERS = Feature(
     "the agent does not start in the servers of ray.serve.llm",

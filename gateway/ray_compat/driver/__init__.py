@@ -47,7 +47,10 @@ def metrics_options(port: int | None) -> dict[str, int]:
 
 
 def leave() -> None:
-    """For good. A later call to Ray or Serve would join any cluster that it finds, or start one."""
+    """Disconnect from Ray, and end any thread that tries to connect again.
+
+    Otherwise a later call to Ray or Serve would join any cluster that it finds, or start one.
+    """
 
     def end_thread(*_: Any, **__: Any) -> NoReturn:
         raise SystemExit

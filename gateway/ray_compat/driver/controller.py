@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _ANSWER_SECONDS = 2.0
 _POLL_SECONDS = 1.0
 
-Ports = tuple[int, int]  # for HTTP and for gRPC
+Ports = tuple[int, int]  # a proxy's HTTP port and its gRPC port
 
 
 def serve_is_running() -> bool:

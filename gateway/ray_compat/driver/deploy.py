@@ -23,7 +23,7 @@ from .. import names
 logger = logging.getLogger(__name__)
 
 Options = dict[str, Any]  # those that were given, of Serve's HTTP or gRPC options
-Choice = tuple[Options, Options] | None
+Choice = tuple[Options, Options] | None  # HTTP and gRPC options to use instead, if any
 
 _job_runtime_env = RuntimeContext.runtime_env.fget
 
@@ -70,7 +70,7 @@ class ServeConfig:
         }
         if "proxy_location" in inspect.signature(serve_api.serve_start).parameters:
             optional["proxy_location"] = schema.proxy_location
-        else:  # It would take the argument, and ignore it.
+        else:  # An older `serve_start` accepts `proxy_location`, but ignores it.
             http["location"] = ProxyLocation._to_deployment_mode(schema.proxy_location)
         client = serve_api.serve_start(
             http_options=http, grpc_options=gRPCOptions(**_given(schema.grpc_options)), **optional
@@ -164,7 +164,7 @@ def use_folders(folders: Options) -> None:
 
 
 def keep_folders(folders: Options) -> None:
-    """For ten more minutes. After that, Ray deletes an upload that no job or replica uses."""
+    """Keep the uploads for ten more minutes. Ray then deletes any that no job or replica uses."""
     from ray._private.runtime_env.packaging import pin_runtime_env_uri
 
     for uri in (folders.get("working_dir", ""), *folders.get("py_modules", ())):
@@ -190,7 +190,7 @@ def _validate(document: object) -> Any:
 
 
 def _given(options: Any) -> Options:
-    """Of a dict or a model, or of None."""
+    """The options that the user set. `options` is a dict, a pydantic model or None."""
     if options is None or isinstance(options, Mapping):
         return dict(options or {})
     is_new = isinstance(options, pydantic.BaseModel)

@@ -92,7 +92,7 @@ def describe_options(
     def timeout(options: Any) -> float | None:
         own = getattr(options, "request_timeout_s", None)
         seconds = own or _setting("RAY_SERVE_REQUEST_PROCESSING_TIMEOUT_S", None) or 0
-        return seconds if seconds > 0 else None  # a negative one turns it off
+        return seconds if seconds > 0 else None  # A negative timeout means none.
 
     # A host of None turns the proxies off.
     host = "127.0.0.1" if http_options.host is None else http_options.host
@@ -131,6 +131,7 @@ def describe_options(
 def _open_ports(
     host: str, http_port: int, grpc_options: Any, has_proxies: bool
 ) -> tuple[tuple[str, str], ...]:
+    """Each host and port, or range of ports, on which Serve itself takes requests."""
     has_grpc = grpc_options.port > 0 and bool(grpc_options.grpc_servicer_functions)
     # Only a Serve that the gateway started has a host for gRPC.
     hosts = {"HTTP": host} | ({"GRPC": getattr(grpc_options, "host", "::")} if has_grpc else {})
@@ -171,7 +172,7 @@ def _zones(node_cache: Any) -> dict[str, str]:
 
 
 def proxy_ports(proxy_actor: Any, usual: tuple[int, int]) -> tuple[int, int]:
-    """For HTTP and for gRPC. HAProxy's manager has no options of its own."""
+    """Runs in a proxy, and returns its HTTP and gRPC ports. HAProxy's manager has no options."""
     if not hasattr(proxy_actor, "_http_options") or not hasattr(proxy_actor, "_grpc_options"):
         return usual
     return proxy_actor._http_options.port, proxy_actor._grpc_options.port
@@ -190,6 +191,7 @@ def list_deployments(controller: Any) -> dict[tuple[str, str], Any]:
 
 
 def _llm_timeout(replica_config: Any) -> float | None:
+    """The timeout that ray.serve.llm's ingress would read from this deployment's environment."""
     import os
 
     name = "RAY_SERVE_LLM_ROUTER_HTTP_TIMEOUT"

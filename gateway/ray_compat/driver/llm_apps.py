@@ -104,8 +104,10 @@ def describe(
     keywords: Mapping[str, bytes],
     definitions: Mapping[str, bytes] | None = None,
 ) -> LlmApplication:
-    """`definition` is the ingress's pickled class. The mappings are by deployment, and hold its
-    pickled arguments and class."""
+    """`definition` is the ingress's pickled class.
+
+    `keywords` and `definitions` hold each deployment's pickled arguments and class, by its name.
+    """
     try:
         arguments = Outline(keywords[ingress]).root
         if "llm_deployments" not in arguments:
@@ -184,7 +186,10 @@ def _descends(cls: Any) -> bool:
 
 
 def _is_stock(ingress: Outline) -> bool:
-    """Anything unfamiliar counts as the user's own, since it may be an access check."""
+    """Whether the ingress is Ray's own, with no base class, method, route or middleware added.
+
+    Anything unfamiliar counts as the user's, because it may be an access check.
+    """
     classes = list(ingress.created_by("._make_skeleton_class"))
     bases = [base for cls in classes for base in cls.arguments[2] if base not in classes]
     members = [

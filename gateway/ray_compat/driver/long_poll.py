@@ -25,7 +25,7 @@ from .descriptions import (
 # The controller does not have our package, so `_plain_updates` travels with its code.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-# Of a release in which a deployment cannot choose one.
+# The router of every deployment, on releases that offer no choice.
 _ONLY_ROUTER = "ray.serve:PowerOfTwoChoicesRequestRouter"
 _BALANCE_BY_ROUTER = {
     "PowerOfTwoChoicesRequestRouter": "least-load",
@@ -34,7 +34,7 @@ _BALANCE_BY_ROUTER = {
     "PrefixCacheAffinityRouter": "prefix",
 }
 _RING_OPTIONS = {"num_virtual_nodes", "num_fallback_replicas"}
-# Users fill these fields, perhaps with a lot, and we read none of them.
+# `_plain` skips these fields. They hold users' data, which may be large, and we never read them.
 _UNREAD = ("user_config", "routing_stats", "replica_metadata", "policy")
 _MAX_DEPTH = 8
 _RECOVERY_SECONDS = 0.5
@@ -96,7 +96,8 @@ def _plain_updates(
 def _is_falsely_empty(controller: Any, topic: Any, value: Any) -> bool:
     """A restarted controller can list no replica while it is still getting back in touch.
 
-    Any other empty list is true, and urgent: a replica in `reconfigure` is alive but not fit.
+    Any other empty list must be passed on at once. For example, Serve unlists a replica during its
+    `reconfigure`, when it is alive but must get no requests.
     """
     if getattr(value, "running_replicas", None) != []:
         return False
@@ -140,7 +141,7 @@ def _pattern(pattern: Any) -> tuple[tuple[str, ...] | None, str]:
 
 
 def _router(deployment_config: Any) -> tuple[str, Any]:
-    """Its import path and options. The first releases with routers have no section for them."""
+    """The request router's import path and options. Ray 2.47 has no `request_router_config`."""
     if not any("router" in field for field in vars(deployment_config)):
         return _ONLY_ROUTER, None
     # No default for the class: if its name moved, a custom router would be bypassed in silence.
@@ -177,7 +178,11 @@ def _config(deployment_config: Any) -> DeploymentConfig:
 
 
 def _ring(options: dict[str, Any]) -> RingLayout:
-    """Has Ray's own class read the options. Raises unless its ring then agrees with ours."""
+    """The layout of a `ConsistentHashRouter` with these options.
+
+    Ray's own class reads the options and builds a ring of five sample replicas. This raises unless
+    our ring ranks them the same for twenty sample sessions.
+    """
     names.RING.require()
     from ray.serve._private.common import DeploymentID, ReplicaID
     from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter

@@ -38,7 +38,11 @@ def uses_handles(actor: Any) -> bool:
 
 
 class _RouterTotals:
-    """One router's calls, and the integrals over time of how many are open: their seconds."""
+    """One router's number of calls, and the seconds that they have spent queued and running.
+
+    No call is timed by itself. Whenever the number of open calls changes, the old number times the
+    time since the last change is added to the total.
+    """
 
     __slots__ = (
         *("at", "callee", "calls", "manager", "queued", "queued_seconds"),
@@ -54,7 +58,7 @@ class _RouterTotals:
     def update(self, manager: Any) -> None:
         # The router's own numbers include the calls that began before we looked.
         running, now = sum(manager.num_requests_sent_to_replicas.values()), monotonic()
-        # No call is made from here on, so no other thread sees half of it.
+        # Python switches threads only at a call or a loop, so the lines below change all at once.
         self.queued_seconds += self.queued * (now - self.at)
         self.running_seconds += self.running * (now - self.at)
         self.queued = manager.num_queued_requests - self.resolving
@@ -80,7 +84,7 @@ class CallTiming:
 
         self.served = self.failed = 0
         self.served_seconds = 0.0
-        self._attribute = f"_gateway_totals_{id(self)}"  # of a router's metrics manager
+        self._attribute = f"_gateway_totals_{id(self)}"  # set on each router's metrics manager
         self._routers: set[_RouterTotals] = set()
         self._of_dead_routers: dict[DeploymentKey, HandleTotals] = {}
         self._hooks = hooks = Hooks()

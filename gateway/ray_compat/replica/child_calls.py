@@ -15,20 +15,22 @@ from .. import names
 from .hooks import Hooks
 from .older import is_the_agents, running_calls
 
-# Of one request. Older ones have most likely ended.
+# Only this many of a request's Ray tasks can be cancelled. Earlier ones have most likely ended.
 _REMEMBERED_TASKS = 10_000
 _TASKS = "_gateway_tasks_" + __name__.partition(".")[0]
 
-# Ids and not references, which would keep each result in the object store until the request ends.
-# The request's context owns the list, so it goes with the request.
+# Each request's Ray tasks, by its internal id. They are kept as ids, because a reference would pin
+# the task's result until the request ends. Only the request's context holds its list strongly.
 _tasks: "weakref.WeakValueDictionary[str, deque[bytes]]" = weakref.WeakValueDictionary()
 
 
 class ChildCalls:
-    """A call is known to Serve only from the first step of its task on its router's loop.
+    """Cancels a request's handle calls, Ray tasks and actor calls.
 
-    Loops run their work in order. So a sweep that takes the same way to a router's loop as a call
-    finds every call that was made before it, and runs ahead of every later one.
+    Serve learns of a handle call only when the call's task first runs on its router's loop, so a
+    call that was just made cannot be found yet. The search for calls is therefore queued on that
+    loop as a call is. A loop runs its work in order, so the search finds every call that was made
+    before the cancellation, and none that was made after it.
     """
 
     def __init__(self) -> None:
@@ -62,7 +64,7 @@ class ChildCalls:
 
 @functools.cache
 def _track_ray_tasks() -> None:
-    """Ray cancels the tasks and actor calls of a cancelled task, but our requests are no tasks."""
+    """Ray cancels a cancelled task's children, but a request on the link is not a Ray task."""
     hooks = Hooks()
     hooks.observe(ray.remote_function.RemoteFunction, "_remote", _track)
     hooks.observe(ray.actor.ActorHandle, "_actor_method_call", _track)

@@ -32,6 +32,8 @@ _BLANK_HEAD: Any = SimpleNamespace(
 
 
 class ReplicaContexts:
+    """Makes Serve's metadata for a request, and the context that user code and handles read."""
+
     def __init__(self, app_name: str) -> None:
         self._app_name = app_name
         # Both are made now, so that a change in either class fails the install and no request.
@@ -93,9 +95,10 @@ def _client_text(client: tuple[str, int] | None) -> str:
 
 
 class WrapperMethods:
-    """Serve's entry points inspect a method on every call, so async ones are awaited here.
+    """Runs the deployment's methods through the replica's own entry points. User loop only.
 
-    With debug logs on, all go through Serve, which logs each call.
+    Those entry points inspect a method on every call, which is slow, so async methods are awaited
+    here instead. With debug logs on, every call goes through Serve, which logs it.
     """
 
     def __init__(self, wrapper: Any) -> None:
@@ -174,6 +177,8 @@ class _NoClientStreams(Exception):
 
 
 class WrapperGrpcEntry:
+    """Runs gRPC handlers with Serve's `grpc_context`, and reads what they set on it."""
+
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
         self._methods = methods_class(wrapper)(wrapper)

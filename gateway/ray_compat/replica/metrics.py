@@ -16,7 +16,7 @@ from .adapter import ServeRequest
 
 logger = logging.getLogger("ray.serve")
 
-# Enough to be cheaper than one by one, and too few to hold up the next request for long.
+# A batch of this size saves most of the cost, and does not hold up the next request for long.
 _SUCCESSES_AT_ONCE = 32
 
 
@@ -88,11 +88,14 @@ class ReplicaMetrics:
             logger.exception("The gateway's agent leaves its requests' metrics and log to Serve.")
 
 
-Entry = tuple[int, Any, str, float]  # the time in nanoseconds, the request, its status and its ms
 
 
 class BatchedAccessLog:
-    """Serve logs the first request itself. Batching starts if we would have logged the same."""
+    """Writes the access lines of successful requests in batches, with one write for each handler.
+
+    Serve logs the first request itself, and batching starts only if we would have logged the same.
+    Each line has the time at which its request ended, and passes Serve's filters and formatters.
+    """
 
     def __init__(self, replica: Any) -> None:
         from ray._private.log import INTERNAL_TIMESTAMP_LOG_KEY
@@ -107,7 +110,7 @@ class BatchedAccessLog:
             hasattr(replica, name) for name in ("_access_log_context", "_ingress")
         )
         self._source = ("", 0, "")  # the file, line and function that Serve logs from
-        self._entries: list[Entry] = []
+        self._entries: list[tuple[int, Any, str, float]] = []  # arguments for `_record`
 
     def record_through_serve(self, request: Any, status: str, ms: float) -> None:
         """Also records the request's metrics."""

@@ -25,7 +25,7 @@ from .metrics import ReplicaMetrics
 
 logger = logging.getLogger("ray.serve")
 
-# These releases' routers have no option for it.
+# The longest that a router of these releases waits before it asks a full replica again.
 _MAX_BACKOFF = 1.0
 # Nothing tells a waiter that `max_ongoing_requests` was raised.
 _RECHECK_SECONDS = 0.25
@@ -36,7 +36,10 @@ def admits_by_count(replica: Any) -> bool:
 
 
 class CountedSlots:
-    """A slot is one of that count, so Serve also drains it and reports it as a running request."""
+    """The slots of a replica that has no semaphore, and admits by its count of running requests.
+
+    Taking a slot raises that count, so Serve also drains the call and reports it as running.
+    """
 
     def __init__(self, replica: Any) -> None:
         self._replica = replica
@@ -64,7 +67,7 @@ class CountedSlots:
     def try_acquire(self) -> bool:
         if self.is_full:
             return False
-        # The class's own method, because the hooks of all agents take a call for a router's.
+        # Go round the instance's hooks, or every agent would think that a router had been admitted.
         type(self._metrics).inc_num_ongoing_requests(self._metrics)
         return True
 
@@ -116,7 +119,7 @@ class CountedSlots:
 
 
 class CountedMetrics(ReplicaMetrics):
-    """`CountedSlots` keeps the count of running requests, so this must not."""
+    """Serve's metrics and log beside `CountedSlots`, which already counts running requests."""
 
     def record_start(self) -> None:
         pass
@@ -146,15 +149,19 @@ class CountedMetrics(ReplicaMetrics):
 
 
 def needs_the_proxy(wrapper: Any) -> bool:
+    """Whether Serve's HTTP entry point works only with the `receive` of Serve's own proxy."""
     if not hasattr(wrapper, "_call_http_entrypoint"):
         return hasattr(wrapper, "_prepare_args_for_http_request")
-    # The first such entry point calls this method of the proxy's `receive`. Later ones look first.
+    # The first such entry point always calls this method of `receive`. Later ones check for it with
+    # `hasattr`, which puts its name among their constants.
     code = inspect.unwrap(wrapper._call_http_entrypoint).__code__
     fetch = "fetch_until_disconnect"
     return fetch in code.co_names and fetch not in code.co_consts
 
 
 class DirectMethods:
+    """Runs the deployment's methods where Serve's entry point reads bodies only from its proxy."""
+
     def __init__(self, wrapper: Any) -> None:
         from ray.serve._private.http_util import ASGIArgs
 
@@ -204,12 +211,13 @@ def running_calls() -> Callable[[str], Mapping[Any, Any]]:
 
 
 def is_the_agents(context: Any) -> bool:
+    """Whether the agent made this request context."""
     return bool(getattr(context, "cancel_on_parent_request_cancel", False))
 
 
 @functools.cache
 def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
-    """Serve leaves running calls to Ray's cancelling of tasks, and the agent's calls are none."""
+    """Lists running handle calls where Serve does not, because it relies on Ray's cancelling."""
     from ray.serve._private.replica_result import ActorReplicaResult
 
     calls: dict[str, dict[int, Any]] = {}
@@ -240,7 +248,10 @@ def _track_calls() -> Callable[[str], Mapping[Any, Any]]:
 
 @functools.cache
 def _keep_batches_apart() -> None:
-    """A batch loop that kept its first request's context would be cancelled with that request."""
+    """Gives the loop of `serve.batch` a context of its own, where Serve does not.
+
+    In its first request's context, its handle calls would be cancelled with that request.
+    """
     if hasattr(serve_context, "_unset_request_context"):
         return
     from ray.serve import batching
@@ -258,7 +269,7 @@ def _keep_batches_apart() -> None:
 
 
 def route_finder(replica: Any) -> Callable[[str, Head], str] | None:
-    """None if the gateway's name for a route is already the replica's."""
+    """Finds a request's route template. None if the gateway gets templates, or there are none."""
     from ray.serve._private.common import EndpointInfo
     from ray.serve._private.thirdparty.get_asgi_route_name import get_asgi_route_name
 
@@ -284,7 +295,7 @@ def route_finder(replica: Any) -> Callable[[str, Head], str] | None:
 
 
 class UncallableServer:
-    """Reached only if the gateway's configuration names the deployment as a model."""
+    """Refuses requests to a ray.serve.llm server that is too old, but is configured as a model."""
 
     has_adapters = runs_prefill = False
     batch_seconds = 0.0

@@ -128,7 +128,7 @@ class SemaphoreSlots:
 
 
 def _max_backoff(config: Any) -> float:
-    """A deployment's option, or in older releases a variable, or in the oldest a fixed time."""
+    """The longest that a router waits before it asks a full replica again."""
     own: float | None = getattr(config.request_router_config, "max_backoff_s", None)
     return names.constant("RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S", 1.0) if own is None else own
 
