@@ -10,7 +10,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from ..ray_compat.replica.adapter import Slots
 from .call import Call
@@ -29,16 +29,11 @@ _PLACES_PER_SLOT = 2
 _MOST_PLACES = 16
 
 
-class Claimant(Protocol):
-    def grant(self, more_room: bool) -> None:
-        """The claimant now holds a slot, and must use or release it."""
-
-
 class Admission:
     def __init__(self, slots: Slots, on_stopping: Callable[[], None]) -> None:
         self._slots = slots
         self._on_stopping = on_stopping
-        self._line: dict[Claimant, None] = {}
+        self._line: dict[Peer, None] = {}
         self._granting: asyncio.Task[None] | None = None
         self._capacity_check: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
@@ -67,15 +62,15 @@ class Admission:
         if self._line:
             self._changed.set()
 
-    def join_line(self, claimant: Claimant) -> None:
-        self._line[claimant] = None
+    def join_line(self, peer: "Peer") -> None:
+        self._line[peer] = None
         if self._granting is None or self._granting.done():
             self._granting = asyncio.create_task(self._grant_slots())
         if self._capacity_check is None:
             self._check_capacity(self._slots.capacity)
 
-    def leave_line(self, claimant: Claimant) -> None:
-        self._line.pop(claimant, None)
+    def leave_line(self, peer: "Peer") -> None:
+        self._line.pop(peer, None)
 
     def close(self) -> None:
         self._slots.unwatch()
@@ -120,10 +115,10 @@ class Admission:
                     timeout = self._router_asks_until - time.monotonic()
                     await asyncio.wait_for(self._changed.wait(), timeout)
             else:
-                claimant = next(iter(self._line))
-                del self._line[claimant]
+                peer = next(iter(self._line))
+                del self._line[peer]
                 self._routers_turn = True
-                claimant.grant(more_room=not slots.is_full)
+                peer.grant(more_room=not slots.is_full)
 
     def _check_capacity(self, before: int) -> None:
         self._capacity_check = None

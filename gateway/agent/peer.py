@@ -44,6 +44,7 @@ class Peer:
         channel.start(self._on_frame, self._on_close)
 
     def grant(self, more_room: bool) -> None:
+        """This worker now holds a slot, until it uses or returns it, or the grant expires."""
         self._release_grant()
         self._grant = asyncio.get_running_loop().call_later(_GRANT_SECONDS, self._release_grant)
         self.channel.add(frames.encode(frames.build(frames.Grant, (self._slots.load, more_room))))
@@ -75,9 +76,7 @@ class Peer:
 
     def fail(self, stream: int) -> None:
         """End a stream that holds no slot, as if its handler had raised."""
-        self.channel.send(
-            frames.encode(frames.Reply(stream, None, b"", None, (self._slots.load, True)))
-        )
+        self.channel.send(frames.encode_reply(stream, None, [], None, (self._slots.load, True)))
 
     def _on_frame(self, array: Sequence[Any]) -> None:
         frame = frames.decode(array)
@@ -114,7 +113,7 @@ class Peer:
         self._last_stream = stream
         make_call = self.kinds.get(kind)
         if make_call is None:
-            logger.warning("frames.Refused a call of the unknown kind %.40r.", kind)
+            logger.warning("Refused a call of the unknown kind %.40r.", kind)
             if granted:
                 self._release_grant()
             self.fail(stream)

@@ -175,8 +175,7 @@ def pick_by_prefix(ring: Ring, keys: Sequence[bytes]) -> Replica | None:
     home = next(ring.walk(keys[0]))
     if home.inflight < home.limit and home.load < bound:
         return home
-    # Other workers' load is stale and noisy. One standard deviation of slack keeps that noise
-    # from moving a conversation.
+    # Other workers' load is stale and noisy. This keeps the noise from moving a conversation.
     bound += math.sqrt(sum(replica.others for replica in usable) / len(usable))
     for replica in ring.walk(keys[-1]):
         if replica.inflight < replica.limit and replica.load < bound:

@@ -325,8 +325,7 @@ class UpstreamRequest:
             self._retry("replayed")
         else:
             # Only the link may have broken, so wait for one more dial.
-            self._upstreams.count_retry(pool.app, "replayed")
-            self._rewind()
+            self._start_over("replayed")
             self._state, self._channel = ASSIGNED, None
             self._upstreams.links.to(pool, replica).open(self, granted=False)
 
@@ -354,15 +353,15 @@ class UpstreamRequest:
         if self._replayed and not self._pool.has_usable_replica():
             self._fail(REPLICA_LOST)
             return
-        self._upstreams.count_retry(self._pool.app, why)
-        self._rewind()
+        self._start_over(why)
         self._state = QUEUED
         self._pool.resubmit(self)
         if self._state is QUEUED:
             self._set_paused(False)
             self._count_bytes()
 
-    def _rewind(self) -> None:
+    def _start_over(self, why: str) -> None:
+        self._upstreams.count_retry(self._pool.app, why)
         if self._body is not None:
             self._body.rewind()
 

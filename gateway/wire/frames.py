@@ -6,7 +6,7 @@ types and ignore extra fields. docs/architecture.md shows how frames follow each
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, get_args
 
 # Bytes that may be in flight on one stream, in each direction.
 WINDOW: Final = 1024 * 1024
@@ -160,27 +160,12 @@ class Stats(NamedTuple):
     load: int
 
 
-Frame = (
-    (Open | Data | Cancel | Want | Return | Receipts)
-    | (Credit | Standby)
-    | (Reply | Refused | Grant | Stopping | Stats)
+# A type's number is its place here, so add new ones at the end.
+Frame = (Open | Data | Cancel | Want | Return | Credit | Reply) | (
+    Refused | Grant | Stopping | Stats | Standby | Receipts
 )
 
-NUMBERS: Final[dict[type[Frame], int]] = {
-    Open: 1,
-    Data: 2,
-    Cancel: 3,
-    Want: 4,
-    Return: 5,
-    Credit: 6,
-    Reply: 7,
-    Refused: 8,
-    Grant: 9,
-    Stopping: 10,
-    Stats: 11,
-    Standby: 12,
-    Receipts: 13,
-}
+NUMBERS: Final[dict[type[Frame], int]] = {cls: n for n, cls in enumerate(get_args(Frame), 1)}
 _CLASSES: Final = {number: (cls, len(cls._fields)) for cls, number in NUMBERS.items()}
 _OPEN, _REPLY = NUMBERS[Open], NUMBERS[Reply]
 _HEAD_FIELDS: Final = len(RequestHead._fields)
