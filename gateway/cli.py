@@ -14,7 +14,7 @@ from gateway import __version__
 from gateway.base import addresses, logs
 from gateway.base.errors import UserError
 from gateway.config.load import load
-from gateway.config.schema import Config
+from gateway.config.schema import Config, seconds
 from gateway.config.settings import (
     SERVE_HOST_VARIABLE,
     ClusterSettings,
@@ -24,7 +24,6 @@ from gateway.config.settings import (
     deploy_settings,
     is_service_link,
 )
-from gateway.config.values import seconds
 from gateway.supervisor import main as supervisor
 from gateway.supervisor.admin import status_command
 

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from gateway.config.schema import TOKEN_LIMITS, Key
+from gateway.config.schema import JWT_LIMITS, Key
 
 # By limit, as a fraction of it: 2 means that the gateway is asked for twice the whole limit.
 Demand = Mapping[str, float]
@@ -18,7 +18,7 @@ Demand = Mapping[str, float]
 _RESERVE = 0.04
 _DECAY = 0.5  # how much of the demand so far counts in the next report
 # There may be any number of callers with tokens, so only the busiest have their limits shared.
-MAX_TOKEN_LIMITS = 2000
+MAX_JWT_LIMITS = 2000
 _IDLE = 0.01
 
 
@@ -38,8 +38,8 @@ class DemandMeter:
         def level(name: str) -> float:
             return round(_DECAY * self.recent.get(name, 0) + self._asked[name], 3)
 
-        known = (name for name in {*self.recent, *self._asked} if name.startswith(TOKEN_LIMITS))
-        busy = heapq.nlargest(MAX_TOKEN_LIMITS, (n for n in known if level(n) > _IDLE), key=level)
+        known = (name for name in {*self.recent, *self._asked} if name.startswith(JWT_LIMITS))
+        busy = heapq.nlargest(MAX_JWT_LIMITS, (n for n in known if level(n) > _IDLE), key=level)
         of_keys = [name for key in keys for name in key.limit_names()]
         self.recent = {name: level(name) for name in (*of_keys, *busy)}
         self._asked.clear()

@@ -9,8 +9,7 @@ import msgspec
 from gateway.base.errors import Failure
 from gateway.base.request import GRPC, Request, StreamInfo
 from gateway.base.stream import Headers
-from gateway.config.schema import Limits
-from gateway.config.values import MIB
+from gateway.config.schema import MIB, Limits
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.filter import Filter
 from gateway.proxy.router import RouteConfig, Router

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from gateway.base import addresses
 from gateway.config.schema import App, Config, is_remote_http
 from gateway.control.records import ClusterOptions, ServeProxy, Snapshot
-from gateway.llm.problems import problems
+from gateway.llm.catalog import problems
 
 _EXPIRY_NOTICE_SECONDS = 14 * 86400
 _GUARDS = ("allow", "per_address", "forward_auth", "filters")

@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from gateway.base import addresses
-from gateway.config.schema import Jwt, is_url
-from gateway.config.values import checked_url
+from gateway.config.schema import Jwt, checked_url, is_url
 from gateway.control.messages import KeysFetched
 
 REFRESH_SECONDS = 20.0

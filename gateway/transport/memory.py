@@ -11,8 +11,7 @@ import os
 from typing import Protocol
 
 from gateway.base.errors import TOO_MANY_QUEUED_BYTES, Failure, Reason
-from gateway.config.schema import Limits
-from gateway.config.values import MIB
+from gateway.config.schema import MIB, Limits
 
 TOO_MANY_REQUEST_BYTES = Failure(
     Reason.OVERLOADED, "Request dropped because unfinished requests fill the gateway.", 1

@@ -19,7 +19,7 @@ import jwt
 from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Buckets, HashedLimit, Limit, fingerprint
 from gateway.config import key_sets
-from gateway.config.schema import TOKEN_LIMITS, Jwt
+from gateway.config.schema import JWT_LIMITS, Jwt
 from gateway.filters.auth import credentials
 from gateway.filters.auth.credentials import (
     TOKEN_EXPIRED,
@@ -183,7 +183,7 @@ class JwtVerifier:
 
     def _limit(self, owner: str, per_second: float, burst: float) -> Limit:
         # The name is a digest, so that the bridge does not learn who is calling.
-        name = f"{TOKEN_LIMITS}{fingerprint(f'{owner} {per_second} {burst}'.encode()):x}"
+        name = f"{JWT_LIMITS}{fingerprint(f'{owner} {per_second} {burst}'.encode()):x}"
         limit = self.limits.get(name)
         if limit is None:
             limit = HashedLimit(self._buckets, self._buckets.callers, per_second, burst, owner)

@@ -16,7 +16,7 @@ import time
 from typing import NamedTuple
 
 from gateway.base.errors import Failure, Reason
-from gateway.config.values import MIB
+from gateway.config.schema import MIB
 from gateway.transport.grpc.connection import (
     GrpcConnection,
     OpenCall,

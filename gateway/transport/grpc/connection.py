@@ -26,8 +26,7 @@ import grpc
 from gateway.base import addresses
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Address
-from gateway.config.schema import Limits
-from gateway.config.values import KIB, MIB
+from gateway.config.schema import KIB, MIB, Limits
 from gateway.transport.grpc.methods import Context
 from gateway.transport.memory import BufferAccount, Holder
 from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock

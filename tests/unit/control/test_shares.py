@@ -5,7 +5,7 @@ from gateway.control import shares
 
 
 def test_keys_always_share_their_limits_and_tokens_only_while_among_the_busiest(monkeypatch):
-    monkeypatch.setattr(shares, "MAX_TOKEN_LIMITS", 2)
+    monkeypatch.setattr(shares, "MAX_JWT_LIMITS", 2)
     keys, asked = [Key(name="a", sha256="1" * 64, requests_per_second=1)], shares.DemandMeter()
     asked.add({"jwt 1": 1, "jwt 2": 2, "jwt 3": 3, "requests removed": 9})
     asked.advance(keys)

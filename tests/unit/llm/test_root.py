@@ -6,7 +6,7 @@ import pytest
 
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, DiscoveredModel, LlmApp, RoutePattern, Snapshot
-from gateway.llm.problems import problems
+from gateway.llm.catalog import problems
 from gateway.telemetry import metrics
 from tests.support.conversations import CONVERSATIONS, anthropic_sdk
 from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, RESPONSES, key, serving

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, DeploymentRecord, DiscoveredModel, LlmApp, Snapshot
 from gateway.llm.body import Body, affinity, estimate_tokens
-from gateway.llm.catalog import Chooser, ModelCatalog
-from gateway.llm.problems import problems
+from gateway.llm.catalog import Chooser, ModelCatalog, problems
 from gateway.llm.request import MAX_BODY
 from gateway.routing.balancers import PrefixAffinity, pick_by_prefix
 from gateway.routing.replica import Endpoint, Replica

@@ -19,8 +19,7 @@ from gateway.bridge.controller import ClusterView
 from gateway.config.schema import Config
 from gateway.control.messages import encode
 from gateway.control.records import ClusterOptions, DiscoveredModel, LlmApp, parse_changes
-from gateway.llm.catalog import ModelServers
-from gateway.llm.problems import problems
+from gateway.llm.catalog import ModelServers, problems
 from gateway.proxy.router import fallback_reason
 from gateway.proxy.table import Table
 from gateway.ray_compat.driver import long_poll
