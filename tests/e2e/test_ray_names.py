@@ -126,7 +126,7 @@ def rig(http):
     ]
     secrets = {name.upper(): secret for name, secret in KEYS.items()}
     port = free_port()
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         driver = copy.copy(cluster)
         driver._start_driver()
         bridges = [f"127.0.0.1:{port}"]
@@ -144,6 +144,7 @@ def losses(status):
     return [warning for warning in status["warnings"] if warning.startswith("This Ray")]
 
 
+@pytest.mark.ci
 def test_with_every_name_nothing_is_lost_and_only_declared_names_are_read(rig):
     assert losses(rig.hide(Hidden())) == []
     assert rig.in_replicas(hidden_names.start_meter, rig.number) == [None, None]
@@ -180,7 +181,7 @@ def test_each_name_is_noticed_by_itself(hidden):
 @pytest.mark.parametrize(
     "hidden",
     [
-        *joint_cases(),
+        *(pytest.param(h, marks=pytest.mark.ci) for h in joint_cases()),
         *(pytest.param(h, marks=pytest.mark.slow, id=f"only {h}") for h in single_cases()),
     ],
     ids=str,

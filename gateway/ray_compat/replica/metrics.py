@@ -88,8 +88,6 @@ class ReplicaMetrics:
             logger.exception("The gateway's agent leaves its requests' metrics and log to Serve.")
 
 
-
-
 class BatchedAccessLog:
     """Writes the access lines of successful requests in batches, with one write for each handler.
 
