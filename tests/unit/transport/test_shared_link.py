@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from gateway.transport.http1.connection import HttpConnection
-from gateway.wire import channel
+from gateway.wire import link
 from tests.apps import target
 from tests.support.misbehaviour import MIB
 from tests.unit.agent.replica import until
@@ -46,12 +46,12 @@ async def beside_an_upload(served):
     await all_is_released(served)
 
 
-@pytest.mark.parametrize(("max_block", "status"), [(channel.MAX_LINK_BLOCK, 200), (3 * MIB, 431)])
+@pytest.mark.parametrize(("max_block", "status"), [(link.MAX_LINK_BLOCK, 200), (3 * MIB, 431)])
 @on_uvloop
 async def test_a_head_of_invalid_utf8_fits_a_frame_or_fails_alone(
     engine, max_block, status, monkeypatch
 ):
-    monkeypatch.setattr(channel, "MAX_LINK_BLOCK", max_block)
+    monkeypatch.setattr(link, "MAX_LINK_BLOCK", max_block)
     # Each invalid byte becomes three in the id, which travels beside the header.
     start = b"GET /app/echo HTTP/1.1\r\nx-request-id: "
     request = start + b"\xff" * (MIB - len(start) - 4) + b"\r\n\r\n"
