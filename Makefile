@@ -5,9 +5,10 @@ OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 # Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
 SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
-# Each of these processes takes whole files, and starts a Ray cluster when one needs it.
+# Each of these processes takes whole files, and starts a Ray cluster when one needs it. The
+# files stay in their order, so that the long end-to-end ones go first.
 PROCESSES ?= 3
-PARALLEL := -n $(PROCESSES) --dist loadfile
+PARALLEL := -n $(PROCESSES) --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-ci test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 

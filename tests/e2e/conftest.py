@@ -1,4 +1,8 @@
-"""One real cluster, bridge and gateway for all end-to-end tests. It always has the app `probe`."""
+"""A real cluster, bridge and gateway, which the end-to-end tests of one process share.
+
+The cluster always has the app `probe`. It stops after the last of these tests, because even an
+idle one takes a tenth of a core.
+"""
 
 import contextlib
 import secrets
@@ -23,27 +27,27 @@ def pytest_collection_modifyitems(items):
         ray_versions.mark(item, RAY_RELEASE)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster():
-    with Cluster(fork_workers=True) as cluster:
+    with Cluster(arguments=["--include-log-monitor=false"], fork_workers=True) as cluster:
         cluster.start_serve().deploy(probe=probe())
         yield cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def bridge(cluster):
     with Bridge(cluster, "--link-handles", "linked,other") as bridge:
         yield bridge
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def gateway(cluster, bridge):
     with Gateway(cluster.home, bridges=[bridge]) as gateway:
         yield gateway.wait_until_ready()
         assert "Traceback" not in gateway.log
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def uvloop_gateway(cluster, bridge):
     with Gateway(cluster.home, "--engine", "uvloop", bridges=[bridge]) as gateway:
         yield gateway.wait_until_ready()
@@ -92,14 +96,14 @@ def deploy(cluster, gateway):
     cluster.delete(*names)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def http():
     limits = httpx.Limits(max_connections=None)
     with httpx.Client(timeout=60, trust_env=False, limits=limits) as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def api(cluster, gateway):
     """Adds the apps `api`, and `single`: a probe with one slot."""
     cluster.deploy(api=build_api, single=probe(max_ongoing_requests=1))
@@ -120,6 +124,6 @@ def tag():
     return secrets.token_hex(4)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ray_version():
     return RAY_RELEASE

@@ -57,7 +57,8 @@ def _application():
 def holder(slots):
     def build():
         made = deployment(serve.ingress(_application)(type("Holder", (), {})))
-        made = made.options(max_ongoing_requests=slots)
+        # Serve replaces a dead replica only after its next health check.
+        made = made.options(max_ongoing_requests=slots, health_check_period_s=2)
         made._version = "same"  # so that a new limit reaches the running replica
         return made.bind()
 

@@ -46,7 +46,7 @@ def set_sick(actor, sick):
 def trio(cluster, deploy):
     deploy(
         trio=lambda: deployment(Sickly, num_replicas=3, health_check_timeout_s=600).bind(""),
-        fatal=probe(),
+        fatal=probe(health_check_period_s=2),
     )
     return cluster.replicas("trio")
 
