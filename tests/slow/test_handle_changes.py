@@ -45,7 +45,10 @@ def url(cluster):
 @contextlib.contextmanager
 def bridge_with(cluster, *options):
     with Bridge(cluster, *options) as bridge:
-        yield bridge.wait_until_listening()
+        try:
+            yield bridge.wait_until_listening()
+        finally:
+            print(bridge.log)  # shown if the test fails
 
 
 @pytest.fixture
@@ -70,7 +73,9 @@ def wait_until_all_carried(cluster, load):
     def all_carried():
         before = middle_tally(cluster)
         load.wait_for_more(30)
-        return (middle_tally(cluster) - before).keys() == {"carried"}
+        calls = middle_tally(cluster) - before
+        assert calls.keys() == {"carried"}, calls
+        return True
 
     eventually(all_carried, 60)
 
