@@ -35,7 +35,7 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
             gateway.wait_for(lambda: "Waiting for a Ray cluster" in gateway.log)
             assert probes(gateway) == [200, 503]
 
-            with Cluster(TOKEN, port=port) as cluster:
+            with Cluster(TOKEN, port=port, fork_workers=True) as cluster:
                 cluster.start_serve("Disabled").deploy(wait=False, model=fragile("1", needs=loaded))
                 routes = f"{gateway.admin_url}/status"
                 gateway.wait_for(lambda: "/model" in httpx.get(routes, trust_env=False).text)
@@ -47,7 +47,7 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
                 loaded.touch()
                 gateway.wait_for_route("/model")
 
-            with Cluster(TOKEN, port=port) as cluster:
+            with Cluster(TOKEN, port=port, fork_workers=True) as cluster:
                 cluster.start_serve("Disabled").deploy(successor=probe())
                 gateway.wait_for(lambda: status_of(f"{gateway.url}/successor") == 200)
                 assert status_of(f"{gateway.url}/model") == 404
@@ -57,7 +57,7 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
 @pytest.mark.needs("haproxy")
 def test_it_serves_and_scales_in_haproxy_mode():
     with ExitStack() as stack:
-        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env))
+        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env, fork_workers=True))
         gateway = stack.enter_context(Gateway(cluster.home, cluster=cluster))
         scaling = QUICK_SCALING | {"max_replicas": 2}
         cluster.start_serve(servicers=()).deploy(model=fragile(autoscaling_config=scaling))
@@ -74,7 +74,7 @@ def test_it_serves_and_scales_in_haproxy_mode():
 @pytest.mark.needs("haproxy")
 def test_an_ingress_request_router_is_never_bypassed():
     with ExitStack() as stack:
-        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env))
+        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env, fork_workers=True))
         cluster.start_serve(servicers=()).deploy(routed=with_ingress_request_router)
         gateway = stack.enter_context(Gateway(cluster.home, cluster=cluster)).wait_until_ready()
         gateway.wait_for_route("/routed")

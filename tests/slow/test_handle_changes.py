@@ -31,7 +31,8 @@ METRICS_PORT = free_port()
 @pytest.fixture(scope="module")
 def cluster():
     env = {"RAY_metrics_report_interval_ms": "500"}
-    with Cluster(env, arguments=[f"--metrics-export-port={METRICS_PORT}"]) as cluster:
+    arguments = [f"--metrics-export-port={METRICS_PORT}"]
+    with Cluster(env, arguments=arguments, fork_workers=True) as cluster:
         cluster.start_serve().deploy(app=composed())
         yield cluster
 

@@ -10,7 +10,7 @@ from tests.support.gateways import Bridge, Gateway
 
 @pytest.fixture(scope="package")
 def cluster():
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         cluster.start_serve("Disabled").deploy(probe=probe())
         yield cluster
 
