@@ -78,6 +78,7 @@ class Agent:
         self._lease = 0.0
         self._used_at = time.monotonic()
         self._running: dict[Call, Peer] = {}  # each holds a slot
+        self._idle: set[Call] = set()  # the running calls that have given up their slots
         self._starting: list[Call] = []  # running calls that `begin_calls` has yet to begin
         self._last_starting: dict[Peer, int] = {}  # the highest stream among them
         self._busy_seconds = 0.0  # of the calls that ended since the last sample
@@ -119,6 +120,12 @@ class Agent:
             calls, self._starting = self._starting, []
             self._to_user_loop.post((_begin_all, (calls,)))
 
+    def free_slot(self, call: Call) -> None:
+        """Let a running call go on without its slot."""
+        if call in self._running and call not in self._idle:
+            self._idle.add(call)
+            self.admission.release()
+
     def on_user_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         self._to_user_loop.post((function, arguments))
 
@@ -143,7 +150,10 @@ class Agent:
             end = None
             if call.state is ENDED:
                 del self._running[call], peer.calls[call.stream]
-                self.admission.release()
+                if call in self._idle:
+                    self._idle.remove(call)
+                else:
+                    self.admission.release()
                 ended_calls.append((call, peer))
                 if self.standby.waiting:
                     self.standby.fill()

@@ -103,6 +103,8 @@ class Peer:
             self._agent.on_user_loop(call.add_credit, int(frame.size))
         elif type(frame) is frames.Cancel and (call := self.calls.get(frame.stream)):
             self._agent.on_user_loop(call.hang_up, frame.interrupt)
+        elif type(frame) is frames.Idle and (call := self.calls.get(frame.stream)):
+            self._agent.free_slot(call)
 
     def _open(self, frame: frames.Open) -> None:
         if self._stopped:

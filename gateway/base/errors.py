@@ -71,6 +71,9 @@ PLAIN_TEXT = ErrorFormat(b"text/plain; charset=utf-8", lambda failure: failure.m
 
 HANDLER_FAILED = Failure(Reason.HANDLER_FAILED, "Internal Server Error")
 REPLICA_LOST = Failure(Reason.REPLICA_LOST, "Internal Server Error")
+SESSION_ENDED = Failure(
+    Reason.NOT_FOUND, "The session has ended with its replica. Start a new one."
+)
 TOO_MANY_QUEUED_BYTES = Failure(
     Reason.OVERLOADED, "Request dropped because the waiting requests' bodies fill the gateway.", 1
 )

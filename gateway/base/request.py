@@ -103,6 +103,7 @@ class Request(msgspec.Struct, eq=False):
     session_id: str = ""
     timeout: float | None = None
     outlives_client: bool = False
+    has_mcp_session: bool = False
     unverified: Unverified | None = None  # guards then go by the peer, and not by `client`
 
     # Set by its route and its filters.
@@ -114,6 +115,9 @@ class Request(msgspec.Struct, eq=False):
     charged: tuple[Limit, ...] = ()
     priority: int = NORMAL
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
+    home: str = ""  # the id of the replica that must serve it, such as the one with its session
+    home_app: str = ""  # that replica's application, which a split then chooses
+    may_leave_home: bool = False  # once that replica is gone
     error_format: ErrorFormat = PLAIN_TEXT
 
     info: StreamInfo = msgspec.field(default_factory=StreamInfo)

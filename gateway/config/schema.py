@@ -444,6 +444,17 @@ class Cors(Section):
         return self
 
 
+class Sticky(Section):
+    header: Name | None = None
+    cookie: Name | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Sticky":
+        if bool(self.header) == bool(self.cookie):
+            raise ValueError("give either header or cookie")
+        return self
+
+
 class App(Section):
     auth: Literal["none", "required"] | None = None
     keep_token: bool | None = None
@@ -452,6 +463,7 @@ class App(Section):
     max_body: Size = 2 * GIB
     balance: Literal["least-load", "round-robin", "session", "prefix"] | None = None
     openai: Literal["auto", "gateway", "ingress"] = "auto"
+    sticky: OrOff[Sticky] = None
     cors: Cors | None = None
     split: dict[str, Percent] = {}
     split_header: Name | None = None
@@ -466,6 +478,8 @@ class App(Section):
     def _check(self) -> "App":
         if self.split_header and not self.split:
             raise ValueError("split_header needs a split")
+        if self.sticky and self.via == "proxy":
+            raise ValueError("sticky needs the link, because Serve's proxy chooses the replica")
         return self
 
     @field_validator("split")

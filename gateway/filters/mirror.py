@@ -170,6 +170,7 @@ def _copy_of(request: Request) -> Request:
         timeout=COPY_TIMEOUT,
         outlives_client=False,
         priority=LOW,
+        home="",
         caller=caller,
         info=StreamInfo(),
     )

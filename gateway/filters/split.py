@@ -42,7 +42,8 @@ class Split:
     def target(self, exchange: Exchange) -> RouteConfig | None:
         """None if it stays here, as when the target is missing or closed to its caller."""
         request = exchange.request
-        target = exchange.router.route(self.asked_for(request) or self.choose(request.session_id))
+        name = request.home_app or self.asked_for(request) or self.choose(request.session_id)
+        target = exchange.router.route(name)
         if target and target.app.name != request.info.app and target.is_open_to(request):
             return target
         return None

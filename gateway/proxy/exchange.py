@@ -16,6 +16,7 @@ from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
 from gateway.proxy.filter import FilterChain, FilterFactory
+from gateway.proxy.headers import MCP_SESSION, with_tag
 from gateway.proxy.router import RouteConfig, Router
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext, UpstreamRequest
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_TIMEOUT = 10 * 365 * 86400
 # While a filter holds a request, reading stops once this much of its body waits.
 _HELD_BODY = 64 * 1024
+_MCP_LENGTH = len(MCP_SESSION)
 _OUTCOMES = {status: str(status) for status in range(100, 600)}
 
 
@@ -53,9 +55,12 @@ def handle(
 ) -> "Exchange":
     exchange = Exchange(router, upstreams, recorder, request, client)
     route = router.match(request)
-    if route is not None and request.protocol == HTTP:
+    if route is None:
+        exchange.begin(None, router.unmatched)
+        return exchange
+    if request.protocol == HTTP:
         exchange.max_body = route.max_body
-    exchange.begin(route, router.unmatched if route is None else route.filters)
+    exchange.begin(route, route.session_filters if request.has_mcp_session else route.filters)
     return exchange
 
 
@@ -246,6 +251,12 @@ class Exchange:
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
+        # Nothing in the request says that it begins an MCP session, so no filter can wait for it.
+        for name, _ in headers:
+            if len(name) == _MCP_LENGTH and name.lower() == MCP_SESSION:
+                if replica_id := self.request.info.replica_id:
+                    headers = with_tag(headers, MCP_SESSION, replica_id)
+                break
         if (chain := self._chain) is not None:
             try:
                 headers = chain.response_head(status, headers)

@@ -3,13 +3,20 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 
 from gateway.base.request import GRPC, ISSUER_HEADER, NAME_HEADER, Request
+from gateway.base.stream import Headers
 from gateway.proxy.client_address import FORWARDED_HEADERS, TrustedProxies
+from gateway.routing.replica import tag_of
+
+MCP_SESSION = b"mcp-session-id"
+# A session's id as its client has it: the application's own id, and then its replica's tag.
+_TAGGED = re.compile(rb"(.*)~r([0-9a-f]{16})")
 
 # What the gateway does with a header.
-_ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION = range(8)
+_ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION, _MCP = range(9)
 _STEERING = (_MODEL, _SESSION, _APPLICATION)  # these decide where a request goes
 
 _UUID = "........-....-4...-a...-............ "
@@ -48,6 +55,7 @@ class HeaderReader:
             b"x-request-id": _ID,
             b"x-request-timeout-seconds": _TIMEOUT,
             b"x-request-disconnect-disabled": _OUTLIVE,
+            MCP_SESSION: _MCP,
             **dict.fromkeys(_spellings("serve_multiplexed_model_id"), _MODEL),
             **dict.fromkeys(_spellings(session_header), _SESSION),
             **both,
@@ -82,6 +90,8 @@ class HeaderReader:
                 request.timeout = _timeout(text)
             elif role == _OUTLIVE:
                 request.outlives_client = text == "?1"
+            elif role == _MCP:
+                request.has_mcp_session = True
             elif role == _FORWARDED:
                 is_forwarded = True
             else:
@@ -109,6 +119,17 @@ class HeaderReader:
         if len(last := dict(found)) < len(found):
             others = [h for h in request.headers if roles.get(h[0]) not in _STEERING]
             request.headers[:] = [*others, *last.values()]
+
+
+def with_tag(headers: Headers, name: bytes, replica_id: str) -> Headers:
+    """Adds the replica's tag to the session id that it has issued in the header `name`."""
+    suffix = b"~r" + tag_of(replica_id)
+    return [(key, value + suffix if key.lower() == name else value) for key, value in headers]
+
+
+def split_tag(value: bytes) -> tuple[bytes, bytes] | None:
+    """The application's own id and the replica's tag, if the value has a tag."""
+    return (found[1], found[2]) if (found := _TAGGED.fullmatch(value)) else None
 
 
 def authority(request: Request) -> str:

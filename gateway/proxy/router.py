@@ -46,8 +46,9 @@ class RouteConfig:
         self.max_body = own.max_body
         self.http_fallback = fallback_reason(app.name, app.record, options, config)
         self.grpc_fallback = fallback_reason(app.name, app.record, options, config, grpc=True)
-        # worker/chains.py fills in the next four.
+        # worker/chains.py fills in the next five.
         self.filters: Sequence[FilterFactory] = ()  # for a request that matches this route
+        self.session_filters: Sequence[FilterFactory] = ()  # for one with an MCP session's id
         self.handlers: Sequence[FilterFactory] = ()  # for one that a split or a mirror sends here
         self.root_filters: Sequence[FilterFactory] = ()  # for an attempt from /v1 at the root
         self.models: Any = None  # its `ModelServers`, if the application has models

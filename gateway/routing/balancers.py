@@ -203,6 +203,7 @@ class RoundRobin:
 class Hints(Protocol):
     model_id: str
     session_id: str
+    home: str  # the id of the only replica that may serve the request, if it has one
     affinity: tuple[bytes, ...]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from .balancers import Hints, Multiplexer, Picker
 from .outliers import OutlierDetector
 from .queue import AdaptiveQueueTimeout, WaitQueue
-from .replica import Endpoint, Replica, RoutingContext
+from .replica import Endpoint, Replica, RoutingContext, tag_of
 from .ring import RingLayout, ServeRing
 
 _FIRST_REDIAL = 0.5
@@ -25,6 +25,7 @@ class RejectReason(Enum):
     QUEUE_FULL = auto()
     WAITED_TOO_LONG = auto()
     UNAVAILABLE = auto()
+    HOME_GONE = auto()  # the only replica that may serve the request has stopped
 
 
 class PoolConfig(NamedTuple):
@@ -59,6 +60,7 @@ class Pool:
         self.name = name
         self.config = PoolConfig()
         self.replicas: dict[str, Replica] = {}
+        self.by_tag: dict[bytes, Replica] = {}
         self.queue = WaitQueue[Waiter]()
         self.adaptive_timeout = AdaptiveQueueTimeout(context.clock)
         self.outliers = OutlierDetector()
@@ -68,6 +70,8 @@ class Pool:
         self._multiplexer = Multiplexer(context.clock)
         self._picker: Picker | None = None
         self._ring: ServeRing | None = None  # Ray's, unless the user has chosen a balance
+        # Once some requests wait for particular replicas, others may pass them in the queue.
+        self._has_homes = False
         self._arrivals = 0
         self._last_cold = self._mixed_until = float("-inf")
         self._priority: int | None = None  # of the last request
@@ -85,7 +89,9 @@ class Pool:
             self._find_next()
         if not self.config.available:
             waiter.on_rejected(RejectReason.UNAVAILABLE)
-        elif (not self.queue.size or self._ring) and (replica := self._pick(waiter)):
+        elif waiter.request.home and self._lost_home(waiter):
+            waiter.on_rejected(RejectReason.HOME_GONE)
+        elif (not self.queue.size or self._has_homes) and (replica := self._pick(waiter)):
             replica.inflight += 1
             waiter.on_assigned(replica, False)
         elif self.queue.size < self.max_queued:
@@ -98,11 +104,13 @@ class Pool:
 
     def resubmit(self, waiter: Waiter) -> None:
         """Take back a waiter that a replica did not serve. It was admitted once, and stays so."""
-        if self.config.available:
+        if not self.config.available:
+            waiter.on_rejected(RejectReason.UNAVAILABLE)
+        elif waiter.request.home and self._lost_home(waiter):
+            waiter.on_rejected(RejectReason.HOME_GONE)
+        else:
             self._enqueue(waiter)
             self._dispatch()
-        else:
-            waiter.on_rejected(RejectReason.UNAVAILABLE)
 
     def withdraw(self, waiter: Waiter) -> None:
         self.queue.remove(waiter)
@@ -168,6 +176,7 @@ class Pool:
     def stopping(self, replica: Replica) -> None:
         replica.stopping = True
         replica.refresh()
+        self._reject_homeless(replica)
 
     def unreachable(self, replica: Replica) -> float:
         """Take a replica that cannot be reached out of rotation. Returns when to try it again."""
@@ -210,6 +219,7 @@ class Pool:
         replica = self.replicas.get(replica_id)
         if replica is None:
             replica = self.replicas[replica_id] = Replica(replica_id, endpoint)
+            self.by_tag[tag_of(replica_id)] = replica
             self._picker = None
         else:
             replica.update(endpoint)
@@ -217,18 +227,35 @@ class Pool:
 
     def drop_replica(self, replica_id: str) -> None:
         replica = self.replicas.pop(replica_id)
+        del self.by_tag[tag_of(replica_id)]
         replica.listed = False
         replica.refresh()
         self._picker = None
+        self._reject_homeless(replica)
+
+    def _lost_home(self, waiter: Waiter) -> bool:
+        self._has_homes = True
+        replica = self.replicas.get(waiter.request.home)
+        return replica is None or replica.stopping
+
+    def _reject_homeless(self, gone: Replica) -> None:
+        for waiter in [w for w in self.queue if w.request.home == gone.id]:
+            if self.queue.remove(waiter):
+                waiter.on_rejected(RejectReason.HOME_GONE)
 
     def _reset_balancer(self) -> None:
         self._picker = None
         layout = None if self._chosen_balance else self.config.ring
         if layout != (self._ring and self._ring.layout):
             self._ring = None if layout is None else ServeRing(layout)
+            self._has_homes |= layout is not None
             self._dispatch()
 
     def _pick(self, waiter: Waiter) -> Replica | None:
+        if waiter.request.home:
+            # Even an outlier is used, because no other replica has what the request needs.
+            home = self.replicas.get(waiter.request.home)
+            return home if home and home.has_room else None
         if self._ring and waiter.request.session_id:
             homes = map(self.replicas.get, self._ring.homes(waiter.request.session_id))
             return next((r for r in homes if r and r.inflight < r.limit), None)
@@ -265,17 +292,18 @@ class Pool:
     def _dispatch(self) -> None:
         while self._find_next() and (replica := self._pick(self.queue.peek())):
             self._start(self.queue.pop(), replica, granted=False)
-        if self._ring and self.queue.size > 1 and self._has_room():
+        if self._has_homes and self.queue.size > 1 and self._has_room():
             self._pass_stuck_sessions()
 
     def _pass_stuck_sessions(self) -> None:
         """The first waiter's own replicas are full, but a later one's may have room."""
-        stuck: set[str] = set()
+        stuck: set[tuple[str, str]] = set()
         for waiter in list(self.queue):
-            if waiter.request.session_id in stuck:
+            session = (waiter.request.home, waiter.request.session_id)
+            if session in stuck:
                 continue
             if (replica := self._pick(waiter)) is None:
-                stuck.add(waiter.request.session_id)
+                stuck.add(session)
             elif self.queue.remove(waiter):
                 self._start(waiter, replica, granted=False)
                 if not self._has_room():
@@ -283,14 +311,18 @@ class Pool:
 
     def _take_for(self, replica: Replica) -> Waiter | None:
         """Remove the next waiter that may use this replica."""
-        ring = self._ring
-        if ring is None or ring.admits(self.queue.peek().request.session_id, replica.id):
+        if self._may_use(self.queue.peek().request, replica):
             return self.queue.pop()
         for waiter in self.queue:
-            if ring.admits(waiter.request.session_id, replica.id):
+            if self._may_use(waiter.request, replica):
                 self.queue.remove(waiter)
                 return waiter
         return None
+
+    def _may_use(self, hints: Hints, replica: Replica) -> bool:
+        if hints.home:
+            return hints.home == replica.id
+        return self._ring is None or self._ring.admits(hints.session_id, replica.id)
 
     def _start(self, waiter: Waiter, replica: Replica, granted: bool) -> None:
         replica.inflight += 1
@@ -298,7 +330,7 @@ class Pool:
         waiter.on_assigned(replica, granted)
 
     def _has_room(self) -> bool:
-        return any(replica.inflight < replica.limit for replica in self.replicas.values())
+        return any(replica.has_room for replica in self.replicas.values())
 
     def _find_next(self) -> bool:
         """Reject the waiters that are past the adaptive timeout. Returns whether any is left."""

@@ -1,5 +1,6 @@
 """What one worker knows about one replica, and the settings that its pools share."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, field
@@ -16,6 +17,11 @@ class Endpoint(NamedTuple):
     node: str | None = None
     zone: str | None = None
     models: tuple[str, ...] = ()  # multiplexed
+
+
+def tag_of(replica_id: str) -> bytes:
+    """What a client carries to get back to a replica. It reveals nothing about the replica."""
+    return hashlib.blake2b(replica_id.encode(), digest_size=8).hexdigest().encode()
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -61,6 +67,12 @@ class Replica:
     @property
     def usable(self) -> bool:
         return self.listed and not (self.stopping or self.unreachable or self.ejected)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a request may be sent now, if it does not matter that the replica is ejected."""
+        is_closed = self.contended or self.stopping or self.unreachable
+        return self.inflight < self.capacity and not is_closed
 
     @property
     def load(self) -> int:

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from time import monotonic
 from typing import Any
 
-from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, Failure, Reason
+from gateway.base.errors import HANDLER_FAILED, REPLICA_LOST, SESSION_ENDED, Failure, Reason
 from gateway.base.request import Request
 from gateway.base.stream import Downstream
 from gateway.routing.pool import Pool, RejectReason
@@ -19,7 +19,7 @@ from gateway.routing.replica import Replica
 from gateway.transport.memory import BufferAccount
 from gateway.wire import frames
 from gateway.wire.channel import Channel
-from gateway.wire.frames import PIECE, WINDOW, Cancel, Credit, Reply, SendBuffer, encode
+from gateway.wire.frames import PIECE, WINDOW, Cancel, Credit, Idle, Reply, SendBuffer, encode
 from gateway.wire.link import Links
 
 logger = logging.getLogger(__name__)
@@ -82,6 +82,7 @@ class UpstreamRequest:
         "_downstream",
         "_finished",
         "_hung_up",
+        "_is_idle",
         "_kind",
         "_paused",
         "_pool",
@@ -125,7 +126,7 @@ class UpstreamRequest:
         self._stream_id = self._status = 0
         self._counted = False  # whether the memory account holds bytes of this request
         self._unacked_bytes = 0  # of the response, for which the agent has no credit back
-        self._paused = self._hung_up = self._replayed = self._finished = False
+        self._paused = self._hung_up = self._replayed = self._finished = self._is_idle = False
 
     # From the downstream
 
@@ -165,6 +166,13 @@ class UpstreamRequest:
         if self._channel is not None:
             self._channel.send(encode(Cancel(self._stream_id, interrupt=False)))
 
+    def give_up_slot(self) -> None:
+        """For a stream that will stay open and idle, so that it keeps no other request waiting."""
+        if self._channel is not None and self._replica is not None and not self._is_idle:
+            self._is_idle = True
+            self._channel.send(encode(Idle(self._stream_id)))
+            self._pool.release(self._replica)
+
     def cancel(self) -> None:
         if self._detach() is None:
             return
@@ -197,6 +205,10 @@ class UpstreamRequest:
         self._upstreams.links.to(self._pool, replica).open(self, granted)
 
     def on_rejected(self, why: RejectReason) -> None:
+        if why is RejectReason.HOME_GONE and self.request.may_leave_home:
+            self.request.home = ""
+            self._pool.resubmit(self)
+            return
         self._state = DONE
         self._fail(_rejection(self._pool, why))
 
@@ -387,7 +399,8 @@ class UpstreamRequest:
         replica, self._replica, self._channel = self._replica, None, None
         assert replica is not None
         self._state = DONE
-        self._pool.release(replica)
+        if not self._is_idle:
+            self._pool.release(replica)
 
     def _fail(self, failure: Failure) -> None:
         if downstream := self._detach():
@@ -434,6 +447,8 @@ def _head_of(request: Request) -> tuple[Any, ...]:
 
 def _rejection(pool: Pool, why: RejectReason) -> Failure:
     """What a client is told when a pool turns its request away."""
+    if why is RejectReason.HOME_GONE:
+        return SESSION_ENDED
     if why is RejectReason.UNAVAILABLE:
         deployment = f"Deployment(name='{pool.name}', app='{pool.app}')"
         return Failure(

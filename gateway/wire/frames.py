@@ -98,6 +98,12 @@ class Cancel(NamedTuple):
     interrupt: bool  # cancel the handler, or only tell it that the client left
 
 
+class Idle(NamedTuple):
+    """The stream will stay open and do next to nothing, so it gives up its slot."""
+
+    stream: int
+
+
 class Want(NamedTuple):
     """Puts the worker in line for a `Grant`."""
 
@@ -162,7 +168,7 @@ class Stats(NamedTuple):
 
 # A type's number is its place here, so add new ones at the end.
 Frame = (Open | Data | Cancel | Want | Return | Credit | Reply) | (
-    Refused | Grant | Stopping | Stats | Standby | Receipts
+    Refused | Grant | Stopping | Stats | Standby | Receipts | Idle
 )
 
 NUMBERS: Final[dict[type[Frame], int]] = {cls: n for n, cls in enumerate(get_args(Frame), 1)}

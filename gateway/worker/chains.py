@@ -21,6 +21,7 @@ from gateway.filters.observability import (
     TracingFilter,
 )
 from gateway.filters.plugins import LoadedPlugin
+from gateway.filters.sessions import SessionFilter
 from gateway.filters.split import Split
 from gateway.llm.request import once_per_app
 from gateway.llm.routes import ModelRoutes, RootRoutes, normalize_path
@@ -161,7 +162,7 @@ class Policies:
                 partial(once_per_app, mirror) if mirror else None,
                 models.split_attempt if split else None,
             )
-        route.filters = _present(
+        guards = _present(
             ServerTimingFilter if self._settings.server_timing else None,
             RefusePlaintextFilter if self._refuses_plaintext else None,
             label,
@@ -169,9 +170,11 @@ class Policies:
             *before_limits,
             limit_caller if config.limits_callers else None,
             *after_limits,
-            mirror,
-            models.split_and_serve if models else split.apply if split else None,
         )
+        last = models.split_and_serve if models else split.apply if split else None
+        onward = _present(mirror, last)
+        route.session_filters = (*guards, partial(SessionFilter, route), *onward)
+        route.filters = route.session_filters if own.sticky else (*guards, *onward)
         # A split and a mirror check the caller themselves, before they send a request here.
         jwt = partial(hand_over_token, route) if config.jwt else None
         serve = models.serve if models else None

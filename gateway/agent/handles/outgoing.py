@@ -105,6 +105,7 @@ class OutgoingCall:
 
     priority = NORMAL
     affinity: tuple[bytes, ...] = ()
+    home = ""
     arrival = 0
     submitted_at = 0.0
     _state = NEW

@@ -36,7 +36,7 @@ class World:
 
     def _request(self, sessions):
         session, chosen = str(self.dice.randrange(sessions)), []
-        hints = SimpleNamespace(model_id="", session_id=session, affinity=())
+        hints = SimpleNamespace(model_id="", session_id=session, affinity=(), home="")
         self.pool.submit(
             SimpleNamespace(request=hints, priority=1, on_assigned=lambda r, _: chosen.append(r))
         )

@@ -19,7 +19,7 @@ def record(capacity=2, **fields):
 
 class Waiter:
     priority = 1
-    request = SimpleNamespace(model_id="", session_id="", affinity=())
+    request = SimpleNamespace(model_id="", session_id="", affinity=(), home="")
     outcome = None
 
     def on_assigned(self, replica, _granted):

@@ -71,7 +71,7 @@ class Waiter:
     replica = None
 
     def __init__(self, pool, session="", model=""):
-        self.request = SimpleNamespace(model_id=model, session_id=session, affinity=())
+        self.request = SimpleNamespace(model_id=model, session_id=session, affinity=(), home="")
         pool.submit(self)
 
     def on_assigned(self, replica, _granted):
