@@ -8,7 +8,7 @@ import msgpack
 import pytest
 
 from gateway.wire import channel, frames
-from gateway.wire.handshake import HandshakeError
+from gateway.wire.handshake import VERSION, HandshakeError
 from tests.support.callers import call
 from tests.support.gateways import TOKEN, Gateway
 from tests.support.peers import replicas_of, to_agent, to_bridge
@@ -28,6 +28,10 @@ def opening(stream):
     return (OPEN, stream, False, "http", head, b"", True)
 
 
+def load_report(demand):
+    return {"type": "load", "queued": (), "demand": demand, "apps": ()}
+
+
 NOT_FRAMES = {
     "oversized": b"\xff\xff\xff\xff",
     "not msgpack": b"\0\0\0\2\xc1\xc1",
@@ -42,8 +46,8 @@ FOR_AN_AGENT = NOT_FRAMES | {
 }
 FOR_THE_BRIDGE = NOT_FRAMES | {
     "too few fields": block({"type": "load"}),
-    "demand is text": block({"type": "load", "queued": (), "demand": "x"}),
-    "demand is negative": block({"type": "load", "queued": (), "demand": {"requests a": -1}}),
+    "demand is text": block(load_report("x")),
+    "demand is negative": block(load_report({"requests a": -1})),
 }
 
 
@@ -78,7 +82,7 @@ def test_a_stranger_is_dropped_and_learns_nothing(bridge, replicas, bystander):
     for port in (bridge.port, replicas["outer"]["port"]):
         with socket.create_connection(("127.0.0.1", port), 30) as sock:
             # A wrong proof, and then a request as if it had been accepted.
-            sock.sendall(b"\1" * 81 + block(opening(1)))
+            sock.sendall(bytes([VERSION]) + b"\1" * 80 + block(opening(1)))
             greeting_size = 22
             assert sock.makefile("rb").read()[greeting_size:] == bytes(32)
     eventually(lambda: "failed authentication" in bridge.log)
@@ -107,7 +111,7 @@ def test_the_bridge_drops_a_garbled_peer_and_serves_the_others(encrypted_bridge)
             await peer.next("table")
             peer.channel.transport.write(nonsense)
             await peer.dropped()
-        other.channel.send({"type": "load", "queued": (), "demand": {"requests a": 1}})
+        other.channel.send(load_report({"requests a": 1}))
         while (shares := (await other.next("beat"))["shares"]) == {}:
             pass
         assert shares == {"requests a": pytest.approx(1)}
