@@ -1,4 +1,4 @@
-"""A recommender: `gateway run examples.recommender:app --link-handles all`.
+"""A recommender: `gateway run examples.recommender:app`.
 
     curl 'localhost:8000/recommend?user=7'
 

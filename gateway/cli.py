@@ -71,7 +71,10 @@ def _port_range(text: str) -> tuple[int, int]:
 
 
 def _applications(text: str) -> tuple[str, ...]:
-    return tuple(name for part in text.split(",") if (name := part.strip()))
+    names = tuple(name for part in text.split(",") if (name := part.strip()))
+    if len(names) > 1 and {"auto", "off"} & set(names):
+        raise ValueError("auto and off stand alone, and not in a list of applications")
+    return names
 
 
 def _seconds_option(flag: str, text: str, default: float) -> Callable[[Any], Any]:
@@ -84,10 +87,10 @@ def _cluster_options(command: Any) -> Any:
         _option("--link-ports", "Ports for agents to use.", type=_port_range, metavar="FROM-TO"),
         _option(
             "--link-handles",
-            "Carry these applications' handle calls on the link.",
+            "Which handle calls take the link; auto means those of gateways' requests.",
             type=_applications,
-            default="",
-            metavar="all|APP,...",
+            default="auto",
+            metavar="auto|off|all|APP,...",
         ),
         _option("--meter/--no-meter", "Measure composed applications in replicas.", default=True),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
@@ -215,7 +218,7 @@ def _settings(options: dict[str, Any]) -> Settings:
             "With --bridge the gateway has no Ray; leave out --address, --link-ports and the "
             "application, or leave out --bridge."
         )
-    if bridges and cluster.link_handles:
+    if bridges and cluster.link_handles != ClusterSettings.link_handles:
         raise UserError("With --bridge, give --link-handles to `gateway bridge` instead.")
     if bridges and not cluster.meter:
         raise UserError("With --bridge, give --no-meter to `gateway bridge` instead.")

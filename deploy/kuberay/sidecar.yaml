@@ -164,6 +164,7 @@ spec:
     matchLabels: {serve-gateway/sidecar: quickstart}
   policyTypes: [Ingress]
   ingress:
+    # Ray's own traffic, and handle calls between replicas on the link ports.
     - from:
         - podSelector: *ray-pods
     # Anyone may call the gateways.

@@ -153,6 +153,7 @@ spec:
     matchLabels: {serve-gateway/ray: quickstart}
   policyTypes: [Ingress]
   ingress:
+    # Ray's own traffic, and handle calls between replicas on the link ports.
     - from:
         - podSelector: *ray-pods
     # The gateways use the bridges, the links and Serve's proxy.

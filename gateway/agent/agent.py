@@ -43,7 +43,7 @@ class Bootstrap(NamedTuple):
     identity: tuple[str, str] | None  # a certificate and its key in PEM, or None for plaintext
     lease: float  # seconds that an unused agent, or a key that is not renewed, lasts
     grpc_methods: Mapping[str, MethodShape]  # by path
-    link_handles: bool = False
+    link_handles: str = "off"  # or "auto" or "all", as the option applies to this replica
 
     @classmethod
     def decode(cls, fields: Mapping[str, Any]) -> "Bootstrap":

@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..ray_compat.replica.adapter import CallKind, ReplicaAdapter, ServeRequest
+from ..ray_compat.replica.adapter import INTERNAL_ID_PREFIX, CallKind, ReplicaAdapter, ServeRequest
 from ..wire import frames
 from ..wire.channel import Channel
 from ..wire.frames import BULK_PIECE, PIECE, WINDOW, End, Header, RequestHead, ResponseHead
@@ -29,7 +29,7 @@ logger = logging.getLogger("ray.serve")  # so that errors reach the replica's ow
 
 
 # Clients choose request ids and may repeat them, so Serve needs another that is unique.
-_internal_ids = map(f"{os.urandom(12).hex()}-{{}}".format, itertools.count())
+_internal_ids = map(f"{INTERNAL_ID_PREFIX}{os.urandom(12).hex()}-{{}}".format, itertools.count())
 
 # When user code shares the system loop, output waits at most this long for the loop to turn.
 _FLUSH_INTERVAL = 0.001

@@ -53,10 +53,11 @@ def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
         sock = _listen(bootstrap.host, bootstrap.ports)
         agent = _agents[variant] = Agent(adapter, model, sock, bootstrap.identity)
     agent.renew(bootstrap)
-    if bootstrap.link_handles and not names.HANDLES.lost:
+    if bootstrap.link_handles != "off" and not names.HANDLES.lost:
         if id(actor) not in _switches:
             _switches[id(actor)] = Switch(actor)
-        _switches[id(actor)].turn_on(agent, encrypted=bootstrap.identity is not None)
+        encrypted, all_traffic = bootstrap.identity is not None, bootstrap.link_handles == "all"
+        _switches[id(actor)].turn_on(agent, encrypted, all_traffic)
     else:
         hook.turn_off_any(actor)
     return agent.port

@@ -50,6 +50,7 @@ class Meter:
             rates.setdefault(whose, {})[name] = (total - first.get((whose, name), 0)) / seconds
         for callee, tally in stats.by_callee.copy().items():
             rates.setdefault(callee, {})["counts"] = {"": tally.carried, **tally.not_carried}
+            rates[callee]["unreachable"] = tally.unreachable
         self.reading = {"stats": self._stats.sample(), "served": rates.pop(None), "calls": rates}
 
     def _add_up(self) -> Totals:

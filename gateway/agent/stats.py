@@ -29,11 +29,12 @@ DeploymentKey = tuple[str, str]
 class CalleeTally:
     """How many calls to one deployment went on the link, and how many did not."""
 
-    __slots__ = ("carried", "not_carried")
+    __slots__ = ("carried", "not_carried", "unreachable")
 
     def __init__(self) -> None:
         self.carried = 0
         self.not_carried: dict[str, int] = {}  # by reason
+        self.unreachable = ""  # the address of a replica that cannot be reached now
 
 
 # Written from any thread. Each update is one addition, which the interpreter does not interrupt.

@@ -13,6 +13,7 @@ from typing import Any
 from gateway.base.certificates import new_identity
 from gateway.control.messages import encode
 from gateway.control.records import DeploymentKey, GrpcMethod
+from gateway.ray_compat import names, version
 from gateway.ray_compat.driver.actor_calls import CallError, RemoteError
 from gateway.ray_compat.driver.descriptions import RunningReplica
 from gateway.wire.handshake import link_key
@@ -57,7 +58,7 @@ class Installer:
         on_change: Callable[[DeploymentKey], None],
     ) -> None:
         self.installations: dict[DeploymentKey, dict[str, Installation]] = {}  # by replica id
-        self.link_handles: Sequence[str] = ()  # applications, or just "all"
+        self.link_handles: Sequence[str] = ()  # the option's value
         self._turning_off: dict[DeploymentKey, dict[str, asyncio.Task[None]]] = {}
         self._secrets = secrets
         self._ports = ports
@@ -70,7 +71,7 @@ class Installer:
     ) -> None:
         """`replicas` are all that this deployment has now. Gateways reach only published ones."""
         current = {replica.id: replica for replica in replicas if not replica.is_java}
-        if published or self._links_handles(key):
+        if published or self._handle_mode(key) != "off":
             self._turning_off.pop(key, None)
         else:
             self._turn_handles_off(key, current)
@@ -99,8 +100,15 @@ class Installer:
             for installation in installations.values()
         )
 
-    def _links_handles(self, key: DeploymentKey) -> bool:
-        return "all" in self.link_handles or key[0] in self.link_handles
+    def _handle_mode(self, key: DeploymentKey) -> str:
+        """Which of this deployment's handle calls take the link: "all", "auto" or "off"."""
+        option = tuple(self.link_handles)
+        if option == ("auto",):
+            # Where no call can be carried, replicas that gateways do not reach need no agent.
+            is_too_old = version.release_of(version.installed()) < version.OLDEST_FOR_HANDLES
+            return "off" if is_too_old or names.HANDLES.lost else "auto"
+        is_named = "all" in option or key[0] in option
+        return "all" if is_named and option != ("off",) else "off"
 
     def _turn_handles_off(self, key: DeploymentKey, replicas: Mapping[str, RunningReplica]) -> None:
         """Once in each replica, where an earlier bridge may have turned them on."""
@@ -159,7 +167,7 @@ class Installer:
             "identity": new_identity() if self._encrypt else None,
             "lease": _LEASE_SECONDS,
             "grpc_methods": {path: encode(method) for path, method in self._grpc_methods.items()},
-            "link_handles": self._links_handles(key),
+            "link_handles": self._handle_mode(key),
         }
 
 

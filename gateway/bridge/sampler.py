@@ -55,20 +55,24 @@ class ActivitySum:
         calls: defaultdict[DeploymentKey, dict[str, float]] = defaultdict(
             lambda: dict.fromkeys(_RATES, 0.0)
         )
+        unreachable: dict[DeploymentKey, str] = {}
         for _, reading in readings:
             for name, rate in reading["served"].items():
                 served[name] += rate * scale
             for callee, rates in reading["calls"].items():
                 for name in _RATES:
                     calls[callee][name] += rates.get(name, 0) * scale
+                if address := rates.get("unreachable"):
+                    unreachable[callee] = address
         sample = tuple(
             SampledReplica(replica.id, replica.node_ip, replica.capacity, _rounded(read["stats"]))
             for replica, read in readings
         )
+        callees = sorted({*calls, *self._counts})
         return Activity(
             replicas,
             sample,
-            calls=tuple(self._calls(c, calls[c]) for c in sorted({*calls, *self._counts})),
+            calls=tuple(self._calls(c, calls[c], unreachable.get(c, "")) for c in callees),
             **_rounded(served),
         )
 
@@ -92,10 +96,14 @@ class ActivitySum:
                     (count - before.get((callee, reason), 0)) * scale
                 )
 
-    def _calls(self, callee: DeploymentKey, rates: Mapping[str, float]) -> HandleCalls:
+    def _calls(
+        self, callee: DeploymentKey, rates: Mapping[str, float], unreachable: str
+    ) -> HandleCalls:
         counts = dict(self._counts.get(callee, {}))
         carried = counts.pop(_CARRIED, 0)
-        return HandleCalls(callee, carried=carried, not_carried=counts, **_rounded(rates))
+        return HandleCalls(
+            callee, carried=carried, not_carried=counts, unreachable=unreachable, **_rounded(rates)
+        )
 
 
 def _rounded(figures: Mapping[str, float]) -> dict[str, Any]:

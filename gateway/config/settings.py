@@ -42,7 +42,7 @@ class ClusterSettings:
     address: str = "auto"
     cluster_timeout: float = 30.0
     link_ports: tuple[int, int] | None = None
-    link_handles: tuple[str, ...] = ()  # applications, or just "all"
+    link_handles: tuple[str, ...] = ("auto",)  # applications, or just "auto", "all" or "off"
     meter: bool = True  # whether the bridge measures composed applications in their replicas
     encrypt: bool = False
     deploy: DeploySettings | None = None

@@ -180,6 +180,7 @@ class HandleCalls(Record, frozen=True):
     queued: float = 0  # of those, the mean number that have no replica yet
     carried: int = 0  # on the link, in all
     not_carried: dict[str, int] = {}  # by reason, in all
+    unreachable: str = ""  # the address of one of the callee's replicas that a caller cannot reach
 
 
 class Activity(Record, frozen=True):

@@ -449,7 +449,11 @@ HANDLES = Feature(
     ray.serve.context._RequestContext _internal_request_id
     replica_result.ActorReplicaResult get(1) get_async() to_object_ref() to_object_ref_async()
     replica_result.ActorReplicaResult to_object_ref_gen()
-    handle_options.DynamicHandleOptions _by_reference
+    ray.serve.context _serve_batch_request_context
+    common.RequestMetadata _by_reference request_serialization response_serialization
+    serialization RPCSerializer(2)
+    serialization.RPCSerializer dumps_request(1) loads_request(1) dumps_response(1) loads_response(1)
+    constants RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
     default_impl get_request_metadata(2)
     common.RequestMetadata internal_request_id app_name multiplexed_model_id is_streaming
     common.RequestMetadata is_direct_ingress is_http_request is_grpc_request

@@ -8,6 +8,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 OLDEST = (2, 44)
 NEWEST = (2, 61)
+OLDEST_FOR_HANDLES = (2, 55)
 LLM_TOO_OLD = "this Ray's ray.serve.llm is too old for the gateway to call its servers"
 
 

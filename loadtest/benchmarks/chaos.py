@@ -149,8 +149,7 @@ class System:
         home = cluster.home
         options = {"num_replicas": _REPLICAS, "max_ongoing_requests": _SLOTS}
         cluster.deploy(journal=lambda: deployment(Journal, **options).bind(home), **mix.BUILDERS)
-        linked = ("--link-handles", "composed")
-        self._bridges = [stack.enter_context(Bridge(cluster, *linked)) for _ in range(2)]
+        self._bridges = [stack.enter_context(Bridge(cluster)) for _ in range(2)]
         arguments = ("--workers", _WORKERS, "--engine", engine)
         gateway = Gateway(home, *arguments, bridges=self._bridges, config=mix.CONFIG)
         self.gateway = stack.enter_context(gateway).wait_until_ready()

@@ -27,6 +27,7 @@ LABELS = {
     "gateway": "Gateway",
     "uvloop": "Gateway, uvloop",
     "keys": "Gateway, keys and limits",
+    "gateway-tuned": "Gateway, HAProxy-mode cluster",
     "stock": "Stock proxy",
     "haproxy": "HAProxy mode",
     "uvicorn": "Bare uvicorn",
@@ -88,13 +89,8 @@ class Arena:
         app_dirs: Sequence[Path] = (),
         stock_proxy: bool = True,
         code: Mapping[str, Any] | None = None,
-        link_handles: bool = False,
     ) -> None:
-        """`code`, from `releases.unpack`, replaces the working tree's gateway and bridge.
-
-        With `link_handles`, the stock proxy gets copies of the applications that do without.
-        """
-        self._link_handles = link_handles
+        """`code`, from `releases.unpack`, replaces the working tree's gateway and bridge."""
         self._code = code or {}
         self._stack = stack
         self._builders = builders
@@ -110,7 +106,8 @@ class Arena:
             "gateway": self.gateway,
             "uvloop": lambda: self.gateway("--engine", "uvloop"),
             "keys": self._gateway_with_keys,
-            "stock": self._stock,
+            "gateway-tuned": self._gateway_in_haproxy_mode,
+            "stock": lambda: self._serve_proxy(self.cluster),
             "haproxy": self._haproxy,
             "uvicorn": lambda: self.uvicorn(self._builders.keys() & _UVICORN_ARGUMENTS),
         }
@@ -122,11 +119,18 @@ class Arena:
 
     @cached_property
     def bridge(self) -> Bridge:
-        options = ["--link-handles", ",".join(self._builders)] if self._link_handles else []
-        return self._stack.enter_context(Bridge(self.cluster, *options, **self._code))
+        return self._stack.enter_context(Bridge(self.cluster, **self._code))
 
     def gateway(self, *arguments: object, config: dict[str, Any] | None = None) -> Contender:
-        cluster, bridge = self.cluster, self.bridge
+        return self._gateway_on(self.cluster, self.bridge, *arguments, config=config)
+
+    def _gateway_on(
+        self,
+        cluster: Cluster,
+        bridge: Bridge,
+        *arguments: object,
+        config: dict[str, Any] | None = None,
+    ) -> Contender:
         gateway = Gateway(cluster.home, *arguments, bridges=[bridge], config=config, **self._code)
         self._stack.enter_context(gateway).wait_until_ready()
 
@@ -168,19 +172,22 @@ class Arena:
         headers = (f"authorization: Bearer {keys[-1]}",)
         return replace(contender, address=replace(contender.address, headers=headers))
 
-    def _stock(self) -> Contender:
-        contender = self._serve_proxy(self.cluster)
-        if self._link_handles:
-            self.cluster.deploy(**{f"{app}-stock": build for app, build in self._builders.items()})
-            urls = {app: f"{url}-stock" for app, url in contender.address.urls.items()}
-            contender.address = replace(contender.address, urls=urls)
-        return contender
+    @cached_property
+    def _haproxy_mode(self) -> HaproxyMode:
+        return HaproxyMode(self._stack)
+
+    @cached_property
+    def haproxy_cluster(self) -> Cluster:
+        # Its handle calls use gRPC, and by default fail with a value over 4 MiB.
+        limit = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(64 * 2**20)}
+        return self._start_cluster(self._haproxy_mode.env | limit, "HeadOnly")
 
     def _haproxy(self) -> Contender:
-        mode = HaproxyMode(self._stack)
-        # Its handle calls use gRPC, and by default fail with a value over 4 MiB.
-        env = mode.env | {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(64 * 2**20)}
-        return replace(self._serve_proxy(self._start_cluster(env, "HeadOnly")), haproxy=mode)
+        return replace(self._serve_proxy(self.haproxy_cluster), haproxy=self._haproxy_mode)
+
+    def _gateway_in_haproxy_mode(self) -> Contender:
+        cluster = self.haproxy_cluster
+        return self._gateway_on(cluster, self._stack.enter_context(Bridge(cluster, **self._code)))
 
     def _serve_proxy(self, cluster: Cluster) -> Contender:
         address = self._address(cluster.proxy_url, cluster.proxy_grpc)

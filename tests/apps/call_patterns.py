@@ -41,7 +41,8 @@ def describe_error(error):
         in_traceback = []  # Serve loses this one's traceback. docs/handles.md lists it.
     if in_traceback == ["in count"] and "raised StopAsyncIteration" in str(error):
         in_traceback = []  # Serve loses this one's too, in a stream.
-    return "raised", classes, in_traceback, getattr(error, "code", None)
+    code = getattr(error, "code", None)
+    return "raised", classes, in_traceback, code().name if callable(code) else code
 
 
 async def outcome(awaitable):
@@ -133,7 +134,7 @@ async def misused(front, tag, how):
         try:
             return await anext(method.remote(tag, 1))
         except Exception as error:
-            return describe_error(error), str(error.cause)
+            return describe_error(error), str(getattr(error, "cause", error))
     if how == "generator with no stream":
         return await outcome(front.leaf.count.remote(tag, [1]))
     if how == "wrong arguments":
@@ -211,6 +212,18 @@ async def observe(front, tag, patterns):
     before = tally()
     runs = (one(f"{tag}-{number}", *pattern) for number, pattern in enumerate(patterns))
     return await asyncio.gather(*runs), tally() - before
+
+
+def needs_a_router_thread(pattern):
+    way, *arguments = pattern
+    return way is from_a_thread or (
+        way in (streamed, interrupted) and arguments[-1] in ("thread", "timeout_s")
+    )
+
+
+def is_cancelled_unawaited(pattern):
+    """On one loop, Serve does not cancel such a call. docs/handles.md lists it."""
+    return pattern[0] is interrupted and pattern[-1] == "cancel"
 
 
 def echo(kind, content=None):

@@ -200,6 +200,13 @@ class Middle(Steps):
     async def forward(self, body, seconds):
         return await self.below.digest.remote(body, seconds)
 
+    async def run(self, program):
+        return await program(self)
+
+    @serve.batch(max_batch_size=1)
+    async def run_batched(self, programs):
+        return [await program(self) for program in programs]
+
     async def carries(self):
         before = tally()["carried"]
         await self.below.echo.remote("", 0)

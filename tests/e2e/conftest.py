@@ -36,7 +36,7 @@ def cluster():
 
 @pytest.fixture(scope="package")
 def bridge(cluster):
-    with Bridge(cluster, "--link-handles", "linked,other") as bridge:
+    with Bridge(cluster) as bridge:
         yield bridge
 
 

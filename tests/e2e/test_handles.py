@@ -1,11 +1,13 @@
 """Handle calls on the link mean what they mean in Serve.
 
-`linked` and `routed` are one application. The shared bridge has `--link-handles` for the first.
+`linked` and `routed` are one application, under the default of `--link-handles`. The first is
+called through the gateway, and the second through Serve's proxy, so it stays with Serve's router.
 """
 
 import asyncio
 import os
 import pickle
+import socket
 import sys
 import threading
 import time
@@ -33,6 +35,7 @@ from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.gateways import TOKEN
 from tests.support.process import eventually
 from tests.support.programs import FIRST_RAY, compare, run, tally_of, wait_until_carried
+from tests.support.watch import status
 
 # Replicas run this module's programs, and should not have to import pytest for that.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -44,12 +47,12 @@ def narrow():
 
 
 @pytest.fixture(scope="module")
-def urls(deploy, gateway, ray_version):
+def urls(cluster, deploy, gateway, ray_version):
     if ray_version < FIRST_RAY:
         pytest.skip("this Ray's handle calls stay with Serve")
     deploy(linked=composed(), routed=composed(), other=narrow)
     wait_until_carried(f"{gateway.url}/linked")
-    return f"{gateway.url}/linked", f"{gateway.url}/routed"
+    return f"{gateway.url}/linked", f"{cluster.proxy_url}/routed"
 
 
 @pytest.fixture
@@ -165,17 +168,77 @@ def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, argumen
 
 
 @pytest.mark.smoke
-def test_an_older_ray_keeps_its_calls_and_says_why(deploy, gateway, http, ray_version):
+def test_an_older_ray_keeps_its_calls(deploy, gateway, http, ray_version):
     if ray_version >= FIRST_RAY:
         pytest.skip("this Ray's handle calls take the link")
     deploy(linked=composed())
     url = f"{gateway.url}/linked"
+    assert http.post(url).json()["version"] == "1"
+    assert not run(url, tally_of)
 
-    def counts_after_a_call():
-        assert http.post(url).json()["version"] == "1"
-        return run(url, tally_of)
 
-    assert eventually(counts_after_a_call).keys() == {"unsupported"}
+# Whose calls take the link
+
+
+async def count_own_call(steps):
+    before = tally()
+    await steps.below.echo.remote("", 0)
+    return tally() - before
+
+
+async def below_serves_router(front):
+    """The reference sends the first hop through Serve's router."""
+    return await front.middle.run.remote(ray.put(count_own_call))
+
+
+async def below_a_batch(front):
+    return await front.middle.run_batched.remote(count_own_call)
+
+
+@pytest.mark.parametrize("program", [below_serves_router, below_a_batch])
+def test_only_a_gateways_request_takes_the_link_at_any_depth(cluster, linked, program):
+    assert run(linked, program) == {"carried": 1}
+    assert run(f"{cluster.proxy_url}/linked", program) == {"other_traffic": 1}
+
+
+def misdirect(actor, port):
+    """Advertise another port. Returns the one that was advertised before."""
+    before, *rest = actor._gateway_handle_endpoint
+    actor._gateway_handle_endpoint = (port, *rest)
+    return before
+
+
+async def call_walled(front, count):
+    handle = front.walled = vars(front).get("walled") or serve.get_app_handle("walled")
+    before = tally()
+    responses = [handle.echo.remote("", 7) for _ in range(count)]
+    assert await asyncio.gather(*responses) == [7] * count
+    # The pool numbers each call that it is given, and only those can wait for a dial.
+    calls = [getattr(each._replica_result_future, "_control", None) for each in responses]
+    return tally() - before, any(call and call.arrival for call in calls)
+
+
+def test_a_callee_that_cannot_be_reached_is_named_and_no_call_waits_for_it(
+    cluster, deploy, gateway, linked
+):
+    deploy(walled=narrow)
+    [replica] = cluster.replicas("walled")
+    eventually(lambda: cluster.in_replica(replica, getattr, "_gateway_handle_endpoint", None))
+    # It never answers, as behind a firewall that drops packets.
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1]
+        real_port, waits = cluster.in_replica(replica, misdirect, port), []
+
+        def named():
+            counts, waited = run(linked, call_walled, 3)
+            waits.append(waited)
+            found = [d for d in status(gateway)["diagnoses"] if d["application"] == "linked"]
+            return counts["unreachable"] == 3 and any(f":{port}," in d["message"] for d in found)
+
+        eventually(named, 60, interval=0.25)
+        assert not any(waits)
+        cluster.in_replica(replica, misdirect, real_port)
+    eventually(lambda: run(linked, call_walled, 3) == ({"carried": 3}, True), 60, interval=0.25)
 
 
 # What only the link could get wrong
@@ -330,10 +393,18 @@ async def wait_for_event(front, tag, event):
     await patterns.has_seen(front.leaf, tag, event)
 
 
+def carry_all_traffic(actor, on):
+    """As `--link-handles all` does, without another bridge."""
+    (client,) = (m for key, m in list(sys.modules.items()) if key.endswith(".handles.client"))
+    original = vars(client).setdefault("original_check", client.came_through_a_gateway)
+    client.came_through_a_gateway = (lambda: True) if on else original
+
+
 @pytest.fixture(params=["gateway", "proxy"])
 def leave(request, cluster, linked):
     """Sends a program each way in turn, and hangs up once `wait` has returned."""
     url = linked if request.param == "gateway" else f"{cluster.proxy_url}/linked"
+    replicas = cluster.replicas("linked") if request.param == "proxy" else []
 
     async def send(program, *arguments, wait):
         async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
@@ -342,7 +413,11 @@ def leave(request, cluster, linked):
             await asyncio.to_thread(wait)
             sending.cancel()
 
-    return lambda *arguments, wait: asyncio.run(send(*arguments, wait=wait))
+    for replica in replicas:
+        cluster.in_replica(replica, carry_all_traffic, True)
+    yield lambda *arguments, wait: asyncio.run(send(*arguments, wait=wait))
+    for replica in replicas:
+        cluster.in_replica(replica, carry_all_traffic, False)
 
 
 def test_a_client_that_leaves_cancels_the_whole_chain(linked, leave, tag):

@@ -1,10 +1,11 @@
-"""Downstream deployments in the status, the metrics and the page, with Serve's own handles."""
+"""Downstream deployments in the status, the metrics and the page."""
 
 import pytest
 
 from tests.apps import pipeline
 from tests.support.browser import Browser
 from tests.support.process import eventually
+from tests.support.programs import FIRST_RAY
 from tests.support.traffic import traffic
 from tests.support.watch import application, metric, status, status_command
 
@@ -30,11 +31,11 @@ def diagnosis(gateway, kind, deployment):
     return eventually(found, interval=0.25)
 
 
-def test_handle_calls_are_named_as_the_cost(gateway):
-    with traffic(f"{gateway.url}/pipeline", clients=2):
+def test_handle_calls_are_named_as_the_cost(cluster, gateway, ray_version):
+    with traffic(f"{cluster.proxy_url}/pipeline", clients=2):
         message = diagnosis(gateway, "handle_calls", "")
         assert metric(gateway, "gateway_handle_time_ratio", application="pipeline") > 0.4
-    assert "--link-handles pipeline" in message
+    assert f"--link-handles {'all' if ray_version >= FIRST_RAY else 'pipeline'}" in message
 
 
 def test_a_downstream_model_that_blocks_is_shown_and_named(gateway):

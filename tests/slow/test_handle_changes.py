@@ -24,7 +24,7 @@ pytestmark = [
 ]
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-ON = ("--link-handles", "all")
+ON, OFF = ("--link-handles", "all"), ("--link-handles", "off")
 METRICS_PORT = free_port()
 
 
@@ -132,7 +132,12 @@ def is_on(actor):
 def test_no_call_fails_when_the_option_changes_or_every_gateway_dies(cluster, url):
     cluster.deploy(app=composed("2", max_ongoing_requests=2))
     with Load(f"{url}?sleep=0.02", clients=8, pause=0) as load:
-        for options in (ON, (), (*ON, "--encrypt"), ("--link-handles", "another")):
+        for options in (
+            ON,
+            OFF,
+            (*ON, "--encrypt"),
+            ("--link-handles", "another"),
+        ):
             with bridge_with(cluster, *options):
                 if "all" in options:
                     wait_until_all_carried(cluster, load)

@@ -9,7 +9,13 @@ import pytest
 import ray
 
 from gateway.ray_compat.version import release_of
-from tests.apps.call_patterns import CARRIED, from_a_thread, interrupted, observe, streamed
+from tests.apps.call_patterns import (
+    CARRIED,
+    is_cancelled_unawaited,
+    needs_a_router_thread,
+    observe,
+    streamed,
+)
 from tests.apps.composed import composed
 from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
@@ -34,18 +40,6 @@ MODES = {
     },
 }
 SYNC = [(streamed, "count_sync", [1, 2], error, "async") for error in (None, "own")]
-
-
-def needs_a_router_thread(pattern):
-    way, *arguments = pattern
-    return way is from_a_thread or (
-        way in (streamed, interrupted) and arguments[-1] in ("thread", "timeout_s")
-    )
-
-
-def is_cancelled_unawaited(pattern):
-    """On one loop, Serve does not cancel such a call. docs/handles.md lists it."""
-    return pattern[0] is interrupted and pattern[-1] == "cancel"
 
 
 def span_names(cluster, trace):

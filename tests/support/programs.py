@@ -6,11 +6,12 @@ import sys
 import httpx
 from ray import cloudpickle
 
+from gateway.ray_compat import version
 from tests.apps.call_patterns import observe
 from tests.apps.composed import tally
 from tests.support.process import eventually
 
-FIRST_RAY = (2, 55)  # whose handle calls take the link
+FIRST_RAY = version.OLDEST_FOR_HANDLES  # whose handle calls take the link
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 _http = httpx.Client(timeout=120, trust_env=False)
@@ -44,12 +45,13 @@ def wait_until_carried(url):
 
 
 def compare(urls, drawn):
-    """Runs call patterns with the option on and off. Returns how the first one's calls went."""
+    """Runs call patterns on the link and through Serve. Returns how the first one's calls went."""
     tag = secrets.token_hex(4)
     (on, counts), (off, counts_off) = (run(url, observe, tag, drawn) for url in urls)
     differences = [case for case in zip(drawn, on, off, strict=True) if case[1] != case[2]]
     assert not differences, "\n\n".join("\n".join(map(repr, case)) for case in differences)
     assert counts["carried"] > 0
-    assert not counts_off
+    assert counts_off.keys() <= {"other_traffic"}
     assert not counts.keys() & {"no_agent", "no_replica", "unreachable", "unsupported"}
+    assert not counts["other_traffic"]
     return counts

@@ -91,6 +91,8 @@ grpcRoute:
   hostnames: []
   rules: [{}]
 
+# For the gateway pods only. A policy on the Ray pods must open the link ports to the gateways and,
+# for handle calls, to other Ray pods.
 networkPolicy:
   enabled: true
   clients: []  # peers that may send traffic; empty means anyone

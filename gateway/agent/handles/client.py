@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ...ray_compat.handles.hook import callee_of
+from ...ray_compat.handles.hook import HandleEndpoint, callee_of
 from ...ray_compat.handles.replica import LocalReplica
 from ...ray_compat.handles.result import StreamResult, UnaryResult
 from ...ray_compat.handles.router import (
@@ -15,6 +15,7 @@ from ...ray_compat.handles.router import (
     HandleCounters,
     HandleRequest,
     ServeRouter,
+    came_through_a_gateway,
     log_fault,
     router_of,
 )
@@ -22,11 +23,11 @@ from ...ray_compat.handles.values import NotCarried
 from ...routing.pool import Pool, PoolConfig
 from ...routing.replica import Endpoint, Locality, Replica, RoutingContext
 from ...wire.channel import Channel
-from ...wire.link import Links
+from ...wire.link import Links, dial_replica
 from ..call import logger
-from ..stats import count_not_carried
+from ..stats import by_callee, count_not_carried
 from ..threads import Mailbox
-from .outgoing import Arguments, OutgoingCall
+from .outgoing import Arguments, GrpcArguments, OutgoingCall
 
 _TICK = 0.5
 _IDLE_SECONDS = 300.0
@@ -41,6 +42,7 @@ class Interceptor:
     """Decides for each `.remote()` whether the link takes it. Runs on the thread that calls."""
 
     def __init__(self, replica: LocalReplica, encrypted: bool) -> None:
+        self.takes_all_traffic = False  # and not only the requests that came through a gateway
         self._replica = replica
         self._encrypted = encrypted
         self._clients: dict[asyncio.AbstractEventLoop, HandleClient] = {}
@@ -49,12 +51,19 @@ class Interceptor:
         self, handle: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[Any, Any] | None:
         try:
+            if not (self.takes_all_traffic or came_through_a_gateway()):
+                raise NotCarried("other_traffic")
             router = router_of(handle, self._replica.user_loop)
             client = self._clients.get(router.loop) or self._clients.setdefault(
                 router.loop, HandleClient(router.loop, self._replica, self._encrypted)
             )
             request = HandleRequest(handle, arguments, keywords)
-            call = OutgoingCall(client, router, request, Arguments(arguments, keywords))
+            encoded = (
+                Arguments(arguments, keywords)
+                if request.grpc is None
+                else GrpcArguments(request.grpc, arguments, keywords)
+            )
+            call = OutgoingCall(client, router, request, encoded)
             cls = StreamResult if request.is_streaming else UnaryResult
             result = cls(call.inbox, call, self._replica, call.request_id)
             self._replica.open_calls.add(request.parent, call)
@@ -158,6 +167,7 @@ class Member:
         self.usable_at = time.monotonic()  # when it was last usable, or first listed
         self.asking: asyncio.Task[None] | None = None
         self.ask_at = 0.0
+        self.blocked_address = ""  # where it listens, if that could not be reached
         self.pause = _FIRST_PAUSE
 
 
@@ -214,7 +224,7 @@ class Callee:
                 if replica.usable:
                     return ""
         replicas = [member.replica for member in self._members.values()]
-        if any(replica and not replica.usable and not replica.stopping for replica in replicas):
+        if self._blocked_address() or any(r and not (r.usable or r.stopping) for r in replicas):
             return "unreachable"
         return "no_agent" if replicas else "no_replica"
 
@@ -224,6 +234,7 @@ class Callee:
     def check(self, now: float) -> None:
         """Called twice a second."""
         self.links.check()
+        by_callee[self._router.callee].unreachable = self._blocked_address()
         self._leaves_one_out = False
         for member in self._members.values():
             if member.replica is not None and member.replica.usable:
@@ -235,9 +246,13 @@ class Callee:
 
     def close(self) -> None:
         self.links.close()
+        by_callee[self._router.callee].unreachable = ""
         for member in self._members.values():
             if member.asking is not None:
                 member.asking.cancel()
+
+    def _blocked_address(self) -> str:
+        return max((member.blocked_address for member in self._members.values()), default="")
 
     def _follow_list(self) -> None:
         listed = {info.id: info for info in self._router.replicas()}
@@ -263,13 +278,13 @@ class Callee:
 
     async def _learn_endpoint(self, member: Member) -> None:
         try:
-            endpoint = await member.info.ask_for_endpoint()
+            endpoint = await self._reachable_endpoint(member)
         finally:
             member.asking = None
             member.pause = min(member.pause * 2, _LONGEST_PAUSE)
             member.ask_at = time.monotonic() + member.pause
         secrets, replica = self.links.secret_by_id, member.replica
-        if endpoint is None or (self.links.require_tls and not endpoint.encrypted):
+        if endpoint is None:
             if replica is not None:
                 self.pool.drop_replica(replica.id)
                 member.replica = None
@@ -281,6 +296,30 @@ class Callee:
         secrets[member.info.id] = endpoint.secret
         member.pause = _FIRST_PAUSE
         self._put(member, endpoint.port)
+
+    async def _reachable_endpoint(self, member: Member) -> HandleEndpoint | None:
+        """A replica joins the pool only after a trial connection, so a firewall delays no call."""
+        info, require_tls = member.info, self.links.require_tls
+        endpoint = await info.ask_for_endpoint()
+        if endpoint is None or (require_tls and not endpoint.encrypted):
+            member.blocked_address = ""
+            return None
+        try:
+            trial = await dial_replica(
+                info.id, info.host, endpoint.port, [endpoint.secret], require_tls
+            )
+        except OSError as error:
+            host = f"[{info.host}]" if ":" in info.host else info.host
+            if not member.blocked_address:
+                logger.warning(
+                    "Handle calls to %s stay with Serve's router: %s:%d cannot be reached (%s).",
+                    *(self.pool.name, host, endpoint.port, error),
+                )
+            member.blocked_address = f"{host}:{endpoint.port}"
+            return None
+        trial.close()
+        member.blocked_address = ""
+        return endpoint
 
     def _put(self, member: Member, port: int) -> None:
         info = member.info

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgpack
 
+from ...ray_compat.handles.grpc_transport import grpc_transport_of
 from ...ray_compat.handles.replica import LocalReplica
 from ...ray_compat.handles.values import NotCarried, decode, encode
 from ...wire import messages
@@ -39,14 +40,13 @@ class IncomingCall(Call):
 
     def prepare(self) -> None:
         self._serve_request = self._methods.read_request(self._details.request)
+        self._grpc = grpc_transport_of(self._serve_request)
 
     async def serve(self) -> None:
         methods, request = self._methods, self.serve_request
         methods.name_client(request)
         try:
-            encoded, encoded_keywords = msgpack.unpackb(await self.read_all())
-            arguments = tuple(map(decode, encoded))
-            keywords = {name: decode(value) for name, value in encoded_keywords.items()}
+            arguments, keywords = self._decode_arguments(await self.read_all())
             if self.is_streaming:
                 await self._stream(arguments, keywords)
             else:
@@ -54,13 +54,24 @@ class IncomingCall(Call):
         except asyncio.CancelledError:
             raise
         except BaseException as error:
-            await self.write(messages.encode(ERROR, methods.encode_error(error)), False)
+            encoded = (self._grpc or methods).encode_error(_as_raised_by_serve(error))
+            await self.write(messages.encode(ERROR, encoded), False)
             raise
 
     def on_link_closed(self) -> None:
         """As in Serve, a call outlives its caller. A stream does not, for it may have no end."""
         self.add_credit(_UNLIMITED)
         self.hang_up(self.is_streaming or self.more_input)
+
+    def _decode_arguments(self, body: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        positional, keywords, *passed_on = msgpack.unpackb(body)
+        if (grpc := self._grpc) is None:
+            return tuple(map(decode, positional)), {n: decode(v) for n, v in keywords.items()}
+        positional = list(grpc.decode_arguments(positional))
+        keywords = grpc.decode_arguments(keywords)
+        for place, result in zip(*passed_on, strict=True):
+            (keywords if isinstance(place, str) else positional)[place] = grpc.decode(result)
+        return tuple(positional), keywords
 
     async def _stream(self, arguments: Any, keywords: Any) -> None:
         methods, request = self._methods, self.serve_request
@@ -75,7 +86,7 @@ class IncomingCall(Call):
 
     async def _send(self, value: Any, more: bool) -> None:
         try:
-            message = messages.encode(VALUE, encode(value))
+            message = messages.encode(VALUE, (self._grpc.encode if self._grpc else encode)(value))
         except NotCarried:
             await self._send_through_ray(value)
             message = b""
@@ -100,6 +111,15 @@ class IncomingCall(Call):
         finally:
             if self.client_left:
                 self._pending.withdraw(ticket)
+
+
+def _as_raised_by_serve(error: BaseException) -> BaseException:
+    """Serve runs each call inside an async generator, which turns one exception into another."""
+    if not isinstance(error, StopAsyncIteration):
+        return error
+    replacement = RuntimeError("async generator raised StopAsyncIteration")
+    replacement.__cause__ = error
+    return replacement
 
 
 class HandlePeer(Peer):

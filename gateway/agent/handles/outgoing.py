@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles import values
+from ...ray_compat.handles.grpc_transport import GrpcTransport
 from ...ray_compat.handles.result import RESPONSES, Inbox, Raised, cancelled, inbox_of
 from ...ray_compat.handles.router import (
     CalleeReplica,
@@ -70,7 +71,9 @@ class Arguments:
 
     def _encode(self, value: Any) -> bytes | Inbox:
         if isinstance(value, RESPONSES):
-            self.awaited.append(inbox := inbox_of(value))
+            if (inbox := inbox_of(value)).grpc is not None:
+                raise NotCarried("response_argument")
+            self.awaited.append(inbox)
             return inbox
         encoded = values.encode(value)
         self._size += len(encoded)
@@ -86,6 +89,40 @@ def _resolve(value: bytes | Inbox) -> bytes:
     if value.items and type(item := value.items[0][0]) is bytes:
         return item
     raise NotCarried("response_argument")
+
+
+class GrpcArguments:
+    """The same for Serve's gRPC transport, which serializes all arguments together."""
+
+    __slots__ = ("_encoded", "_grpc", "_places", "awaited")
+
+    def __init__(
+        self, grpc: GrpcTransport, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        """Raises `NotCarried`."""
+        self._grpc = grpc
+        self.awaited: list[Inbox] = []
+        self._places: list[int | str] = []  # the position or keyword of each of `awaited`
+        positional = tuple(map(self._set_aside, range(len(arguments)), arguments))
+        named = {name: self._set_aside(name, value) for name, value in keywords.items()}
+        self._encoded = grpc.encode_arguments(positional, named)
+
+    def join(self) -> bytes:
+        """Call it once each of `awaited` is readable. Raises `NotCarried`."""
+        encoded, results = self._encoded, list(map(_resolve, self.awaited))
+        self._encoded, self.awaited = [], []
+        self._grpc.check_size(sum(map(len, encoded + results)))
+        return values.pack((*encoded, self._places, results))
+
+    def _set_aside(self, place: int | str, value: Any) -> Any:
+        if not isinstance(value, RESPONSES):
+            return value
+        inbox = inbox_of(value)
+        if inbox.grpc is not self._grpc or not self._grpc.passes_results_on:
+            raise NotCarried("response_argument")
+        self.awaited.append(inbox)
+        self._places.append(place)
+        return None
 
 
 class OutgoingState(enum.Enum):
@@ -127,7 +164,7 @@ class OutgoingCall:
         client: "HandleClient",
         router: ServeRouter,
         request: HandleRequest,
-        arguments: Arguments,
+        arguments: Arguments | GrpcArguments,
     ) -> None:
         """On the thread of `.remote()`. Raises `NotCarried`."""
         self._names = names = request.describe()
@@ -139,7 +176,7 @@ class OutgoingCall:
             raise NotCarried("unpicklable") from None
         if len(pickled) > _MAX_HEAD:
             raise NotCarried("large")
-        self.inbox = Inbox()
+        self.inbox = Inbox(request.grpc)
         self._details = HandleDetails(pickled, request.is_streaming)
         self._client = client
         self._router = router
@@ -192,8 +229,13 @@ class OutgoingCall:
     def cancel(self) -> None:
         self._client.post(self._cancel)
 
-    def cancel_if_unassigned(self) -> None:
-        self._client.post(self._cancel_if_unassigned)
+    def on_wait_cancelled(self) -> None:
+        """As in Serve, this withdraws a queued call. Only gRPC also stops one that is running."""
+        request = self._request
+        # With a separate router loop, a task there reads a gRPC stream, and is not cancelled.
+        read_elsewhere = request.is_streaming and request.has_separate_loop
+        stops = request.grpc is not None and not read_elsewhere
+        self._client.post(self._cancel if stops else self._cancel_if_unassigned)
 
     def discard_output(self) -> None:
         self._client.post(self._discard_output)
@@ -274,7 +316,9 @@ class OutgoingCall:
 
     def on_lost(self) -> None:
         self._release()
-        if not self.inbox.ended:
+        if self.inbox.grpc is not None:  # That transport cannot tell whether a replica has died.
+            self._end(self._info.unavailable())
+        elif not self.inbox.ended:
             self._client.run(self._fail_as_lost())
 
     def _submit(self) -> None:

@@ -2,18 +2,18 @@
 
 import logging
 import secrets
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles import hook
+from ...ray_compat.replica.hooks import Hooks
 from ...wire.handshake import link_key
 from ..agent import Agent
 from ..stats import count_not_carried
 
 if TYPE_CHECKING:
     from ...ray_compat.handles.replica import LocalReplica
+    from .client import Interceptor
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,22 +25,25 @@ class Switch:
         # Made here and told only to Ray, so that no gateway can learn or derive it.
         self._secret = secrets.token_hex(32)
         self._agent: Agent | None = None  # while it is on
-        self._undo = ExitStack()
+        self._interceptor: Interceptor | None = None
+        self._hooks = Hooks()
 
-    def turn_on(self, agent: Agent, encrypted: bool) -> None:
-        if agent is self._agent:
-            return
-        hook.take_over(self._actor, self._turn_off)
-        self._agent = agent
-        agent.on_removed = partial(self._on_agent_removed, agent)
-        try:
-            take = self._open(agent, encrypted)
-        except Exception as error:
-            logger.warning("Handle calls stay with Serve's router in this replica: %r", error)
-            take = _count_as_unsupported
-        self._undo.callback(hook.intercept(take).remove_all)
+    def turn_on(self, agent: Agent, encrypted: bool, all_traffic: bool) -> None:
+        """Without `all_traffic`, only the calls of gateways' requests take the link."""
+        if agent is not self._agent:
+            hook.take_over(self._actor, self._turn_off)
+            self._agent = agent
+            agent.on_removed = partial(self._on_agent_removed, agent)
+            try:
+                self._interceptor = self._open(agent, encrypted)
+            except Exception as error:
+                logger.warning("Handle calls stay with Serve's router in this replica: %r", error)
+            take = self._interceptor.take if self._interceptor else _count_as_unsupported
+            self._hooks = hook.intercept(take)
+        if self._interceptor is not None:
+            self._interceptor.takes_all_traffic = all_traffic
 
-    def _open(self, agent: Agent, encrypted: bool) -> Callable[..., Any]:
+    def _open(self, agent: Agent, encrypted: bool) -> "Interceptor":
         """Accept other replicas' calls, and return what takes this one's."""
         # Imported late, because they need names that not every release of Ray has.
         from ...ray_compat.handles.replica import LocalReplica
@@ -55,15 +58,16 @@ class Switch:
             replica, agent, channel, stopped=agent is not self._agent
         )
         hook.advertise(self._actor, hook.HandleEndpoint(agent.port, self._secret, encrypted))
-        interceptor = Interceptor(replica, encrypted)
-        self._undo.callback(interceptor.retire)
-        return interceptor.take
+        return Interceptor(replica, encrypted)
 
     def _turn_off(self) -> None:
         """Calls that have started run to their end. The others go to Serve's router."""
         assert self._agent is not None
         agent, self._agent = self._agent, None
-        self._undo.close()
+        self._hooks.remove_all()
+        if self._interceptor is not None:
+            self._interceptor.retire()
+            self._interceptor = None
         hook.advertise(self._actor, None)
         for peer in agent.peers:
             if not peer.is_gateway:

@@ -19,6 +19,7 @@ from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import RequestCancelledError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
+from .grpc_transport import GrpcTransport
 from .replica import LocalReplica, fetch
 from .values import NotCarried, decode, decode_error
 
@@ -55,12 +56,14 @@ class Inbox:
         "assigned",
         "ended",
         "failure",
+        "grpc",
         "items",
         "on_room",
         "routed",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, grpc: GrpcTransport | None) -> None:
+        self.grpc = grpc  # what encodes the items, if Ray does not
         self.items: deque[tuple[Any, int]] = deque()  # each with its size
         self.assigned = False  # it has left the queue for a replica
         self.ended = False
@@ -159,7 +162,7 @@ class Control(Protocol):
 
     def cancel(self) -> None: ...
 
-    def cancel_if_unassigned(self) -> None: ...
+    def on_wait_cancelled(self) -> None: ...
 
     def discard_output(self) -> None: ...
 
@@ -207,16 +210,16 @@ class _Result:
         try:
             await self._inbox.wait(condition)
         except asyncio.CancelledError:
-            # As in Serve, giving up the wait withdraws a queued call, and lets a running one be.
-            self._control.cancel_if_unassigned()
+            self._control.on_wait_cancelled()
             raise
 
     def _open(self, item: Any) -> Any:
         """Return or raise what an item holds. For None, raise the inbox's failure."""
+        grpc = self._inbox.grpc
         if type(item) is bytes:
-            return decode(item)
+            return grpc.decode(item) if grpc else decode(item)
         if item is not None:
-            raise decode_error(item.encoded)
+            raise grpc.decode_error(item.encoded) if grpc else decode_error(item.encoded)
         assert self._inbox.failure is not None
         raise self._inbox.failure.with_traceback(None)
 
@@ -246,7 +249,8 @@ class UnaryResult(_Result):
     def get(self, timeout_s: float | None) -> Any:
         inbox, started_at = self._inbox, time.monotonic()
         if not inbox.block(Inbox.is_readable, timeout_s):
-            raise (_RunningTimeout if inbox.assigned else TimeoutError)("The call timed out.")
+            in_ray_get = inbox.assigned and inbox.grpc is None
+            raise (_RunningTimeout if in_ray_get else TimeoutError)("The call timed out.")
         if timeout_s is not None and timeout_s > 0:
             timeout_s = max(0.0, timeout_s - (time.monotonic() - started_at))
         if inbox.routed is not None:
@@ -346,7 +350,7 @@ class StreamResult(_Result):
                 item = self._take(StopAsyncIteration)
             except IndexError:
                 continue
-            return decode(item) if type(item) is bytes else await self._open_async(item)
+            return self._open(item) if type(item) is bytes else await self._open_async(item)
 
     def to_object_ref_gen(self) -> Any:
         return _References(self)

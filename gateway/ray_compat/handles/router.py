@@ -19,7 +19,9 @@ from ray.serve.exceptions import BackPressureError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 from ray.util.tracing import tracing_helper
 
+from ..replica.adapter import INTERNAL_ID_PREFIX
 from . import hook
+from .grpc_transport import grpc_transport_of
 from .replica import fetch
 from .values import NotCarried, encode_metadata
 
@@ -59,6 +61,12 @@ class CalleeReplica(NamedTuple):
     def fetch(self, ticket: str) -> Any:
         return fetch(self.actor, ticket)
 
+    def unavailable(self) -> BaseException:
+        error: BaseException = ActorUnavailableError(
+            "its link broke", self.actor._actor_id.binary()
+        )
+        return error
+
     async def explain_lost_link(self) -> BaseException:
         """Ray's own error if the replica has died, which takes Ray a moment to know."""
 
@@ -77,9 +85,7 @@ class CalleeReplica(NamedTuple):
             died = await asyncio.wait_for(wait_for_death(), _VERDICT_SECONDS)
         except (asyncio.TimeoutError, RayError):
             died = None
-        actor_id = self.actor._actor_id.binary()
-        error: BaseException = died or ActorUnavailableError("its link broke", actor_id)
-        return error
+        return died or self.unavailable()
 
 
 async def is_fetched(ref: Any) -> bool:
@@ -188,6 +194,20 @@ class ServeRouter:
             histogram.observe(queue_seconds * 1000)
 
 
+def came_through_a_gateway() -> bool:
+    """Whether the running code serves a gateway's request, or a batch of only such requests.
+
+    Serve passes a request's internal id down the whole chain, and agents mark theirs.
+    """
+    context = serve_context._serve_request_context.get()
+    if context is not None and (internal_id := context._internal_request_id):
+        return internal_id.startswith(INTERNAL_ID_PREFIX)  # type: ignore[no-any-return]
+    batch = serve_context._serve_batch_request_context.get()
+    return bool(batch) and all(
+        each._internal_request_id.startswith(INTERNAL_ID_PREFIX) for each in batch
+    )
+
+
 def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> ServeRouter:
     """Raises `NotCarried`."""
     if handle._router is None:
@@ -199,8 +219,6 @@ def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> ServeRouter:
         cls = type(router._request_router)
         if (cls.__module__, cls.__name__) != _DEFAULT_ROUTER:
             raise NotCarried("custom_router")
-        if not getattr(handle.handle_options, "_by_reference", True):
-            raise NotCarried("grpc_transport")
         if tracing_helper._is_tracing_enabled():
             raise NotCarried("ray_tracing")
         if not handle._is_router_running_in_separate_loop() and router._event_loop is not user_loop:
@@ -218,12 +236,13 @@ def router_of(handle: Any, user_loop: asyncio.AbstractEventLoop) -> ServeRouter:
 class HandleRequest:
     """One call as Serve describes it. Made on the thread and in the context of `.remote()`."""
 
-    __slots__ = ("_arguments", "_context", "_handle", "headers", "metadata", "parent")
+    __slots__ = ("_arguments", "_context", "_handle", "grpc", "headers", "metadata", "parent")
 
     def __init__(self, handle: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.metadata = default_impl.get_request_metadata(
             handle.init_options, handle.handle_options
         )
+        self.grpc = grpc_transport_of(self.metadata)
         self.parent = serve_context._get_serve_request_context()
         self.headers: tuple[tuple[bytes, bytes], ...] = ()
         self._handle = handle
@@ -239,6 +258,10 @@ class HandleRequest:
     @property
     def is_streaming(self) -> bool:
         return self.metadata.is_streaming  # type: ignore[no-any-return]
+
+    @property
+    def has_separate_loop(self) -> bool:
+        return self._handle._is_router_running_in_separate_loop()  # type: ignore[no-any-return]
 
     @property
     def parent_id(self) -> str:
@@ -267,7 +290,7 @@ class HandleRequest:
             lambda: handle._router.assign_request(self.metadata, *arguments, **keywords)
         )
         cls = DeploymentResponseGenerator if self.is_streaming else DeploymentResponse
-        return cls(future, self.metadata, handle._is_router_running_in_separate_loop())
+        return cls(future, self.metadata, self.has_separate_loop)
 
     def _trace(self) -> None:
         m, (app, name) = self.metadata, hook.callee_of(self._handle)

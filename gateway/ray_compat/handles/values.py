@@ -82,10 +82,6 @@ def encode_error(error: BaseException, actor: Any) -> bytes:
     """What Ray makes of an exception that leaves one of the actor's methods."""
     if isinstance(error, TaskCancelledError):
         return b""
-    if isinstance(error, StopAsyncIteration):
-        # Serve runs each call inside an async generator, which Python does not let this leave.
-        stop, error = error, RuntimeError("async generator raised StopAsyncIteration")
-        error.__cause__ = stop
     name = f"{type(actor).__name__}.handle_request"
     text = "".join(traceback.format_exception(error))
     cause = error.cause if isinstance(error, RayTaskError) else error

@@ -13,6 +13,9 @@ from typing import Any, Literal, NewType, Protocol
 # Serve's description of one request. The agent only hands it back to the adapter.
 ServeRequest = NewType("ServeRequest", object)
 
+# Of the internal id of each request that an agent runs. No client can choose that id.
+INTERNAL_ID_PREFIX = "gateway-"
+
 CallKind = Literal["http", "websocket", "grpc", "llm"]
 # The monotonic time of each step that a decode server has reached in one request.
 StepTimes = dict[Literal["prefill_started", "prefill_ended", "decode_started"], float]

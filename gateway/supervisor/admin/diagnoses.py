@@ -41,7 +41,7 @@ def find(
 def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
     """By deployment, with "" for the application as a whole."""
     found: dict[str, Finding] = {}
-    if finding := _costly_handles(app):
+    if finding := _blocked_handles(app) or _costly_handles(app):
         found[""] = finding
     # Downstream deployments first: more slots in front of a slow one would only move the queue.
     for deployment in reversed(app["deployments"]):
@@ -49,6 +49,19 @@ def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
         if finding := _Symptoms(app, deployment, traffic).finding(kinds):
             found[deployment["name"]] = finding
     return found
+
+
+def _blocked_handles(app: Plain) -> Finding | None:
+    for deployment in app["deployments"]:
+        for calls in deployment["calls"]:
+            if calls["unreachable"]:
+                return Finding(
+                    "handle_port_unreachable",
+                    f"{deployment['name']} in {app['name']} cannot reach {calls['deployment']} at "
+                    f"{calls['unreachable']}, so its handle calls take Serve's slower router; let "
+                    "Ray nodes reach each other on the ports of --link-ports.",
+                )
+    return None
 
 
 def _costly_handles(app: Plain) -> Finding | None:
@@ -62,13 +75,19 @@ def _costly_handles(app: Plain) -> Finding | None:
     reasons = Counter[str]()
     for calls in edges:
         reasons.update(calls["not_carried"])
-    if reasons:
+    commonest = max(reasons, key=reasons.__getitem__, default=None)
+    if commonest == "other_traffic":
         remedy = (
-            "--link-handles is on, but most of them go through Serve's router, most often for "
-            f"the reason {reasons.most_common(1)[0][0]}"
+            "most belong to requests that did not come through a gateway, which "
+            "--link-handles all would carry on the link too"
         )
+    elif commonest:
+        remedy = f"most of them go through Serve's router, most often for the reason {commonest}"
     else:
-        remedy = f"add --link-handles {app['name']} to carry them on the link"
+        remedy = (
+            f"--link-handles auto, or --link-handles {app['name']}, carries them on the link from "
+            "Ray 2.55"
+        )
     return Finding(
         "handle_calls",
         f"The handle calls of {app['name']} themselves take {share:.0%} of its time, "

@@ -231,6 +231,7 @@ class Deployments:
                     "time_share": _rounded(shares.get(callee)),
                     "carried": calls.carried,
                     "not_carried": calls.not_carried,
+                    "unreachable": calls.unreachable or None,
                 }
             )
         return entries

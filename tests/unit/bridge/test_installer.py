@@ -5,8 +5,11 @@ import sys
 from importlib.util import resolve_name
 
 import msgpack
+import pytest
 
-from gateway.bridge.installer import agent_package
+from gateway.bridge.installer import Installer, agent_package
+from gateway.config.settings import ClusterSettings
+from gateway.ray_compat import version
 from gateway.ray_compat.driver import in_actors
 
 # Runs where the gateway cannot be imported, as in a replica.
@@ -49,3 +52,21 @@ def test_exactly_the_modules_that_a_replica_can_import_are_shipped():
     visit(f"{package}.agent.install")
     visit(f"{package}.agent.meter")
     assert sources.keys() == reached
+
+
+@pytest.mark.parametrize(
+    ("option", "release", "mode"),
+    [
+        (ClusterSettings.link_handles, "2.61.0", "auto"),
+        (("auto",), "2.54.1", "off"),
+        (("off",), "2.61.0", "off"),
+        (("all",), "2.54.1", "all"),
+        (("other", "shop"), "2.61.0", "all"),
+        (("other",), "2.61.0", "off"),
+    ],
+)
+def test_what_link_handles_means_for_a_replica(monkeypatch, option, release, mode):
+    monkeypatch.setattr(version, "installed", lambda: release)
+    installer = Installer(["secret"], None, False, print)
+    installer.link_handles = option
+    assert installer._handle_mode(("shop", "Ranker")) == mode

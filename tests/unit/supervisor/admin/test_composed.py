@@ -74,7 +74,11 @@ def test_handle_calls_are_the_cost_only_if_serves_router_takes_the_time():
     def found(front, **more):
         return look(Front=doing(50, front, to("A", 50, 0.009, **more)), A=doing(50, 0.001))[1]
 
-    assert "add --link-handles app" in found(0.01)["", "handle_calls"]
+    assert "--link-handles app" in found(0.01)["", "handle_calls"]
+    assert "--link-handles all" in found(0.01, not_carried={"other_traffic": 9})["", "handle_calls"]
+    assert (
+        "A at 10.0.0.2:7," in found(0.05, unreachable="10.0.0.2:7")["", "handle_port_unreachable"]
+    )
     assert "reason large" in found(0.01, not_carried={"large": 9, "x": 1})["", "handle_calls"]
     assert found(0.01, carried=True) == {}
     assert found(0.05) == {}
