@@ -16,10 +16,14 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import ray
 from ray import cloudpickle
 
 from tests.support import fork_server
 from tests.support.process import Process, environment, eventually
+
+# On Ray 2.44 every fork draws the same worker id, and crashes. The releases between are untried.
+_CAN_FORK = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
 
 ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
 
@@ -72,7 +76,7 @@ class Cluster:
     def __init__(
         self, env=None, host="127.0.0.1", netns=None, arguments=(), port=None, fork_workers=False
     ):
-        self._fork_workers = fork_workers
+        self._fork_workers = fork_workers and _CAN_FORK
         # Short, because Ray keeps Unix sockets under it.
         self.home = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
