@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.authority import Authority
-from tests.support.gateways import status_of
+from tests.support.gateways import Gateway, status_of
 from tests.support.process import eventually
 
 
@@ -20,14 +20,14 @@ def test_a_gateway_with_bridges_never_imports_ray(gateway, bridge, http):
     assert not any(map(has_ray, [psutil.Process(gateway.pid), *gateway.descendants()]))
 
 
-def test_a_new_worker_starts_with_the_last_good_certificate(start_gateway, tmp_path):
+def test_a_new_worker_starts_with_the_last_good_certificate(cluster, tmp_path):
     authority = Authority(tmp_path)
     cert, key = authority.issue("server")
-    gateway = start_gateway(config={"tls": {"cert": cert, "key": key}})
-    (worker,) = gateway.workers()
-    Path(cert).write_bytes(Path(cert).read_bytes()[:100])
-    gateway.wait_for(lambda: "needs a PEM certificate" in gateway.log)
-    worker.kill()
-    eventually(lambda: [new for new in gateway.workers() if new.pid != worker.pid])
-    gateway.wait_until_ready()
-    assert status_of(f"{gateway.url}/probe") == 200
+    with Gateway(tmp_path, cluster=cluster, config={"tls": {"cert": cert, "key": key}}) as gateway:
+        (worker,) = gateway.wait_until_ready().workers()
+        Path(cert).write_bytes(Path(cert).read_bytes()[:100])
+        gateway.wait_for(lambda: "needs a PEM certificate" in gateway.log)
+        worker.kill()
+        eventually(lambda: [new for new in gateway.workers() if new.pid != worker.pid])
+        gateway.wait_until_ready()
+        assert status_of(f"{gateway.url}/probe") == 200
