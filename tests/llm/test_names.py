@@ -5,6 +5,8 @@ import pytest
 from gateway.ray_compat import names
 from gateway.ray_compat.replica.parts import WrappedUserCode
 
+pytestmark = pytest.mark.llm
+
 
 @pytest.mark.parametrize("feature", [names.LLM_SERVERS, names.PREFILL_SERVERS])
 def test_this_ray_has_them(feature):
