@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def with_options():
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         cluster.start_serve(root_path="/api", request_timeout_s=3, keep_alive_timeout_s=1)
         cluster.deploy(m=build, probe=probe())
         with Gateway(cluster.home, cluster=cluster) as gateway:
@@ -48,7 +48,7 @@ def test_the_clusters_timeouts_are_the_defaults(with_options):
 
 def test_proxy_middleware_is_never_bypassed():
     callback = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tests.apps.routers.middlewares"}
-    with Cluster(env=callback) as cluster:
+    with Cluster(env=callback, fork_workers=True) as cluster:
         cluster.start_serve().deploy(probe=probe())
         with Gateway(cluster.home, cluster=cluster) as gateway:
             with Connection(gateway.wait_until_ready().port) as client:

@@ -61,7 +61,7 @@ def https(tmp_path_factory):
     folder = tmp_path_factory.mktemp("https")
     authority = Authority(folder)
     cert, key = authority.issue("serve")
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         cluster.start_serve(ssl_certfile=cert, ssl_keyfile=key).deploy(outer=witness("outer"))
         with Bridge(cluster) as bridge:
             yield SimpleNamespace(bridge=bridge, authority=authority, folder=folder, key=Path(key))

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_fallback_outlasts_controller_restarts():
     config = {"apps": {"probe": {"via": "proxy"}}}
-    with Cluster() as cluster:
+    with Cluster(fork_workers=True) as cluster:
         cluster.start_serve().deploy(probe=probe())
         with Bridge(cluster) as bridge, Gateway(cluster.home, bridges=[bridge], config=config) as g:
             g.wait_until_ready().wait_for_route("/probe")

@@ -58,6 +58,13 @@ def linked(cluster, url):
         yield bridge
 
 
+@pytest.fixture
+def one_leaf(cluster):
+    """An earlier test may have left the leaf scaling."""
+    cluster.deploy(app=composed("3", max_ongoing_requests=2))
+    cluster.wait_for_replicas("app", 3)
+
+
 def replicas(cluster, deployment, state="RUNNING"):
     return [r for r in cluster.replicas("app", state) if r["deployment"] == deployment]
 
@@ -107,6 +114,7 @@ def test_a_callee_scales_from_zero_up_and_back_with_nothing_counted_twice(cluste
         "upscale_delay_s": 0,
         "downscale_delay_s": 2,
     }
+    wait_until_carried(url)  # A replica counts its calls only once it has an agent.
     cluster.deploy(app=composed("2", autoscaling_config=scaling, max_ongoing_requests=2))
     eventually(lambda: not replicas(cluster, "Leaf", None), 60)
     before = middle_tally(cluster)
@@ -173,7 +181,7 @@ def shorten_lease(actor):
                 agent._lease = 0.1
 
 
-def test_handles_are_serves_again_when_the_agents_remove_themselves(cluster, url):
+def test_handles_are_serves_again_when_the_agents_remove_themselves(cluster, url, one_leaf):
     with Load(f"{url}?sleep=0.02", clients=8, pause=0) as load:
         with bridge_with(cluster, *ON):
             wait_until_all_carried(cluster, load)
@@ -207,7 +215,7 @@ async def call_many(front):
     return tally() - before
 
 
-def test_serves_metrics_count_carried_calls_once(cluster, url, linked):
+def test_serves_metrics_count_carried_calls_once(cluster, url, one_leaf, linked):
     wait_until_carried(url)
     names = [
         "handle_request_counter_total",

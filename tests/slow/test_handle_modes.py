@@ -57,7 +57,7 @@ def span_names(cluster, trace):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_calls_match(mode):
-    with Cluster(MODES[mode]) as cluster:
+    with Cluster(MODES[mode], fork_workers=True) as cluster:
         cluster.start_serve("Disabled").deploy(linked=composed(), routed=composed())
         with (
             Bridge(cluster, "--link-handles", "linked") as bridge,

@@ -50,9 +50,9 @@ def home():
 
 
 def run(home, target, *arguments, **options):
-    # With `auto`, the test would deploy into any Ray that happens to run on this machine.
+    # With `auto`, the test would deploy into any Ray that runs here, or that another test starts.
     ray_runs = any(p.info["name"] == "gcs_server" for p in psutil.process_iter(["name"]))
-    address = "local" if ray_runs else "auto"
+    address = "local" if ray_runs or "PYTEST_XDIST_WORKER" in os.environ else "auto"
     return Gateway(home, target, "--address", address, *arguments, cwd=home, **options)
 
 
