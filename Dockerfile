@@ -43,7 +43,8 @@ CMD ["run"]
 FROM ${PYTHON_IMAGE} AS slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends libuv1 tini \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /var/lib/apt/lists/* \
+    && python -B -m pip uninstall --yes pip
 COPY --from=slim-environment /opt/gateway /opt/gateway
 RUN ln -s /opt/gateway/bin/gateway /usr/local/bin/gateway
 USER 10001:10001

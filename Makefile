@@ -10,7 +10,7 @@ SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_com
 PROCESSES ?= 3
 PARALLEL := -n $(PROCESSES) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-ci test-slow test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
+.PHONY: run test test-ci test-slow test-kubernetes test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 
 run: .venv/has-gateway
 	$(BIN)/gateway run examples.quickstart:app
@@ -23,6 +23,9 @@ test-ci: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
+
+test-kubernetes: .venv/has-dev
+	$(BIN)/pytest -m kubernetes tests/kubernetes
 
 test-generated: .venv/has-dev
 	$(BIN)/pytest -m slow tests/e2e/generated

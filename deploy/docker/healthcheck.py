@@ -1,4 +1,4 @@
-"""The images' health check: a gateway answers /live, and a bridge accepts a connection."""
+"""The images' health check: a gateway answers /live, and a bridge greets a connection."""
 
 import http.client
 import os
@@ -20,7 +20,8 @@ try:
         admin.request("GET", "/live")
         sys.exit(admin.getresponse().status != 200)
     except ConnectionRefusedError:
-        # A bridge has no admin port.
-        socket.create_connection(("127.0.0.1", port("GATEWAY_PORT", 8266)), 5).close()
+        # A bridge has no admin port. Its own is open from the start, and silent until it joins Ray.
+        with socket.create_connection(("127.0.0.1", port("GATEWAY_PORT", 8266)), 4) as bridge:
+            sys.exit(not bridge.recv(64))
 except OSError as error:
     sys.exit(f"Neither a gateway nor a bridge answers: {error}")

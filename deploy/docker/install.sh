@@ -18,10 +18,14 @@ fi
 "$python" -m pip install --no-cache-dir --no-deps "$dist"/serve_gateway-*.whl
 cp "$dist/healthcheck.py" "$1"
 
+ours=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+"$python" -m pip uninstall --yes pip setuptools
+# socketify comes with its C sources, and with libraries for macOS and Windows.
+rm -rf "$ours"/socketify/native "$ours"/socketify/libsocketify_darwin* "$ours"/socketify/*.dll
+
 if [ "${2:-}" = --with-this-ray ]; then
     # The image's packages come after the gateway's own, and supply Ray.
     theirs=$(python -c 'import pathlib, ray; print(pathlib.Path(ray.__file__).parents[1])')
-    ours=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     echo "$theirs" > "$ours/ray-image.pth"
     # Fail the build, and not the pod, if the two do not fit together.
     "$python" -I -c 'import gateway.bridge.process'

@@ -21,6 +21,7 @@ properties:
       secretName: {type: string, minLength: 1}
       value: *string
       alt: *string
+  reloadConfig: *boolean
   workers: &count {type: integer, minimum: 1}
   drainDelay: &seconds {type: integer, minimum: 0}
   drainTimeout: *seconds
@@ -32,7 +33,7 @@ properties:
   extraContainers: *objects
   extraInitContainers: *objects
   resources: *object
-  replicas: *count
+  replicas: {type: integer, minimum: 0}
   autoscaling:
     <<: *closed
     properties:
@@ -44,11 +45,13 @@ properties:
     <<: *closed
     properties:
       enabled: *boolean
-      maxUnavailable: {type: [integer, string]}
+      maxUnavailable: &amount {type: [integer, string]}
+      minAvailable: *amount
   service:
     <<: *closed
     properties:
       type: {enum: [ClusterIP, NodePort, LoadBalancer]}
+      labels: *strings
       annotations: *object
       httpPort: &port {type: integer, minimum: 1, maximum: 65535}
       grpcPort: *port

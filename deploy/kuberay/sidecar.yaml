@@ -1,4 +1,4 @@
-# A gateway in every Ray pod. Clients keep using quickstart-serve-svc:8000.
+# A gateway in every Ray pod. Clients keep using quickstart-serve-svc, on 8000 and 9000.
 # docs/kubernetes.md explains the choices. It needs Kubernetes 1.29, KubeRay 1.6, and:
 #
 #   kubectl create configmap quickstart --from-file=examples/quickstart.py
@@ -34,8 +34,8 @@ spec:
         metadata: &metadata
           labels: {serve-gateway/sidecar: quickstart}
         spec:
-          # The drain delay and timeout, after Ray has stopped.
-          terminationGracePeriodSeconds: 60
+          # 60 s for the gateway to drain and exit, and then 30 s for Ray.
+          terminationGracePeriodSeconds: 90
           # The sidecar looks for the raylet among the pod's processes.
           shareProcessNamespace: true
           # Otherwise a Service called "gateway" would set GATEWAY_PORT to a URL.
@@ -54,7 +54,20 @@ spec:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
-                - {name: grpc, containerPort: 9000}
+                - {name: serve-grpc, containerPort: 9000}
+              # Kubernetes would stop Ray first. This drains the gateway while its replicas live.
+              lifecycle: &drain-first
+                preStop:
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - |
+                        for process in /proc/[0-9]*; do
+                          if grep -qsx gateway $process/comm && kill ${process#/proc/}; then
+                            while [ -e $process ]; do sleep 1; done
+                          fi
+                        done
               resources: &ray-resources
                 requests: {cpu: "1", memory: 4Gi}
                 limits: {cpu: "1", memory: 4Gi}
@@ -113,7 +126,7 @@ spec:
         template:
           metadata: *metadata
           spec:
-            terminationGracePeriodSeconds: 60
+            terminationGracePeriodSeconds: 90
             shareProcessNamespace: true
             enableServiceLinks: false
             containers:
@@ -123,7 +136,8 @@ spec:
                 env: *ray-env
                 ports:
                   - {name: serve, containerPort: 8000}
-                  - {name: grpc, containerPort: 9000}
+                  - {name: serve-grpc, containerPort: 9000}
+                lifecycle: *drain-first
                 resources: *ray-resources
                 volumeMounts: *mounts
             initContainers:
@@ -141,18 +155,6 @@ spec:
                 resources: *gateway-resources
                 volumeMounts: *mounts
             volumes: *volumes
----
-# KubeRay's serve Service carries HTTP only.
-apiVersion: v1
-kind: Service
-metadata:
-  name: quickstart-grpc
-spec:
-  selector:
-    serve-gateway/sidecar: quickstart
-    ray.io/serve: "true"
-  ports:
-    - {name: grpc, port: 9000, appProtocol: kubernetes.io/h2c}
 ---
 # Serve's proxy checks no key, so it is closed to other pods, and so are Ray's own ports.
 apiVersion: networking.k8s.io/v1

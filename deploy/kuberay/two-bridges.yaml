@@ -12,8 +12,9 @@ spec:
   # How long streams on the old cluster have after an upgrade.
   rayClusterDeletionDelaySeconds: 300
   serveConfigV2: |
-    # Serve's proxy carries the fallback. The NetworkPolicy below keeps clients from it.
-    proxy_location: HeadOnly
+    # Serve's proxies carry the fallback, and are the way back. The NetworkPolicy below keeps
+    # clients from them.
+    proxy_location: EveryNode
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: quickstart
@@ -85,6 +86,10 @@ spec:
               livenessProbe:
                 tcpSocket: {port: 8266}
                 initialDelaySeconds: 10
+              # Passes once the bridge has joined Ray.
+              readinessProbe:
+                exec: {command: [/opt/gateway/bin/python, /opt/gateway/healthcheck.py]}
+                timeoutSeconds: 10
               resources:
                 requests: {cpu: 100m, memory: 512Mi}
                 limits: {memory: 1Gi}
@@ -107,11 +112,6 @@ spec:
                 name: ray-worker
                 image: *ray-image
                 env: *ray-env
-                # KubeRay's own probe would wait for a proxy on this pod.
-                readinessProbe:
-                  httpGet: {path: /api/healthz, port: 52365}
-                  periodSeconds: 5
-                  timeoutSeconds: 2
                 resources: *ray-resources
                 volumeMounts: *mounts
             volumes: *volumes
@@ -138,6 +138,8 @@ metadata:
   name: quickstart-standby
 spec:
   clusterIP: None
+  # KubeRay calls a worker ready only while it has one of Serve's proxies, and this one has none.
+  publishNotReadyAddresses: true
   selector:
     serve-gateway/standby: quickstart
   ports:

@@ -1,8 +1,8 @@
-"""The KubeRay examples and the chart, unchanged, with namespaces for pods.
+"""The examples' NetworkPolicies close what they should, and nothing that a gateway needs.
 
-The test plays the operator: it starts containers in the kubelet's order, waits for the probes that
-KubeRay waits for, and only then submits the Serve configuration to the dashboard. The example's
-NetworkPolicy is in force from each pod's start.
+A small cluster enforces no policy, so this has network namespaces for pods, and nftables.
+
+The test submits the Serve configuration to the dashboard, from where KubeRay's operator would.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from tests.support.gateways import status_of
 from tests.support.manifests import KUBERAY, Image, example, groups, render
 from tests.support.network import AGENT_PORTS, MULTI_NODE, Network
 from tests.support.network_policy import Member, enforce
-from tests.support.pods import PATH, Pod, command_of, passes, secret, terminate, variables
+from tests.support.pods import PATH, Pod, command_of, secret, terminate, variables
 from tests.support.process import ROOT, eventually
 
 pytestmark = [
@@ -29,7 +29,6 @@ pytestmark = [
     pytest.mark.needs("helm", "kubectl", "ip", "nft", "ss", "nsenter", "tini"),
 ]
 
-ZONE = {"topology.kubernetes.io/zone": "east"}
 KEY = secrets.token_hex(32)
 
 
@@ -65,9 +64,9 @@ class Operator:
         enforce(self._policy, self._members, node=self.network.client)
         # The examples' /tmp/ray. Nodes that share one, and start at once, pick the same socket.
         pod.mount_empty_dir(self._folder / "ray")
-        pod.specs, pod.processes, pod.config = {}, {}, None
+        pod.processes, pod.config = {}, None
         for container in (*spec.get("initContainers", ()), *spec["containers"]):
-            env = variables(container, spec, self.objects, self._folder, ZONE)
+            env = variables(container, spec, self.objects, self._folder)
             if container["image"].startswith("rayproject/"):
                 command = ["ray", "start", "--block", f"--num-cpus={cpus(container)}"]
                 command += ["--object-store-memory=200000000", *AGENT_PORTS, *ray_arguments]
@@ -75,7 +74,6 @@ class Operator:
             else:
                 command, env = command_of(container), Image.of(container).env | env
                 pod.config = env.get("GATEWAY_CONFIG")
-            pod.specs[container["name"]] = container
             pod.processes[container["name"]] = pod.run(command, self._env | env)
         return pod
 
@@ -97,7 +95,6 @@ class Operator:
         ray = head.processes["ray-head"]
         ray.wait_for(lambda: "Ray runtime started" in ray.log, timeout=200)
         workers = [start(group, f"--address={name}:6379") for group in worker_groups]
-        wait_for_probes(head)
 
         with self.host.entered():
             self.http.put(
@@ -105,32 +102,25 @@ class Operator:
                 json=yaml.safe_load(service["spec"]["serveConfigV2"]),
                 headers={"authorization": f"Bearer {self._ray_token}"},
             ).raise_for_status()
-            if not service["spec"].get("excludeHeadPodFromServeSvc"):
-                wait_for_serve_port(head)
-        for worker in workers:
-            wait_for_probes(worker)
-            # KubeRay's own probe, which it adds where there is none.
-            if "readinessProbe" not in worker.specs["ray-worker"]:
-                wait_for_serve_port(worker)
         return head, *workers
 
-    def assert_serves(self, pod, is_secure, via="link"):
-        url = f"{'https' if is_secure else 'http'}://{pod.host.ip}:8000"
-        key = {"authorization": f"Bearer {KEY}"} if is_secure else {}
+    def assert_serves(self, pod, via="link"):
+        url = f"https://{pod.host.ip}:8000"
+        key = {"authorization": f"Bearer {KEY}"}
         eventually(lambda: status_of(f"http://{pod.host.ip}:9901/ready") == 200, timeout=120)
         eventually(lambda: [app["via"] for app in self.status(pod)["applications"]] == [via])
         with self.client.entered():
             eventually(lambda: self.http.get(url, headers=key).status_code == 200, timeout=120)
             assert self.http.get(f"{url}/-/healthz").text == "success"
             assert self.http.get(f"{url}/?name=pod", headers=key).json() == {"hello": "pod"}
-            assert self.http.get(url).status_code == (401 if is_secure else 200)
+            assert self.http.get(url).status_code == 401
 
-    def assert_the_fallback_serves(self, pod, is_secure):
+    def assert_the_fallback_serves(self, pod):
         path = Path(pod.config)
         config = yaml.safe_load(path.read_text()) | {"apps": {"quickstart": {"via": "proxy"}}}
         path.with_suffix(".new").write_text(yaml.safe_dump(config))
         path.with_suffix(".new").replace(path)
-        self.assert_serves(pod, is_secure, via="fallback")
+        self.assert_serves(pod, via="fallback")
 
     def open_ports(self, pod):
         """Those of the pod's ports at which an unrelated pod is let in."""
@@ -154,23 +144,6 @@ def accepts(host, port):
     return False
 
 
-def wait_for_probes(pod):
-    for name, container in pod.specs.items():
-        for probe in container.keys() & {"startupProbe", "livenessProbe", "readinessProbe"}:
-            pod.processes[name].wait_for(
-                lambda c=container, p=probe: passes(c, p, pod.host.ip), 200
-            )
-
-
-def wait_for_serve_port(pod):
-    def is_healthy():
-        with contextlib.suppress(httpx.TransportError):
-            url = f"http://{pod.host.ip}:8000/-/healthz"
-            return httpx.get(url, trust_env=False, verify=False).text == "success"
-
-    eventually(is_healthy, timeout=200, interval=0.5)
-
-
 @pytest.fixture
 def operator():
     with contextlib.ExitStack() as stack:
@@ -178,45 +151,31 @@ def operator():
         yield Operator(stack.enter_context(Network()), folder, stack)
 
 
-@pytest.mark.parametrize("name", ["sidecar.yaml", "sidecar-tls"])
-def test_the_sidecar_example_serves_from_every_pod(operator, name):
-    objects, is_secure = example(name), name.endswith("-tls")
+def test_only_the_gateways_of_the_sidecar_example_are_open(operator):
+    objects = example("sidecar-tls")
     operator.apply(objects)
     head, worker = operator.start_ray_service(objects["RayService"])
     for pod in (head, worker):
-        operator.assert_serves(pod, is_secure)
+        operator.assert_serves(pod)
         assert operator.open_ports(pod) == {8000, 9000}
     # Serve's proxy is there, for the node and the Ray pods alone.
     eventually(lambda: status_of(f"http://{head.host.ip}:8001") == 200)
     assert operator.open_ports(head) == {8000, 9000}
-    if worker.config:
-        operator.assert_the_fallback_serves(worker, is_secure)
-
-    # The kubelet stops a native sidecar last.
-    terminate(worker.processes["ray-worker"])
-    worker.processes["ray-worker"].wait()
-    terminate(worker.processes["gateway"])
-    assert worker.processes["gateway"].wait() == 0
+    operator.assert_the_fallback_serves(worker)
 
 
-@pytest.mark.parametrize("name", ["two-bridges.yaml", "two-bridges-tls"])
-def test_the_charts_pod_follows_the_two_bridges_example(operator, name):
-    objects, is_secure = example(name), name.endswith("-tls")
-    more = ["--values", KUBERAY / name / "values.yaml"] if is_secure else []
-    chart = render("--values", KUBERAY / "two-bridges.values.yaml", *more, zone="auto")
+def test_only_the_charts_pods_reach_the_two_bridges_example(operator):
+    objects = example("two-bridges-tls")
+    values = [KUBERAY / "two-bridges.values.yaml", KUBERAY / "two-bridges-tls/values.yaml"]
+    chart = render(*(f"--values={path}" for path in values))
     operator.apply(objects | {"ConfigMap": chart["ConfigMap"]})
     gateway = operator.start_pod(chart["Deployment"]["spec"]["template"])
     head, worker, standby = operator.start_ray_service(objects["RayService"])
     operator.network.name(objects["Service"]["metadata"]["name"], standby.host)
 
-    wait_for_probes(gateway)
-    operator.assert_serves(gateway, is_secure)
+    operator.assert_serves(gateway)
     for pod in (head, worker, standby):
         assert operator.open_ports(pod) == set()
-    eventually(lambda: operator.status(gateway)["bridge"] == f"{head.host.ip}:8266")
-
     terminate(head.processes["bridge"])
-    assert head.processes["bridge"].wait() == 0
     eventually(lambda: operator.status(gateway)["bridge"] == f"{standby.host.ip}:8266")
-    operator.assert_serves(gateway, is_secure)
-    operator.assert_the_fallback_serves(gateway, is_secure)
+    operator.assert_the_fallback_serves(gateway)

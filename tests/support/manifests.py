@@ -14,7 +14,6 @@ CHART = ROOT / "deploy/helm/serve-gateway"
 KUBERAY = ROOT / "deploy/kuberay"
 EXAMPLES = ["sidecar.yaml", "sidecar-tls", "two-bridges.yaml", "two-bridges-tls"]
 VALUES = ROOT / "tests/unit/deploy/values"
-FIRST_RELEASE = "ae35e83"
 TARGET_OF = {"serve-gateway": "slim", "serve-gateway-ray": "ray"}
 
 
@@ -45,15 +44,15 @@ def _by_kind(text):
 
 
 def render(*arguments, chart=CHART, **values):
-    """The chart's objects, by kind."""
+    """The chart's objects, by kind, without its hooks."""
     for name, value in values.items():
         arguments += ("--set-json", f"{name}={json.dumps(value)}")
-    return _by_kind(helm("template", "gateway", chart, *arguments))
+    return _by_kind(helm("template", "gateway", chart, "--no-hooks", *arguments))
 
 
-def first_chart(folder, config):
-    """The chart as it was first released, from the repository's history."""
-    archive = ["git", "-C", ROOT, "archive", "-o", folder / "chart.tar", FIRST_RELEASE]
+def chart_at(commit, folder, config):
+    """The chart of an earlier commit, from the repository's history."""
+    archive = ["git", "-C", ROOT, "archive", "-o", folder / "chart.tar", commit]
     try:
         _output(*archive, CHART.relative_to(ROOT))
     except ValueError as error:
@@ -68,6 +67,13 @@ def example(name):
     if path.is_dir():
         return _by_kind(kubectl("kustomize", "--load-restrictor=LoadRestrictionsNone", path))
     return _by_kind(path.read_text())
+
+
+def walkthrough(heading):
+    """The blocks of commands under a heading of the manual's page on Kubernetes."""
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    (section,) = re.findall(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", page, re.M | re.S)
+    return re.findall(r"^```sh\n(.*?)^```", section, re.M | re.S)
 
 
 def groups(ray_service):

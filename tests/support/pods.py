@@ -1,9 +1,7 @@
-"""Runs the containers of a manifest as processes, with the manifest's own variables and probes."""
+"""Runs the containers of a manifest as processes, with the manifest's own variables."""
 
 import base64
-import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.gateways import status_of
 from tests.support.manifests import Image
 from tests.support.process import Process
 
@@ -60,7 +57,7 @@ def terminate(container):
     first.terminate()
 
 
-def variables(container, pod_spec, objects, folder, labels=None):
+def variables(container, pod_spec, objects, folder):
     """A container's variables. `objects` are the Secrets and ConfigMaps that exist.
 
     Their volumes are written under `folder`, and paths in variables and files follow them.
@@ -75,10 +72,8 @@ def variables(container, pod_spec, objects, folder, labels=None):
             secret = data["Secret", reference["name"]]
             if reference["key"] in secret or not reference.get("optional"):
                 found[entry["name"]] = secret[reference["key"]]
-        elif reference := source.get("fieldRef"):
-            found[entry["name"]] = (labels or {}).get(reference["fieldPath"].split("'")[1], "")
         else:
-            found[entry["name"]] = entry["value"]
+            found[entry["name"]] = entry.get("value", "")
 
     volumes = {volume["name"]: volume for volume in pod_spec["volumes"]}
     places, files = {}, {}
@@ -120,17 +115,3 @@ def secret(name, **values):
 def command_of(container):
     image = Image.of(container)
     return container.get("command", image.entrypoint) + container.get("args", image.arguments)
-
-
-def passes(container, probe_name, host, moved=None):
-    """Probe as a kubelet does. `moved` maps the manifest's ports to those in use."""
-    probe = container[probe_name]
-    action = probe.get("httpGet") or probe["tcpSocket"]
-    named = {port["name"]: port["containerPort"] for port in container.get("ports", ())}
-    port = named.get(action["port"], action["port"])
-    port = moved[port] if moved else port
-    if "httpGet" in probe:
-        return status_of(f"http://{host}:{port}{action['path']}") == 200
-    with contextlib.suppress(OSError), socket.create_connection((host, port), 5):
-        return True
-    return False

@@ -37,7 +37,7 @@ def test_every_promise_names_a_test_that_ci_runs():
         for name in named & (tests | {path.stem}):
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             marks = marks_of(module) | marks_of(getattr(module, name, None))
-            if "skip" not in marks and ("ci" in marks or not marks & {"slow", "llm"}):
+            if "skip" not in marks and ("ci" in marks or not marks & {"slow", "kubernetes", "llm"}):
                 run.add(name)
     assert named
     assert named - run == set(), "These do not exist, or lack the mark `ci`."

@@ -13,6 +13,7 @@ image:
 imagePullSecrets: []
 
 # HOST:PORT, in order of preference. The first name must follow a RayService upgrade.
+# For several Ray clusters, write `config.clusters`, which takes the place of this list.
 bridges:
   - quickstart-head-svc:8266
 
@@ -22,8 +23,9 @@ token:
   value: ""  # if set, the chart creates that Secret
   alt: ""
 
-# The contents of gateway.yaml, checked against its schema. Running pods pick up a change.
+# The contents of gateway.yaml, checked against its schema. A change replaces the pods.
 config: {}
+reloadConfig: false  # true: running pods reload a change in about a minute, and Helm does not wait
 
 workers: 1  # per pod; request one CPU for each
 drainDelay: 5  # seconds of serving after SIGTERM; cover your load balancer's deregistration
@@ -42,7 +44,7 @@ resources:
   requests: {cpu: "1", memory: 256Mi}
   limits: {memory: auto}  # 2Gi a worker and 256Mi, which is enough for the default config.limits
 
-replicas: 2  # with autoscaling, the minimum
+replicas: 2  # with autoscaling, the minimum; 0 stops every pod
 autoscaling:
   enabled: true
   maxReplicas: 10
@@ -52,9 +54,11 @@ autoscaling:
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
+  minAvailable: ""  # a number or a percentage; wins over maxUnavailable
 
 service:
   type: ClusterIP
+  labels: {}
   annotations: {}
   httpPort: 8000
   grpcPort: 9000
@@ -62,6 +66,7 @@ service:
   externalTrafficPolicy: ""  # Local keeps clients' addresses
   internalTrafficPolicy: ""
 
+# If you enable both Ingresses, or both routes, give each its own host names.
 ingress:
   enabled: false
   className: ""

@@ -18,7 +18,7 @@ patches:
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/readinessProbe
         value:
-          httpGet: {path: /api/healthz, port: 52365}
+          httpGet: {path: /api/local_raylet_healthz, port: 52365}
           periodSeconds: 5
           timeoutSeconds: 2
 
@@ -53,6 +53,3 @@ patches:
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/initContainers/0/envFrom
         value: *keys
-  - target: {kind: Service}
-    patch: |
-      - {op: remove, path: /spec/ports/0/appProtocol}

@@ -8,18 +8,21 @@ import pytest
 import yaml
 
 from gateway.config.load import load
-from tests.support.manifests import CHART, VALUES, first_chart, helm, render
+from tests.support.manifests import CHART, VALUES, chart_at, helm, render
 from tests.support.process import ROOT
 
 pytestmark = pytest.mark.needs("helm")
 
 FIRST = ["--values", VALUES / "first-release.yaml"]
+BOTH = [*FIRST, "--values", VALUES / "later.yaml"]
+ROUTES = ",".join(f"{p}Route.enabled=true,{p}Route.parentRefs[0].name=a" for p in ("http", "grpc"))
+INGRESSES = "ingress.enabled=true,grpcIngress.enabled=true"
 GIVEN = yaml.safe_load((VALUES / "later.yaml").read_text())
 
 
 @pytest.fixture(scope="module")
 def chart():
-    return render(*FIRST, "--values", VALUES / "later.yaml")
+    return render(*BOTH)
 
 
 def pod_of(chart):
@@ -36,9 +39,53 @@ def test_the_charts_copies_are_current():
         assert is_current, f"{name} is stale; run: python deploy/helm/update_chart.py"
 
 
-@pytest.mark.parametrize("values", [FIRST, ["--set", "resources.limits.memory=1Gi"]])
-def test_the_first_charts_values_render_the_same(values, tmp_path, pytestconfig):
-    assert render(*values) == render(*values, chart=first_chart(tmp_path, pytestconfig))
+@pytest.mark.parametrize(
+    ("commit", "values"),
+    [("ae35e83", FIRST), ("ae35e83", ["--set", "resources.limits.memory=1Gi"]), ("6aebddf", BOTH)],
+)
+def test_an_earlier_charts_values_render_the_same(commit, values, tmp_path, pytestconfig):
+    """But for how the file reaches the pods, the rule that admits `helm test`, and new alerts."""
+    now = render(*values, reloadConfig=True)
+    then = render(*values, chart=chart_at(commit, tmp_path, pytestconfig))
+    rules = now["NetworkPolicy"]["spec"]["ingress"]
+    rules[:] = [rule for rule in rules if "serve-gateway-test" not in str(rule)]
+    for chart in (now, then):
+        chart.get("PrometheusRule", {}).pop("spec", None)
+    assert now == then
+
+
+def test_a_change_of_the_file_replaces_the_pods_unless_they_reload_it():
+    def pod(size, **values):
+        return pod_of(render(config={"limits": {"max_queued": size}}, **values))
+
+    assert pod(1) != pod(2)
+    assert pod(1, reloadConfig=True) == pod(2, reloadConfig=True)
+
+
+def test_a_minimum_of_pods_service_labels_and_no_pods():
+    values = {"podDisruptionBudget.minAvailable": "50%", "service.labels": {"lb": "inner"}}
+    chart = render(replicas=0, **values)
+    assert chart["PodDisruptionBudget"]["spec"]["minAvailable"] == "50%"
+    assert "maxUnavailable" not in chart["PodDisruptionBudget"]["spec"]
+    assert chart["Service"]["metadata"]["labels"]["lb"] == "inner"
+    assert chart["Deployment"]["spec"]["replicas"] == 0
+    assert "HorizontalPodAutoscaler" not in chart
+
+
+@pytest.mark.parametrize(
+    ("values", "collide"),
+    [
+        (ROUTES, True),
+        (f"{ROUTES},httpRoute.hostnames={{a}}", True),
+        (f"{ROUTES},httpRoute.hostnames={{a}},grpcRoute.hostnames={{b}}", False),
+        (INGRESSES, True),
+        (f"{INGRESSES},grpcIngress.paths={{/shop.Orders}}", False),
+        (f"{INGRESSES},grpcIngress.hosts={{b}}", False),
+    ],
+)
+def test_the_notes_say_when_http_and_grpc_collide(values, collide):
+    output = helm("install", "gateway", CHART, "--dry-run=client", "--set", values)
+    assert ("Give each its own" in output) == collide
 
 
 @pytest.mark.parametrize(
@@ -66,7 +113,7 @@ def test_the_chart_takes_the_sample_configurations(path):
 
 
 def test_a_disabled_chart_is_empty():
-    assert render(*FIRST, "--values", VALUES / "later.yaml", enabled=False) == {}
+    assert render(*BOTH, enabled=False) == {}
 
 
 def test_a_parent_chart_can_have_it_twice_and_switch_one_off(tmp_path):
@@ -87,8 +134,9 @@ def test_a_parent_chart_can_have_it_twice_and_switch_one_off(tmp_path):
 def test_names_and_labels(chart):
     names = {kind: each["metadata"]["name"] for kind, each in chart.items()}
     own = {"Secret": "ours", "ServiceAccount": "caller", "Ingress/grpc": "front-grpc"}
+    own["ConfigMap"] = pod_of(chart)["volumes"][0]["configMap"]["name"]
     assert names == dict.fromkeys(chart, "front") | own
-    assert pod_of(chart)["volumes"][0]["configMap"]["name"] == "front"
+    assert own["ConfigMap"].startswith("front-")
     assert chart["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["name"] == "front"
 
     common = {"team": "platform", "cost-centre": "42", "app.kubernetes.io/name": "edge"}

@@ -1,10 +1,12 @@
-"""The images' health check reads its variables as the gateway does."""
+"""The images' health check reads its variables as the gateway does, and waits for a bridge."""
 
 import runpy
 import socket
+import threading
 
 import pytest
 
+from tests.support.cluster import free_port
 from tests.support.process import ROOT
 
 
@@ -30,3 +32,21 @@ def test_a_services_url_is_not_a_port(admin, bridge, expected, monkeypatch):
     with pytest.raises(SystemExit, match="Neither a gateway nor a bridge answers"):
         runpy.run_path(ROOT / "deploy/docker/healthcheck.py")
     assert dialled == [("127.0.0.1", port) for port in expected]
+
+
+def test_a_bridge_is_healthy_only_once_it_greets(monkeypatch):
+    def check():
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(ROOT / "deploy/docker/healthcheck.py")
+        return ending.value.code
+
+    def answer(greeting):
+        with listener.accept()[0] as connection:
+            connection.sendall(greeting)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("GATEWAY_ADMIN_PORT", str(free_port()))
+        monkeypatch.setenv("GATEWAY_PORT", str(listener.getsockname()[1]))
+        for greeting, fails in ((b"", True), (b"hello", False)):
+            threading.Thread(target=answer, args=[greeting]).start()
+            assert check() == fails

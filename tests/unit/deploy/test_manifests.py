@@ -5,7 +5,9 @@ import pytest
 import yaml
 
 from gateway import __version__, cli
-from gateway.config.settings import TOKEN_VARIABLES
+from gateway.config.settings import TOKEN_VARIABLES, Settings
+from gateway.supervisor.children import STOP_SECONDS
+from gateway.supervisor.main import _EXIT_SECONDS
 from tests.support.manifests import (
     CHART,
     EXAMPLES,
@@ -155,8 +157,8 @@ def test_bad_values_are_refused(values, complaint):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_examples_pods_and_services_are_valid_kubernetes(name):
     objects = example(name)
-    validate(objects["Service"])
-    validate(objects["NetworkPolicy"])
+    for kind in objects.keys() - {"RayService"}:
+        validate(objects[kind])
     closed = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
     for group in groups(objects["RayService"]):
         validate({"apiVersion": "v1", "kind": "Pod", **group["template"]})
@@ -180,6 +182,31 @@ def test_a_sidecar_shares_what_a_ray_driver_needs(name):
         assert {"/tmp/ray", "/dev/shm"} <= {mount["mountPath"] for mount in ray["volumeMounts"]}
         auth = service["spec"]["rayClusterConfig"]["authOptions"]
         assert env_of(sidecar)["RAY_AUTH_TOKEN"]["secretKeyRef"]["name"] == auth["secretName"]
+
+
+def test_kuberays_own_service_has_only_endpoints_that_serve():
+    """KubeRay lists each ready worker, and by default probes it for one of Serve's proxies."""
+    service = example("two-bridges.yaml")["RayService"]
+    assert yaml.safe_load(service["spec"]["serveConfigV2"])["proxy_location"] == "EveryNode"
+    for group in groups(service):
+        assert "readinessProbe" not in group["template"]["spec"]["containers"][0]
+
+
+def test_sidecars_get_grpc_from_kuberays_service_and_time_to_stop():
+    objects = example("sidecar.yaml")
+    assert "Service" not in objects, "One of our own would list a pending cluster too."
+    needed = Settings.drain_delay + Settings.drain_timeout + _EXIT_SECONDS + STOP_SECONDS
+    for group in groups(objects["RayService"]):
+        pod = group["template"]["spec"]
+        assert ports_of(pod["containers"][0])["serve-grpc"] == 9000
+        assert pod["terminationGracePeriodSeconds"] >= needed + 30
+
+
+def test_the_example_without_kuberay_is_valid_kubernetes():
+    head, *others = yaml.safe_load_all((KUBERAY.parent / "without-kuberay.yaml").read_text())
+    for each in (head, *others):
+        validate(each)
+    assert_is_understood(head["spec"]["template"]["spec"]["initContainers"][0])
 
 
 def test_the_two_bridges_values_fit_their_example():

@@ -1,11 +1,13 @@
 {{- if include "gateway.enabled" . }}
+{{- $kept := include "gateway.keptReplicas" . }}
+{{- $annotations := empty $kept | ternary dict (dict "serve-gateway/keeps-replicas" "true") }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "gateway.metadata" (dict "root" .) | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" . "annotations" $annotations) | nindent 2 }}
 spec:
-  {{- if not .Values.autoscaling.enabled }}
-  replicas: {{ .Values.replicas }}
+  {{- if or $kept (not (include "gateway.autoscaled" .)) }}
+  replicas: {{ $kept | default .Values.replicas }}
   {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
@@ -42,8 +44,10 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run]
           env:
+            {{- if not .Values.config.clusters }}
             - name: GATEWAY_BRIDGE
               value: {{ join "," .Values.bridges | quote }}
+            {{- end }}
             - name: GATEWAY_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ quote .Values.token.secretName }}, key: token}
@@ -102,7 +106,7 @@ spec:
         {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ include "gateway.name" . | quote }}}
+          configMap: {name: {{ include "gateway.configMap" . | quote }}}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         {{- with .Values.volumes }}

@@ -1,4 +1,4 @@
-{{- if and (include "gateway.enabled" .) .Values.autoscaling.enabled }}
+{{- if and (include "gateway.enabled" .) (include "gateway.autoscaled" .) }}
 {{- if gt (int .Values.replicas) (int .Values.autoscaling.maxReplicas) }}
 {{- fail "replicas is more than autoscaling.maxReplicas" }}
 {{- end }}

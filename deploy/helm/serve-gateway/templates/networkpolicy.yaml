@@ -20,6 +20,15 @@ spec:
       from:
         {{- toYaml . | nindent 8 }}
     {{- end }}
+    {{- if $policy.clients }}
+    # For `helm test`.
+    - ports: [{port: http}, {port: grpc}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: serve-gateway-test
+              app.kubernetes.io/instance: {{ quote .Release.Name }}
+    {{- end }}
     {{- with $policy.extraIngress }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
@@ -30,7 +39,7 @@ spec:
       {{- with $policy.linkPorts }}
       ports:
         - {port: {{ splitList "-" . | first }}, endPort: {{ splitList "-" . | last }}}
-        {{- range $.Values.bridges }}
+        {{- range include "gateway.bridges" $ | splitList "," }}
         - {port: {{ splitList ":" . | last }}}
         {{- end }}
         {{- range $policy.proxyPorts }}

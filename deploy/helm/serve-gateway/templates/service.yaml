@@ -8,7 +8,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "gateway.metadata" (dict "root" . "annotations" .Values.service.annotations) | nindent 2 }}
+  {{- include "gateway.metadata" (dict "root" . "labels" .Values.service.labels "annotations" .Values.service.annotations) | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
   {{- include "gateway.given" (list 2 (pick .Values.service "loadBalancerSourceRanges" "externalTrafficPolicy" "internalTrafficPolicy")) }}
