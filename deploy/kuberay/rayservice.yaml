@@ -1,6 +1,7 @@
 # An ordinary RayService, for trying patch.py if you have none. It needs:
 #
 #   kubectl create configmap quickstart --from-file=examples/quickstart.py
+#   kubectl create secret generic ray-token --from-literal=auth_token="$(openssl rand -hex 32)"
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -16,6 +17,7 @@ spec:
             ray_actor_options: {num_cpus: 0.5}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: ray-token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template: &pod

@@ -5,6 +5,7 @@ The pods are real, and their containers are the manifest's but for their resourc
 
 import hashlib
 import json
+import secrets
 
 import yaml
 
@@ -27,6 +28,14 @@ DEFINITION = {
         "versions": [{"name": "v1", "served": True, "storage": True, "schema": ANY_FIELDS}],
     },
 }
+RAY_VARIABLES = [
+    {"name": "RAY_AUTH_MODE", "value": "token"},
+    {
+        "name": "RAY_AUTH_TOKEN",
+        "valueFrom": {"secretKeyRef": {"name": "ray-token", "key": "auth_token"}},
+    },
+    {"name": "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "value": "120"},  # for a small, busy node
+]
 # Runs on the head, and ends when KubeRay would move the Services to this cluster.
 DEPLOY = """
 import pathlib, sys, time, urllib.request, ray
@@ -60,6 +69,8 @@ class KubeRay:
         namespace.apply(DEFINITION, options=["--server-side"])
         namespace.kubectl("wait", "--for=condition=Established", "crd", name_of(DEFINITION))
         namespace.kubectl("create", "configmap", NAME, f"--from-file={NAME}.py={HERE / 'app.py'}")
+        token = f"--from-literal=auth_token={secrets.token_hex(32)}"
+        namespace.kubectl("create", "secret", "generic", "ray-token", token)
         service = yaml.safe_load((KUBERAY / "rayservice.yaml").read_text())
         service["spec"]["serveConfigV2"] += (
             f"grpc_options: {{grpc_servicer_functions: [{SERVICER}]}}"
@@ -123,7 +134,7 @@ class KubeRay:
         cpus = group["rayStartParams"].get("num-cpus", ray["resources"]["limits"]["cpu"])
         for container in (ray, *template["spec"].get("initContainers", ())):
             container["resources"] = {"requests": {"cpu": "20m"}}
-        ray["env"].append({"name": "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "value": "120"})
+        ray["env"] += RAY_VARIABLES
         start = f"exec ray start --block --num-cpus {cpus} --object-store-memory 100000000"
         if name == "head":
             script = f"{start} --head --include-dashboard false --disable-usage-stats"
