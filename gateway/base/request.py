@@ -69,6 +69,7 @@ class StreamInfo:
     replica_seconds: float | None = None
     log_fields: dict[str, Any] | None = None
     used_all_time: bool = False  # it timed out, and not by a shorter timeout of its client's
+    cluster: str = ""  # if the configuration names clusters
 
 
 class Unverified(NamedTuple):

@@ -23,7 +23,7 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.base.addresses import is_loopback
+from gateway.base.addresses import is_loopback, split
 from gateway.base.rates import MAX_KEYS
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -503,11 +503,28 @@ def _off(value: Any) -> Any:
 _Off = Annotated[Literal[False], WithJsonSchema({"enum": ["off", False]})]
 
 
+def _bridge(address: str) -> str:
+    host, _ = split(address)
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{host!r} is not a host name") from None
+    return address
+
+
+class RayCluster(Section):
+    name: Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "a name such as blue")]
+    bridges: Annotated[list[Annotated[str, AfterValidator(_bridge)]], Field(min_length=1)]
+    weight: Annotated[float, Field(ge=0, le=10**6)] = 100
+
+
 class Config(Section):
     """The configuration file of serve-gateway."""
 
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
     jwt: Annotated[list[Jwt], Field(max_length=32)] = []
+    clusters: Annotated[list[RayCluster], Field(max_length=32)] = []
+    cluster_header: Name | None = None
     apps: dict[str, App] = {}
     models: list[Model] = []
     llm: Llm = Llm()
@@ -520,6 +537,21 @@ class Config(Section):
     def _unique_keys(cls, keys: list[Key]) -> list[Key]:
         _require_unique((key.name for key in keys), "name")
         return keys
+
+    @field_validator("clusters")
+    @classmethod
+    def _distinct_clusters(cls, clusters: list[RayCluster]) -> list[RayCluster]:
+        _require_unique((cluster.name for cluster in clusters), "name")
+        _require_unique((bridge for each in clusters for bridge in set(each.bridges)), "bridge")
+        if clusters and not any(cluster.weight for cluster in clusters):
+            raise ValueError("at least one cluster needs a weight above 0")
+        return clusters
+
+    @model_validator(mode="after")
+    def _header_has_clusters(self) -> "Config":
+        if self.cluster_header and not self.clusters:
+            raise ValueError("cluster_header needs clusters")
+        return self
 
     @field_validator("apps")
     @classmethod

@@ -16,6 +16,10 @@ from gateway.config.settings import ClusterSettings, Settings
 from gateway.control.records import Change, DeploymentKey
 from gateway.wire.channel import Channel
 
+UNNAMED = ""  # in place of a cluster's name; see `supervisor/clusters.py`
+
+QueueLengths = Sequence[tuple[DeploymentKey, int]]
+
 
 class Message(Struct, tag_field="type"):
     pass
@@ -54,7 +58,7 @@ class Subscribe(Message, tag="subscribe"):
 
 
 class GatewayLoad(Message, tag="load"):
-    queued: Sequence[tuple[DeploymentKey, int]]
+    queued: QueueLengths
     demand: dict[str, float]  # what clients ask of each rate limit; see `shares.Demand`
     apps: Sequence[str]  # those that have traffic
 
@@ -117,6 +121,20 @@ class TableUpdate(Message, tag="table"):
     encrypt: bool
     own_bridge: bool  # the bridge is this gateway's child, so it shares our node
     bridge_is_local: bool  # it is reached over loopback
+    cluster: str = UNNAMED
+
+
+class ClusterState(Struct, frozen=True):
+    name: str
+    weight: float
+    connected: bool  # to a bridge, so that a deployment can wake from zero
+    reachable: bool  # its controller has been heard lately, or else a replica answers
+    abandoned: bool  # its controller has been silent for so long that no new replica is expected
+
+
+class ClusterStates(Message, tag="clusters"):
+    clusters: Sequence[ClusterState]  # the highest weight first
+    all_lost: bool  # nothing can be served, so the health check fails
 
 
 class ConfigUpdate(Message, tag="config"):
@@ -164,6 +182,7 @@ class Describe(Message, tag="describe"):
 
 ToWorker = (
     TableUpdate
+    | ClusterStates
     | ConfigUpdate
     | CertificateUpdate
     | Shares
@@ -212,7 +231,7 @@ class Measurements(Struct):
 
 class Report(Message, tag="report"):
     urgent: bool  # a request waits for a deployment that has no replica
-    queued: Sequence[tuple[DeploymentKey, int]]
+    queued: dict[str, QueueLengths]  # by cluster
     demand: dict[str, float]
     measured: Measurements
 
@@ -236,7 +255,7 @@ class WorkerState(Message, tag="state"):
     memory_bytes: int | None
     ongoing: dict[str, int]  # by protocol
     connections: int
-    queued: Sequence[tuple[DeploymentKey, int]]
+    queued: QueueLengths  # of all clusters together
     links: dict[str, LinkState]  # by replica id
 
 

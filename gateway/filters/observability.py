@@ -23,12 +23,15 @@ class Directory:
     def __init__(self, router: Router) -> None:
         self.ready = False
         self.draining = False
+        self.all_lost = False  # no cluster answers
         self.identify: Callable[[Request], object] = lambda _: None
         self._router = router
 
     def health(self) -> tuple[bool, str]:
         if self.draining:
             return False, "This node is being drained."
+        if self.all_lost and self._router.table.populated:
+            return False, "The cluster does not answer."
         if not self.ready:
             return False, "No replicas are available yet." if self._router.table.apps else NO_TABLE
         return True, "success"

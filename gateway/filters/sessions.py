@@ -9,6 +9,7 @@ so a forged one reaches no other application.
 import asyncio
 import re
 from collections.abc import Collection
+from itertools import product
 
 from gateway.base.errors import SESSION_ENDED
 from gateway.base.request import HTTP
@@ -49,7 +50,8 @@ class SessionFilter(Filter):
         replica_id, upstream = self.request.info.replica_id, self.exchange.upstream
         route = self.exchange.route
         # The fallback names no replica, and a model's server is not one of the route's own.
-        if self.exchange.failure or not route or replica_id not in route.app.pool.replicas:
+        pools = self.exchange.router.table.ingress_pools(route.app.name) if route else ()
+        if self.exchange.failure or not any(replica_id in pool.replicas for pool in pools):
             return headers
         if type(upstream) is UpstreamRequest and self._is_mcp_listener(status, headers):
             upstream.give_up_slot()
@@ -86,8 +88,8 @@ class SessionFilter(Filter):
             other = self.exchange.router.route(name)
             if other is None or (name != route.app.name and not other.is_open_to(request)):
                 continue
-            for tag in self._tags:
-                if replica := other.app.pool.by_tag.get(tag):
+            for pool, tag in product(self.exchange.router.table.ingress_pools(name), self._tags):
+                if replica := pool.by_tag.get(tag):
                     request.home, request.home_app = replica.id, name
                     return True
         return False

@@ -163,7 +163,7 @@ class ModelCall:
         # The gateway reads the answer for its usage, so that must not be compressed.
         dropped = (b"accept-encoding", b"transfer-encoding", *ours)
         request.headers[:] = [*(h for h in request.headers if h[0] not in dropped), *ours.items()]
-        self._send(self._exchange.connect(self), body.data)
+        self._send(self._exchange.connect(self, self._discovered_id()), body.data)
 
     def _to_model(self, model: ServedModel, body: Body) -> None:
         request, servers = self._request, self._servers
@@ -203,7 +203,18 @@ class ModelCall:
             return
         request.info.deployment = deployment
         request.details = ModelDetails(self._api.method, self._name, leg, handoff_size)
-        self._send(UpstreamRequest(self._exchange.upstreams, pool, request, self, "llm"), body)
+        upstreams, clusters = self._exchange.upstreams, self._exchange.router.clusters
+        if clusters is None:
+            self._send(UpstreamRequest(upstreams, pool, request, self, "llm"), body)
+            return
+        # Decode reads the cache of the prefill replica, so both legs stay in one cluster.
+        assert self._model is not None
+        needed = (deployment, self._model.server) if leg == "prefill" else (deployment,)
+        model, only = self._discovered_id(), request.info.cluster if leg == "decode" else ""
+        self._send(clusters.to_server(upstreams, request, self, needed, model, only), body)
+
+    def _discovered_id(self) -> str:
+        return self._model.id if self._model and self._model.discovered else ""
 
     def _send(self, leg: Upstream | Failure, body: bytes) -> None:
         if isinstance(leg, Failure):

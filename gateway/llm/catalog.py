@@ -245,6 +245,7 @@ class ModelServers:
         self._has_own_balance = config.app(app.name).balance is not None
         self._pools = table.pools
         self._deployments = table.deployments
+        self._in_clusters = table.pools_in_clusters
         self._templates = app.templates
         self.apis = {path: self._own_version(api) for path, api in APIS.items()}
 
@@ -270,7 +271,7 @@ class ModelServers:
             record = self._deployments.get((self._app, name))
             if record is None or record.fallback or record.scales_to_zero:
                 continue
-            if not self._pools[self._app, name].has_usable_replica():
+            if not any(map(Pool.has_usable_replica, self._in_clusters((self._app, name)))):
                 return True
         return False
 
@@ -279,8 +280,8 @@ class ModelServers:
         return any(pool and pool.balance == "prefix" for pool in pools)
 
     def loaded_adapters(self, model: ServedModel) -> list[str]:
-        pool = self._pools.get((self._app, model.server))
-        held = {name for r in pool.replicas.values() for name in r.models} if pool else ()
+        pools = self._in_clusters((self._app, model.server))
+        held = {name for pool in pools for r in pool.replicas.values() for name in r.models}
         return sorted(name for name in held if name.startswith(model.id + ":"))
 
     def ingress_route(self, method: str, path: str) -> str | None:

@@ -161,10 +161,12 @@ class Exchange:
         else:
             self.upstream, self._state = upstream, CONNECTED
 
-    def connect(self, downstream: Downstream) -> Upstream | Failure:
-        """The route's own upstream: the link, or the fallback."""
+    def connect(self, downstream: Downstream, model: str = "") -> Upstream | Failure:
+        """The route's own upstream: the link, or the fallback, in a cluster that has `model`."""
         request, route = self.request, self.route
         assert route is not None
+        if (clusters := self.router.clusters) is not None:
+            return clusters.to_ingress(self.upstreams, request, downstream, model)
         if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
             return self.router.fallback.connect(request, downstream, reason, self.upstreams.buffers)
         return UpstreamRequest(self.upstreams, route.app.pool, request, downstream)

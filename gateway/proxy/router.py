@@ -21,6 +21,7 @@ from gateway.proxy.table import OWN_PATHS, AppEntry, Table
 from gateway.transport.memory import BufferAccount
 
 if TYPE_CHECKING:
+    from gateway.proxy.clusters import Clusters
     from gateway.transport.serve_proxy import ProxyClient
 
 MAX_KNOWN_PATHS = 1024
@@ -131,6 +132,7 @@ class Router:
         """Call `configure` before the first request."""
         self.table = table
         self.fallback = Fallback(table)
+        self.clusters: Clusters | None = None  # set if the configuration names clusters
         self.generation = 0  # rises whenever a route may have changed
         self._routes: dict[str, RouteConfig] = {}
         # Most requests repeat a few paths, so each raw path's decoded form and route are cached.
@@ -224,11 +226,13 @@ class Fallback:
         self._table = table
         self._client: ProxyClient | None = None
 
+    def hosts(self) -> Sequence[str]:
+        return self._table.options.proxy.reachable_hosts(self.bridge_is_local)
+
     def connect(
         self, request: Request, downstream: Downstream, reason: str, buffers: BufferAccount
     ) -> Upstream | Failure:
-        table = self._table
-        hosts = table.options.proxy.reachable_hosts(self.bridge_is_local)
+        table, hosts = self._table, self.hosts()
         if not hosts:
             message = (
                 f"{request.info.app} needs Serve's proxy, because {reason}, and that proxy is off "

@@ -76,8 +76,11 @@ class AppEntry:
 
 
 class Table:
-    def __init__(self, context: RoutingContext) -> None:
+    def __init__(self, context: RoutingContext, cluster: str = "") -> None:
         self.context = context
+        self.cluster = cluster
+        # If this table is the union of named clusters, it has no replicas, and these tables do.
+        self.members: Sequence[Table] = ()
         self.populated = False  # whether a bridge has sent its table
         self.options = ClusterOptions()
         self.apps: dict[str, AppEntry] = {}
@@ -118,9 +121,17 @@ class Table:
     def pool(self, app: str, deployment: str) -> Pool:
         pool = self.pools.get((app, deployment))
         if pool is None:
-            pool = Pool(app, deployment, self.context, self._waiting_pools)
+            pool = Pool(app, deployment, self.context, self._waiting_pools, self.cluster)
             self.pools[app, deployment] = pool
         return pool
+
+    def pools_in_clusters(self, key: DeploymentKey) -> list[Pool]:
+        """The pools that hold a deployment's replicas: one for each cluster that has it."""
+        return [table.pools[key] for table in self.members or (self,) if key in table.pools]
+
+    def ingress_pools(self, app: str) -> list[Pool]:
+        """The same for an application's ingress, whose name may differ between clusters."""
+        return [table.apps[app].pool for table in self.members or (self,) if app in table.apps]
 
     def waiting_pools(self) -> list[Pool]:
         self._waiting_pools -= {pool for pool in self._waiting_pools if not pool.queue.size}

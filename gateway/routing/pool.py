@@ -54,10 +54,16 @@ class Waiter(Protocol):
 
 class Pool:
     def __init__(
-        self, app: str, name: str, context: RoutingContext, waiting_pools: set["Pool"]
+        self,
+        app: str,
+        name: str,
+        context: RoutingContext,
+        waiting_pools: set["Pool"],
+        cluster: str = "",
     ) -> None:
         self.app = app
         self.name = name
+        self.cluster = cluster
         self.config = PoolConfig()
         self.replicas: dict[str, Replica] = {}
         self.by_tag: dict[bytes, Replica] = {}
@@ -123,7 +129,7 @@ class Pool:
     def expire(self) -> None:
         """Reject those that waited too long. The wait for a first replica does not count."""
         now = self._context.clock()
-        if self._is_cold():
+        if self.is_cold():
             self._last_cold = now
         cutoff = now - self._context.queue_timeout
         if self._last_cold < cutoff:
@@ -285,7 +291,7 @@ class Pool:
     def _enqueue(self, waiter: Waiter) -> None:
         self.queue.add(waiter)
         self._waiting_pools.add(self)
-        if self.queue.size == 1 and self._is_cold():
+        if self.queue.size == 1 and self.is_cold():
             self._last_cold = self._context.clock()
             self._context.on_cold_start()
 
@@ -346,5 +352,5 @@ class Pool:
         replica.refresh()
         self._dispatch()
 
-    def _is_cold(self) -> bool:
+    def is_cold(self) -> bool:
         return all(replica.stopping for replica in self.replicas.values())

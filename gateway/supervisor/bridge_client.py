@@ -1,9 +1,10 @@
-"""Follows the first bridge that works, and keeps its last table while none does."""
+"""Follows one cluster through the first bridge that works. Keeps the last table while none does."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
+import random
 import socket
 import time
 from collections import Counter
@@ -25,7 +26,7 @@ from gateway.control.messages import (
     ToBridge,
     encode,
 )
-from gateway.control.records import Change, DeploymentKey, Snapshot, parse_changes
+from gateway.control.records import Change, ClusterOptions, DeploymentKey, Snapshot, parse_changes
 from gateway.wire.channel import MAX_CONTROL_BLOCK, Channel
 from gateway.wire.handshake import HandshakeError, VersionMismatch, bridge_key, dial
 from gateway.wire.link import dial_replica
@@ -40,8 +41,10 @@ _LOOK_AROUND_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 # A bridge that has lost its controller for this long gives way to one that has not.
 _STALE_SECONDS = 15.0
-# With no bridge for this long, another cluster is taken even if it cannot serve yet.
-_ORPHAN_SECONDS = 10.0
+# Once a controller has been silent for this long, requests stop waiting for new replicas.
+_ABANDONED_SECONDS = 20.0
+_PROBE_SECONDS = 0.5
+_PROBED_REPLICAS = 64
 
 
 class BridgeName:
@@ -50,20 +53,20 @@ class BridgeName:
     def __init__(self, host: str, port: int) -> None:
         self.host = host
         self.addresses: list[Address] = []  # the last answer, which outlasts a DNS outage
-        self._port = port
+        self.port = port
         self._lookup: asyncio.Task[Any] | None = None
 
     async def look_up(self) -> None:
         # A lookup holds a thread and cannot be cancelled, so a slow one is resumed, not repeated.
         self._lookup = lookup = self._lookup or asyncio.create_task(
-            asyncio.to_thread(socket.getaddrinfo, self.host, self._port, type=socket.SOCK_STREAM)
+            asyncio.to_thread(socket.getaddrinfo, self.host, self.port, type=socket.SOCK_STREAM)
         )
         await asyncio.wait([lookup], timeout=_LOOKUP_SECONDS)
         if not lookup.done():
             raise TimeoutError("its name is slow to resolve")
         self._lookup = None
         try:
-            self.addresses = sorted({(str(found[4][0]), self._port) for found in lookup.result()})
+            self.addresses = sorted({(str(found[4][0]), self.port) for found in lookup.result()})
         except UnicodeError:
             raise UserError(f"{self.host!r} is not a host name; correct --bridge.") from None
 
@@ -91,7 +94,12 @@ class BridgeConnection:
         return self.alive and time.monotonic() - self.contact_at < _STALE_SECONDS
 
     @property
-    def cluster(self) -> str | None:
+    def is_local(self) -> bool:
+        return addresses.is_loopback(self.address[0])
+
+    @property
+    def session(self) -> str | None:
+        """Ray's name for the cluster. One that is replaced by an upgrade gets a new name."""
         return self.table.options.cluster if self.table.options else None
 
     def send(self, message: ToBridge) -> None:
@@ -116,30 +124,54 @@ class BridgeConnection:
 class BridgeClient:
     """Every gateway prefers the same bridge, so that one bridge sees all the demand for a key.
 
-    The first name says which cluster to serve. During an upgrade the others may list bridges of
-    both clusters, so they lead to another cluster only when this one has no bridge left.
+    The bridges should all belong to one Ray cluster. It is left for another in two cases only: the
+    first name has moved there, as in a RayService upgrade, or none of its replicas answers.
     """
 
     def __init__(
         self,
         bridges: Sequence[Address],
+        on_changes: Callable[[Sequence[Change]], None],
+        *,
         tokens: Sequence[str],
         gateway_id: str,
         require_tls: bool,
-        on_changes: Callable[[Sequence[Change]], None],
-        on_shares: Callable[[dict[str, float]], None],
+        on_shares: Callable[[], None],
+        may_give_up: bool = True,
     ) -> None:
+        """With `may_give_up`, `run` raises if every bridge refuses the first attempt."""
         self.connection: BridgeConnection | None = None
-        self.warnings: list[str] = []  # about the bridges that have another protocol version
-        self._names = [BridgeName(*bridge) for bridge in bridges]
-        self._stranded = True  # whether the last look found no healthy bridge
+        self.require_tls = require_tls
+        self.shares: dict[str, float] = {}  # this gateway's part of each rate limit
+        self.warnings: list[str] = []  # about the bridges that refuse this gateway
+        self.has_tried = False  # whether the first search for a bridge has ended
+        self.is_reachable = False  # a healthy bridge answers, or else a replica
+        self._names: list[BridgeName] = []
         self._tokens = tokens
-        self._require_tls = require_tls
         self._on_changes = on_changes
         self._on_shares = on_shares
+        self._may_give_up = may_give_up
         self._subscription = Subscribe(gateway_id, deployments=())
         self._wake = asyncio.Event()
         self._problems: dict[str, str] = {}
+        self._last_to_answer = ""  # a replica's id
+        self.set_bridges(bridges)
+
+    @property
+    def address(self) -> str | None:
+        """That of the bridge which is connected now."""
+        connection = self.connection
+        return addresses.join(*connection.address) if connection and connection.alive else None
+
+    @property
+    def is_abandoned(self) -> bool:
+        connection = self.connection
+        return connection is None or time.monotonic() - connection.contact_at > _ABANDONED_SECONDS
+
+    @property
+    def is_lost(self) -> bool:
+        """A bridge that is only restarting comes back before this holds."""
+        return self.is_abandoned and not self.is_reachable
 
     @property
     def table(self) -> Snapshot:
@@ -148,6 +180,10 @@ class BridgeClient:
     def secrets(self, connection: BridgeConnection) -> Sequence[str]:
         """What link keys are derived from."""
         return [connection.secret] if connection.secret else self._tokens
+
+    def set_bridges(self, bridges: Sequence[Address]) -> None:
+        known = {(name.host, name.port): name for name in self._names}
+        self._names = [known.get(bridge) or BridgeName(*bridge) for bridge in bridges]
 
     def subscribe(self, deployments: Sequence[DeploymentKey]) -> None:
         """Ask for these deployments in the table too, besides those that the bridge finds."""
@@ -159,18 +195,23 @@ class BridgeClient:
             self.connection.send(message)
 
     async def run(self) -> None:
+        probing = asyncio.create_task(self._keep_probing())
         try:
-            while True:
-                self._wake.clear()
-                await self._look_for_better()
-                settled = self.connection is not None and self.connection.alive
-                pause = _LOOK_AROUND_SECONDS if settled else _RETRY_SECONDS
-                timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
-                await self._wake.wait()
-                timer.cancel()
+            await asyncio.gather(self._follow_bridges(), probing)
         finally:
+            probing.cancel()
             if self.connection is not None:
                 self.connection.channel.close()
+
+    async def _follow_bridges(self) -> None:
+        while True:
+            self._wake.clear()
+            await self._look_for_better()
+            self.has_tried = True
+            pause = _LOOK_AROUND_SECONDS if self.address else _RETRY_SECONDS
+            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
 
     async def _look_for_better(self) -> None:
         leaders, *standbys = await asyncio.gather(*map(self._resolve, self._names))
@@ -195,13 +236,12 @@ class BridgeClient:
                 continue
             with contextlib.ExitStack() as unless_adopted:
                 unless_adopted.callback(candidate.channel.close)
-                if await self._is_better(candidate, address in leaders or self._stranded):
+                if await self._is_better(candidate, leaders):
                     unless_adopted.pop_all()
                     self._adopt(candidate)
                     break
-        self.warnings = mismatches
-        self._stranded = self.connection is None or not self.connection.healthy
-        if self.connection is None and refusals and len(refusals) == len(candidates):
+        self.warnings = mismatches + refusals
+        if self._may_give_up and not self.connection and 0 < len(refusals) == len(candidates):
             raise UserError(refusals[0])
 
     async def _resolve(self, name: BridgeName) -> list[Address]:
@@ -213,7 +253,7 @@ class BridgeClient:
 
     async def _open(self, address: Address) -> BridgeConnection:
         keys = [bridge_key(token) for token in self._tokens or [""]]
-        opening = dial(*address, keys, MAX_CONTROL_BLOCK, require_tls=self._require_tls)
+        opening = dial(*address, keys, MAX_CONTROL_BLOCK, require_tls=self.require_tls)
         connection = BridgeConnection(
             address, await asyncio.wait_for(opening, _DIAL_SECONDS), self._wake.set
         )
@@ -225,23 +265,24 @@ class BridgeClient:
             raise
         return connection
 
-    async def _is_better(self, candidate: BridgeConnection, may_change_cluster: bool) -> bool:
+    async def _is_better(self, candidate: BridgeConnection, leaders: Sequence[Address]) -> bool:
+        """`leaders` are the addresses of the first name."""
         current = self.connection
         if current is None:
             return True
         if current.alive and not candidate.healthy:
             return False
-        if candidate.cluster == current.cluster:
+        if candidate.session == current.session:
             # A bridge that has just started may know less, and there is no hurry.
             return not current.healthy or (
                 current.table.servable_apps() <= candidate.table.servable_apps()
             )
-        if not may_change_cluster:
-            return False
-        if not current.alive and time.monotonic() - current.heard_at > _ORPHAN_SECONDS:
-            return True
         # An upgrade may start the new cluster with no capacity, and take it from the old one.
         servable = candidate.table.servable_apps() - candidate.table.paused_apps()
+        if not self.is_reachable:
+            return bool(servable) or self.is_abandoned
+        if candidate.address not in leaders or (current.alive and current.address in leaders):
+            return False
         kept = current.table.servable_apps() - current.table.paused_apps()
         kept &= candidate.table.apps.keys()
         return bool(servable) and kept <= servable and await self._reaches_replicas(candidate)
@@ -249,18 +290,9 @@ class BridgeClient:
     async def _reaches_replicas(self, candidate: BridgeConnection) -> bool:
         """Half of each deployment's will do, or one bad node would hold up an upgrade."""
         replicas = candidate.table.replicas
-        secrets = self.secrets(candidate)
-        problems: dict[str, OSError] = {}
-
-        async def try_host(host: str, replica_id: str) -> None:
-            port = replicas[replica_id].port
-            try:
-                (await dial_replica(replica_id, host, port, secrets, self._require_tls)).close()
-            except OSError as error:
-                problems[host] = error
-
-        one_per_host = {record.host: id for id, record in replicas.items()}
-        await asyncio.gather(*itertools.starmap(try_host, one_per_host.items()))
+        by_host = {record.host: id for id, record in replicas.items()}
+        errors = await asyncio.gather(*(self._try_replica(candidate, r) for r in by_host.values()))
+        problems = {host: error for host, error in zip(by_host, errors, strict=True) if error}
         margins = Counter[Any]()
         for record in replicas.values():
             margins[record.deployment] += -1 if record.host in problems else 1
@@ -271,16 +303,62 @@ class BridgeClient:
         self._note(addresses.join(*candidate.address), problem)
         return False
 
+    async def _keep_probing(self) -> None:
+        """A quiet control plane says nothing about the replicas, so then they are asked."""
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if (connection := self.connection) is None:
+                continue
+            answers = connection.healthy or await self._anything_answers(connection)
+            if connection is self.connection and answers != self.is_reachable:
+                self.is_reachable = answers
+                name = addresses.join(*connection.address)
+                if answers:
+                    logger.info("The cluster of the bridge at %s answers again.", name)
+                else:
+                    logger.warning("No replica answers in the cluster of the bridge at %s.", name)
+
+    async def _anything_answers(self, connection: BridgeConnection) -> bool:
+        replicas = connection.table.replicas
+        if not await self._try_replica(connection, self._last_to_answer):
+            return True
+        sample = random.sample(list(replicas), min(len(replicas), _PROBED_REPLICAS))
+        # An application that takes the fallback may have no agent, so Serve's proxies count too.
+        proxy = (connection.table.options or ClusterOptions()).proxy
+        hosts = proxy.reachable_hosts(connection.is_local)[:_PROBED_REPLICAS]
+        errors = await asyncio.gather(
+            *(self._try_replica(connection, id) for id in sample),
+            *(_try_port(host, proxy.moved.get(host, (proxy.http_port,))[0]) for host in hosts),
+        )
+        answered = (id for id, error in zip(sample, errors, strict=False) if not error)
+        self._last_to_answer = next(answered, "")
+        return not all(errors)
+
+    async def _try_replica(self, connection: BridgeConnection, replica_id: str) -> str | None:
+        """Why it cannot be reached, if it cannot."""
+        if (record := connection.table.replicas.get(replica_id)) is None:
+            return "it has left the table"
+        secrets = self.secrets(connection)
+        try:
+            link = await dial_replica(
+                replica_id, record.host, record.port, secrets, self.require_tls
+            )
+        except OSError as error:
+            return str(error) or repr(error)
+        link.close()
+        return None
+
     def _adopt(self, connection: BridgeConnection) -> None:
         name = addresses.join(*connection.address)
         changes = connection.table.changes_since(self.table)
         if self.connection is not None:
             self.connection.on_message = None
             self.connection.channel.close()
-            whose = "" if connection.cluster == self.connection.cluster else ", in another cluster"
+            whose = "" if connection.session == self.connection.session else ", in another cluster"
             logger.info("Now following the bridge at %s%s.", name, whose)
         self._problems.pop(name, None)
         self.connection = connection
+        self.is_reachable |= connection.healthy
         connection.on_message = self._on_message
         self.send(self._subscription)
         self._on_changes(changes)
@@ -289,7 +367,8 @@ class BridgeClient:
         if isinstance(message, TableChanges):
             self._on_changes(message.changes)
         elif isinstance(message, Heartbeat):
-            self._on_shares(message.shares)
+            self.shares = message.shares
+            self._on_shares()
 
     def _note(self, name: str, problem: str) -> None:
         if self._problems.get(name) != problem:
@@ -297,3 +376,13 @@ class BridgeClient:
                 self._problems.clear()
             self._problems[name] = problem
             logger.info("Waiting for the bridge at %s: %s", name, problem)
+
+
+async def _try_port(host: str, port: int) -> str | None:
+    """Why it cannot be reached, if it cannot."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _DIAL_SECONDS)
+    except (OSError, asyncio.TimeoutError) as error:
+        return repr(error)
+    writer.close()
+    return None

@@ -8,9 +8,8 @@ import logging
 import os
 import secrets
 import socket
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from gateway.base import addresses
 from gateway.base.certificates import Certificate
@@ -21,8 +20,13 @@ from gateway.config.schema import Config
 from gateway.config.settings import Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
 from gateway.control import messages as control
-from gateway.control.messages import GatewayLoad
-from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, DeploymentKey
+from gateway.control.records import (
+    OPTIONS,
+    REPLICA,
+    Change,
+    ClusterOptions,
+    Snapshot,
+)
 from gateway.control.shares import DemandMeter
 from gateway.filters.access import PLAINTEXT_REFUSED
 from gateway.proxy.router import fallback_reason
@@ -31,6 +35,7 @@ from gateway.supervisor.admin.server import Admin
 from gateway.supervisor.admin.status import Overview
 from gateway.supervisor.bridge_client import BridgeClient
 from gateway.supervisor.children import STOP_SECONDS, BridgeProcess
+from gateway.supervisor.clusters import Clusters, union
 from gateway.supervisor.providers import Providers
 
 logger = logging.getLogger(__name__)
@@ -88,7 +93,7 @@ class _Worker:
     send: Callable[[control.ToWorker], None]
     kill: Callable[[], None] | None
     silent_checks: int = 0
-    queued: Sequence[tuple[DeploymentKey, int]] = ()
+    queued: Mapping[str, control.QueueLengths] = dataclasses.field(default_factory=dict)
     state: control.WorkerState | None = None
     warnings: Sequence[str] = ()
     answered: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
@@ -114,9 +119,11 @@ class ControlPlane:
 
         config = self.config.config
         tokens, bridges = tokens_from_environment(), settings.bridges
-        encrypt = self._encrypt = settings.cluster.encrypt or bool(config.tls)
+        encrypt = settings.cluster.encrypt or bool(config.tls)
         self._own_bridge: BridgeProcess | None = None
-        if not bridges:
+        if config.clusters:
+            _refuse_another_cluster(settings)
+        elif not bridges:
             tokens = tokens or (secrets.token_urlsafe(32),)
             sock = addresses.listen("127.0.0.1", 0, "--bridge")
             bridges = (sock.getsockname(),)
@@ -126,8 +133,15 @@ class ControlPlane:
                 tokens,
                 [key.secret_env for key in config.keys if key.secret_env],
             )
-        self.bridge = BridgeClient(
-            bridges, tokens, self.id, encrypt, self._on_changes, self._on_shares
+        new_client = partial(
+            BridgeClient,
+            tokens=tokens,
+            gateway_id=self.id,
+            require_tls=encrypt,
+            on_shares=self._on_shares,
+        )
+        self.clusters = Clusters(
+            bridges, new_client, self._on_changes, self.broadcast, self._own_bridge is not None
         )
         self._on_config()
         # A gRPC port that starts without a certificate cannot be given one later.
@@ -138,7 +152,7 @@ class ControlPlane:
         """Runs until cancelled, or until something goes wrong that the operator must fix."""
         jobs = [
             self._watch_workers(),
-            self._follow_bridge(),
+            self._follow_clusters(),
             self._report_load(),
             self._keep_reviewing(),
             self.config.run(self._on_config, self._reload_certificate),
@@ -166,14 +180,14 @@ class ControlPlane:
             self._own_bridge.kill()
 
     def is_ready(self) -> bool:
-        if not self._providers.has_tried_all:
+        if not self._providers.has_tried_all or self.clusters.all_lost:
             return False
         return self.servable.is_set() and bool(self._responsive()) and not self._is_draining()
 
     def _is_draining(self) -> bool:
         """Ray's drain of the bridge's node counts only if the bridge is our child, on our node."""
-        options = self.bridge.table.options
-        return self.draining or bool(self._own_bridge and options and options.draining)
+        options = self.clusters.table.options if self._own_bridge else None
+        return self.draining or bool(options and options.draining)
 
     def attach(
         self,
@@ -187,8 +201,8 @@ class ControlPlane:
         send(self._config_message())
         send(control.ProviderKeys(self._providers.key_sets))
         send(control.Shares(self._shares))
-        if self.bridge.connection is not None:
-            send(self._table_message(self.bridge.table.changes_since()))
+        for message in self.clusters.first_messages(self.servable.is_set()):
+            send(message)
         send(control.StartServing())
         if self.draining:
             send(control.Drain())
@@ -234,18 +248,22 @@ class ControlPlane:
         with contextlib.suppress(asyncio.TimeoutError):
             answers = asyncio.gather(*(worker.answered.wait() for worker in workers))
             await asyncio.wait_for(answers, _STATE_SECONDS)
-        connection, pending = self.bridge.connection, self.config.pending()
+        clusters, pending = self.clusters.overviews(), self.config.pending()
+        # Where clusters differ, the status shows one that answers.
+        answering = sorted(clusters, key=lambda cluster: not cluster.reachable)
+        connected = next((cluster for cluster in clusters if cluster.bridge), clusters[0])
         if self._certificates.problem:
             pending["certificate"] = self._certificates.problem
         return Overview(
             gateway_id=self.id,
             ready=self.is_ready(),
             draining=self._is_draining(),
-            bridge=addresses.join(*connection.address) if connection and connection.alive else None,
-            contact_age=time.monotonic() - connection.contact_at if connection else None,
-            table=self.bridge.table,
-            fallbacks=self._fallbacks(),
-            warnings=[*pending.values(), *self.bridge.warnings, *self._warnings],
+            bridge=connected.bridge,
+            contact_age=connected.contact_age,
+            table=union(cluster.table for cluster in answering),
+            clusters=[cluster for cluster in clusters if cluster.name],
+            fallbacks=self._fallbacks(self.clusters.table),
+            warnings=[*pending.values(), *self.clusters.warnings(), *self._warnings],
             worker_restarts=self.worker_restarts(),
             workers=[worker.state for worker in workers if worker.state is not None],
             config=self.config.config,
@@ -267,10 +285,10 @@ class ControlPlane:
                     logger.error("Worker %d has not reported for %d s; ending it.", number, limit)
                     worker.kill()
 
-    async def _follow_bridge(self) -> None:
+    async def _follow_clusters(self) -> None:
         if self._own_bridge is not None:
             await self._own_bridge.started.wait()
-        await self.bridge.run()
+        await self.clusters.run()
 
     def _on_config(self) -> None:
         config = self.config.config
@@ -283,45 +301,39 @@ class ControlPlane:
         self._buckets = {
             k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys
         }
+        self.clusters.configure(config)
         self._reload_certificate()
         self._providers.configure(config.jwt)
-        self._misnamed = config_warnings.misnamed(config, self.bridge.table)
+        self._misnamed = config_warnings.misnamed(config, self.clusters.table)
         self.broadcast(self._config_message())
-        self.bridge.subscribe(
-            [
-                (model.app, name)
-                for model in config.models
-                for name in (model.server, model.prefill, model.decode)
-                if name
-            ]
-        )
+        self.clusters.review(reconfigured=True)
         self._review()
 
     def _on_changes(self, changes: Sequence[Change]) -> None:
-        if not self.servable.is_set() and self.bridge.table.servable_apps():
+        if not self.servable.is_set() and self.clusters.table.servable_apps():
             self.servable.set()
         if any(change.kind == OPTIONS for change in changes):
             self._reload_certificate()
         if any(change.kind != REPLICA for change in changes):
-            misnamed = config_warnings.misnamed(self.config.config, self.bridge.table)
+            misnamed = config_warnings.misnamed(self.config.config, self.clusters.table)
             if misnamed != self._misnamed:
                 # This goes before the table, so that no application is served without its guards.
                 self._misnamed = misnamed
                 self.broadcast(self._config_message())
-        self.broadcast(self._table_message(changes))
+        self.broadcast(self.clusters.table_update(changes, self.servable.is_set()))
         if any(change.kind != REPLICA for change in changes):
             self._review()
 
     def _reload_certificate(self) -> None:
-        self._certificates.reload(self.config.config, self.bridge.table.options)
+        self._certificates.reload(self.config.config, self.clusters.table.options)
         self.broadcast(control.CertificateUpdate(self._certificates.current))
 
     def _on_provider_keys(self) -> None:
         self.broadcast(control.ProviderKeys(self._providers.key_sets))
         self._review()
 
-    def _on_shares(self, shares: dict[str, float]) -> None:
-        if shares != self._shares:
+    def _on_shares(self) -> None:
+        if (shares := self.clusters.shares) != self._shares:
             self._shares = shares
             self.broadcast(control.Shares(shares))
 
@@ -329,20 +341,7 @@ class ControlPlane:
         config = config_warnings.with_guards_of(self.config.config, self._misnamed)
         return control.ConfigUpdate(to_plain(config), self._buckets)
 
-    def _table_message(self, changes: Sequence[Change]) -> control.TableUpdate:
-        connection = self.bridge.connection
-        assert connection is not None
-        return control.TableUpdate(
-            changes,
-            ready=self.servable.is_set(),
-            secrets=self.bridge.secrets(connection),
-            encrypt=self._encrypt,
-            own_bridge=self._own_bridge is not None,
-            bridge_is_local=addresses.is_loopback(connection.address[0]),
-        )
-
-    def _fallbacks(self) -> dict[str, str]:
-        table = self.bridge.table
+    def _fallbacks(self, table: Snapshot) -> dict[str, str]:
         options = table.options or ClusterOptions()
         reasons = {
             name: fallback_reason(name, app, options, self.config.config)
@@ -352,12 +351,11 @@ class ControlPlane:
 
     def _review(self) -> None:
         """Work out the warnings again, and log the new ones."""
-        options = self.bridge.table.options or ClusterOptions()
+        table = self.clusters.table
+        options = table.options or ClusterOptions()
         self.config.cluster_certificates = options.tls_files or ()
         self.config.serves_grpc = bool(options.grpc.methods)
-        warnings = config_warnings.warnings(
-            self.config.config, self.bridge.table, self._fallbacks()
-        )
+        warnings = config_warnings.warnings(self.config.config, table, self._fallbacks(table))
         warnings += self._providers.problems.values()
         warnings += {text for worker in self._workers.values() for text in worker.warnings}
         for warning in warnings:
@@ -380,9 +378,15 @@ class ControlPlane:
             self._send_load()
 
     def _send_load(self) -> None:
-        queued = Counter[tuple[str, str]]()
-        for worker in self._workers.values():
-            queued.update(dict(worker.queued))
-        self.bridge.send(
-            GatewayLoad(list(queued.items()), self._demand.recent, self.admin.apps_with_traffic())
+        queued = [worker.queued for worker in self._workers.values()]
+        self.clusters.send_load(queued, self._demand.recent, self.admin.apps_with_traffic())
+
+
+def _refuse_another_cluster(settings: Settings) -> None:
+    own = settings.cluster
+    if settings.bridges or own.deploy or own.address != "auto":
+        raise UserError(
+            "The configuration has clusters, so leave out --bridge, --address and the application."
         )
+    if own.link_ports or own.link_handles:
+        raise UserError("With clusters, give --link-ports and --link-handles to `gateway bridge`.")

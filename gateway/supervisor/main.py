@@ -271,7 +271,7 @@ async def _announce(
     host = "127.0.0.1" if settings.host in _EVERY_INTERFACE else settings.host
     scheme = "https" if control_plane.config.config.tls else "http"
     url = f"{scheme}://{addresses.join(host, settings.port)}"
-    table = control_plane.bridge.table
+    table = control_plane.clusters.table
     route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
     reach = "  (this machine only; --host 0.0.0.0 lets others in)" if listeners.is_local else ""
     click.echo(

@@ -111,6 +111,7 @@ def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[s
     texts = {
         "application": request.info.app,
         "route": request.info.route,
+        "cluster": request.info.cluster,
         "replica": request.info.replica_id,
         "request_id": request.id,
         "client": addresses.join(*request.client) if request.client else "",

@@ -201,6 +201,11 @@ METRICS: dict[str, Metric] = {
     "retries": Metric(
         "gateway_retries_total", "Requests sent to a replica again.", ("application", "reason")
     ),
+    "cluster_requests": Metric(
+        "gateway_cluster_requests_total",
+        "Requests that have ended, by the cluster that had them last.",
+        ("application", "cluster", "status_code"),
+    ),
     "ejections": Metric(
         "gateway_ejections_total",
         "Times that a worker took a replica out of the rotation.",

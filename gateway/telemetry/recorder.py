@@ -116,6 +116,8 @@ class Recorder:
         self.ongoing[protocol] -= 1
         key = (protocol, info.app, info.deployment, info.route, request.method, info.outcome)
         self._timings[key].extend((seconds, info.queue_seconds, info.replica_seconds, monotonic()))
+        if info.cluster:
+            self._counts["cluster_requests", (info.app, info.cluster, info.outcome)] += 1
         if failure is not None:
             self._counts["refusals", (request.info.app, failure.reason.name.lower())] += 1
         if self._log is not None:

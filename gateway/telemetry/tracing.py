@@ -75,6 +75,8 @@ def _end(span: trace.Span, request: Request) -> None:
         span.set_attributes(_rpc(request) if request.protocol == GRPC else _http(request))
         span.set_attribute("gateway.application", request.info.app)
         span.set_attribute("gateway.request_id", printable(request.id, 128))
+        if request.info.cluster:
+            span.set_attribute("gateway.cluster", request.info.cluster)
         if request.info.replica_id:
             span.set_attribute("gateway.replica", request.info.replica_id)
             span.set_attribute("gateway.queue_ms", request.info.queue_seconds * 1000)

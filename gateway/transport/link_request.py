@@ -367,10 +367,13 @@ class UpstreamRequest:
             return
         self._start_over(why)
         self._state = QUEUED
-        self._pool.resubmit(self)
+        self._resubmit()
         if self._state is QUEUED:
             self._set_paused(False)
             self._count_bytes()
+
+    def _resubmit(self) -> None:
+        self._pool.resubmit(self)
 
     def _start_over(self, why: str) -> None:
         self._upstreams.count_retry(self._pool.app, why)

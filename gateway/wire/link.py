@@ -88,12 +88,19 @@ class Links:
         return link
 
     def secrets_for(self, replica: Replica) -> Sequence[str]:
-        """Handle calls override this, because each of their callees has a secret of its own."""
+        """A subclass may have secrets for each callee of a handle, or for each cluster."""
         return self.secrets
+
+    def requires_tls(self, replica: Replica) -> bool:
+        return self.require_tls
 
     async def dial(self, replica: Replica) -> tuple[Channel, ReceiptReader]:
         channel = await dial_replica(
-            replica.id, replica.host, replica.port, self.secrets_for(replica), self.require_tls
+            replica.id,
+            replica.host,
+            replica.port,
+            self.secrets_for(replica),
+            self.requires_tls(replica),
         )
         channel.pack = self.pack or channel.pack
         try:

@@ -6,6 +6,7 @@ import math
 import os
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ from gateway.control.messages import LinkState, WorkerState
 from gateway.control.records import APP, DEPLOYMENT, OPTIONS, DeploymentKey, parse_changes
 from gateway.filters.observability import Directory
 from gateway.proxy import exchange
+from gateway.proxy.clusters import ClusterLinks, Clusters
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
 from gateway.routing.replica import Locality, Replica, RoutingContext
@@ -34,15 +36,18 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 
 
-def describe(table: Table, links: Links, recorder: Recorder, connections: int) -> WorkerState:
+def describe(clusters: Clusters, links: Links, recorder: Recorder, connections: int) -> WorkerState:
     """For the status page and the gauges. It omits the table, which may be very large."""
+    queued = Counter[DeploymentKey]()
+    for lengths in queue_lengths(clusters).values():
+        queued.update(dict(lengths))
     return WorkerState(
         pid=os.getpid(),
         busy=recorder.loop_monitor.busy,
         memory_bytes=resident_bytes(),
         ongoing=dict(recorder.ongoing),
         connections=connections,
-        queued=queue_lengths(table),
+        queued=list(queued.items()),
         links={
             replica.id: LinkState(
                 _link_state(replica, link),
@@ -55,8 +60,11 @@ def describe(table: Table, links: Links, recorder: Recorder, connections: int) -
     )
 
 
-def queue_lengths(table: Table) -> list[tuple[DeploymentKey, int]]:
-    return [((pool.app, pool.name), pool.queue.size) for pool in table.waiting_pools()]
+def queue_lengths(clusters: Clusters) -> dict[str, control.QueueLengths]:
+    return {
+        name: [((pool.app, pool.name), pool.queue.size) for pool in cluster.table.waiting_pools()]
+        for name, cluster in clusters.by_name.items()
+    }
 
 
 def _link_state(replica: Replica, link: Link) -> str:
@@ -75,7 +83,6 @@ class DataPlane:
         self.config = Config()
         self.buffers = BufferAccount(self.config.limits)
         self.recorder = recorder = Recorder(settings)
-        self.links = Links(msgspec.msgpack.Encoder().encode)
         self.table = Table(
             RoutingContext(
                 time.monotonic,
@@ -85,6 +92,8 @@ class DataPlane:
             )
         )
         self.router = Router(self.table)
+        self.clusters = Clusters(self.router)
+        self.links = ClusterLinks(self.clusters, msgspec.msgpack.Encoder().encode)
         self.directory = Directory(self.router)
         self.refuses_plaintext = False
         upstreams = UpstreamContext(
@@ -105,6 +114,9 @@ class DataPlane:
         match message:
             case control.TableUpdate():
                 self._apply_table(message)
+            case control.ClusterStates():
+                self.clusters.set_states(message.clusters)
+                self.directory.all_lost = message.all_lost
             case control.ConfigUpdate():
                 self._apply_config(message)
             case control.Shares():
@@ -117,7 +129,7 @@ class DataPlane:
                 self._is_stopping = self.directory.draining = True
             case control.Describe():
                 self._report()
-                self._send(describe(self.table, self.links, self.recorder, self.connections()))
+                self._send(describe(self.clusters, self.links, self.recorder, self.connections()))
 
     def connections(self) -> int:
         """How many clients are connected. Only a subclass with listeners knows."""
@@ -130,19 +142,20 @@ class DataPlane:
     async def close(self) -> None:
         self._timer.cancel()
         self.links.close()
-        await self.router.fallback.close()
+        for cluster in self.clusters.by_name.values():
+            await cluster.fallback.close()
         await self.policies.close()
         self._report()
         self.recorder.close()
 
     def _apply_table(self, update: control.TableUpdate) -> None:
-        table, changes = self.table, list(parse_changes(update.changes))
-        self.links.secrets = update.secrets
-        self.router.fallback.bridge_is_local = update.bridge_is_local
+        cluster, changes = self.clusters.get(update.cluster), list(parse_changes(update.changes))
+        table = cluster.table
+        cluster.secrets, cluster.fallback.bridge_is_local = update.secrets, update.bridge_is_local
         # Apply these settings before the table, as a new replica gets waiting requests at once.
         for kind, key, record in changes:
             if kind == OPTIONS and record is not None:
-                self.links.require_tls = update.encrypt or record.encrypt
+                cluster.require_tls = update.encrypt or record.encrypt
                 # Only a bridge of our own is known to share our node.
                 node = record.node if update.own_bridge and record.prefer_node else None
                 zone = record.zone if update.own_bridge and record.prefer_zone else None
@@ -152,6 +165,9 @@ class DataPlane:
             elif kind == DEPLOYMENT and record is not None:
                 table.pool(*key).set_balance(self.config.app(key[0]).balance)
         table.apply(changes)
+        if table is not self.table:
+            cluster.routes.clear()
+            return
         self.router.forget(key for kind, key, _ in changes if kind == APP)
         self.router.forget(key[0] for kind, key, _ in changes if kind == DEPLOYMENT)
         self.directory.ready = update.ready
@@ -163,16 +179,14 @@ class DataPlane:
         self.buffers.limits = config.limits
         self.table.context.max_queued = config.limits.max_queued
         self.table.context.queue_timeout = config.limits.queue_timeout or math.inf
-        for pool in self.table.pools.values():
-            pool.set_balance(config.app(pool.app).balance)
+        self.clusters.configure(config)
         self.policies.configure(config, update.buckets)
         self.settings_changed()
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         self.links.check()
-        for pool in self.table.waiting_pools():
-            pool.expire()
+        self.clusters.review_queues()
         self._report()
 
     def _on_outlier(self, app: str, deployment: str, replica: Replica) -> None:
@@ -188,5 +202,5 @@ class DataPlane:
 
     def _report(self, urgent: bool = False) -> None:
         demand = self.policies.take_demand()
-        queued = queue_lengths(self.table)
+        queued = queue_lengths(self.clusters)
         self._send(control.Report(urgent, queued, demand, self.recorder.take_report()))

@@ -81,7 +81,7 @@ async def measure(
         sizes = []
         for simulation in simulations:
             await simulation.change_one_replica(0, grow=True)
-            whole = msgspec.msgpack.encode(simulation.control_plane.bridge.table.changes_since())
+            whole = msgspec.msgpack.encode(simulation.control_plane.clusters.table.changes_since())
             sizes.append({"Whole table": len(whole), "One new replica": simulation.message_bytes})
     costs = [
         {what: statistics.median(one[what] for one in shape) for what in shape[0]}

@@ -103,6 +103,8 @@ class Gateway(Process):
         if cluster is not None:
             options += ["--address", cluster.address]
             variables = cluster.env
+        elif not bridges and isinstance(config, dict) and "clusters" in config:
+            variables = environment(GATEWAY_TOKEN=TOKEN)
         elif not bridges:
             variables = scratch_environment(Path(folder))
         else:

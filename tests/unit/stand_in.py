@@ -13,7 +13,7 @@ import grpc
 import uvloop
 
 from gateway.base.certificates import new_identity
-from gateway.control.messages import FullTable, Heartbeat, Hello, encode
+from gateway.control.messages import FullTable, GatewayLoad, Heartbeat, Hello, Reader, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -43,7 +43,10 @@ class App(NamedTuple):
 class StandInCluster:
     """Runs on a thread of its own. Give it to `Gateway` as a bridge."""
 
-    def __init__(self, apps, encrypt=False):
+    def __init__(self, apps, encrypt=False, session=""):
+        self.contact_age = 0  # what the bridge says of its controller
+        self.loads = []  # what gateways have reported
+        self._session = session
         self._apps, self._identity = apps, new_identity() if encrypt else None
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -56,10 +59,16 @@ class StandInCluster:
         return self
 
     def __exit__(self, *_):
+        if self._loop.is_closed():
+            return
         self._run(self._stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def stop_bridge(self):
+        self._loop.call_soon_threadsafe(self._listener.close)
+        self.drop_gateways()
 
     def drop_gateways(self):
         """As when the bridge restarts."""
@@ -71,7 +80,9 @@ class StandInCluster:
 
     async def _start(self):
         encrypt, proxy = self._identity is not None, await self._start_proxy()
-        self._table = Snapshot(ClusterOptions(encrypt=encrypt, proxy=proxy, grpc=ECHO))
+        self._table = Snapshot(
+            ClusterOptions(self._session, encrypt=encrypt, proxy=proxy, grpc=ECHO)
+        )
         for app in self._apps:
             options = {"instance": app.instance, "name": app.name, "identity": self._identity}
             replica = await self._cleanup.enter_async_context(
@@ -85,6 +96,7 @@ class StandInCluster:
         sock, keys = socket.create_server(("127.0.0.1", 0)), [bridge_key(TOKEN)]
         self.address = f"127.0.0.1:{sock.getsockname()[1]}"
         listener = Listener(sock, lambda: keys, self._accept, MAX_CONTROL_BLOCK, self._identity)
+        self._listener = listener
         self._cleanup.callback(listener.close)
         self._beating = asyncio.create_task(self._send_heartbeats())
 
@@ -99,7 +111,9 @@ class StandInCluster:
 
     def _accept(self, channel):
         self._gateways.add(channel)
-        channel.start(lambda _: None, lambda: self._gateways.discard(channel))
+        channel.start(
+            Reader(GatewayLoad, self.loads.append), lambda: self._gateways.discard(channel)
+        )
         channel.send(encode(Hello(None)))
         channel.send(encode(FullTable(self._table.changes_since(), 0)))
 
@@ -107,7 +121,7 @@ class StandInCluster:
         while True:
             await asyncio.sleep(0.5)
             for channel in list(self._gateways):
-                channel.send(encode(Heartbeat(0, {})))
+                channel.send(encode(Heartbeat(self.contact_age, {})))
 
     async def _start_proxy(self):
         """Like Serve's, it is uvicorn and `grpc.aio`. Its requests take no slot."""

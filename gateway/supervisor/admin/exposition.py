@@ -28,6 +28,7 @@ class Exposition(Collector):
         self._gauges = [
             *_serves_gauges(overview, status, own_ip),
             *_process_gauges(overview, status),
+            *_cluster_gauges(overview),
             *_application_gauges(status),
             *_deployment_gauges(status),
         ]
@@ -117,6 +118,21 @@ def _process_gauges(overview: Overview, status: Plain) -> Iterator[core.Metric]:
     yield _counter(
         "gateway_worker_restarts_total", "Workers replaced.", (), [((), overview.worker_restarts)]
     )
+
+
+def _cluster_gauges(overview: Overview) -> Iterator[core.Metric]:
+    clusters = overview.clusters
+    for name, text, values in (
+        ("weight", "Its weight in the configuration.", [c.weight for c in clusters]),
+        (
+            "connected",
+            "1 while a bridge is connected.",
+            [bool(c.bridge) for c in clusters],
+        ),
+        ("reachable", "1 while a bridge or a replica answers.", [c.reachable for c in clusters]),
+    ):
+        rows = [((c.name,), value) for c, value in zip(clusters, values, strict=True)]
+        yield _gauge(f"gateway_cluster_{name}", text, ("cluster",), rows)
 
 
 def _application_gauges(status: Plain) -> Iterator[core.Metric]:

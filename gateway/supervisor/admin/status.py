@@ -36,6 +36,15 @@ _SHORT_CALL_SECONDS = 0.1
 PENDING_REASONS = ("refused", "restart", "unfinished", "certificate", "misnamed")
 
 
+class ClusterOverview(NamedTuple):
+    name: str
+    weight: float
+    bridge: str | None
+    contact_age: float | None
+    reachable: bool
+    table: Snapshot
+
+
 @dataclass(frozen=True)
 class Overview:
     """What the control plane tells the admin port about the gateway."""
@@ -53,6 +62,7 @@ class Overview:
     config: Config = field(default_factory=Config)
     pending: Sequence[str] = ()  # which of `PENDING_REASONS` hold; each has a warning too
     loosened: Sequence[str] = ()  # the guards that the last reload removed or widened
+    clusters: Sequence[ClusterOverview] = ()  # if they are named; `table` is then their union
 
 
 def load_of(activity: Activity) -> float:
@@ -301,7 +311,43 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
         "worker_restarts": overview.worker_restarts,
         "workers": workers,
         "applications": applications,
-    }
+    } | ({"clusters": _clusters(overview, totals, applications)} if overview.clusters else {})
+
+
+def _clusters(overview: Overview, totals: Totals, applications: list[Plain]) -> list[Plain]:
+    """Also gives each replica in `applications` the name of its cluster."""
+    homes = {id: cluster.name for cluster in overview.clusters for id in cluster.table.replicas}
+    for deployment in (each for app in applications for each in app["deployments"]):
+        for replica in deployment["replicas"]:
+            replica["cluster"] = homes[replica["id"]]
+    requests = Counter[tuple[str, str]]()
+    for (app, name, _), count in totals.series["cluster_requests"].items():
+        requests[name, app] += count
+    entries = []
+    for cluster in overview.clusters:
+        table, age = cluster.table, cluster.contact_age
+        replicas = Counter(replica.deployment[0] for replica in table.replicas.values())
+        apps = [
+            {
+                "name": name,
+                "state": table.states[name].state if name in table.states else None,
+                "replicas": replicas[name],
+                "requests": requests[cluster.name, name],
+            }
+            for name in sorted(table.apps.keys() | table.states.keys())
+        ]
+        entries.append(
+            {
+                "name": cluster.name,
+                "weight": cluster.weight,
+                "bridge": cluster.bridge,
+                "table_age_seconds": None if age is None else round(age, 3),
+                "reachable": cluster.reachable,
+                "ray": table.options.ray if table.options else None,
+                "applications": apps,
+            }
+        )
+    return entries
 
 
 def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> list[Plain]:
@@ -352,9 +398,11 @@ def _identity(overview: Overview, name: str) -> Plain:
 
 
 def _reaches_proxy(overview: Overview) -> bool:
-    options, bridge = overview.table.options, overview.bridge
-    bridge_is_local = bridge is None or addresses.is_loopback(bridge.rpartition(":")[0].strip("[]"))
-    return options is not None and bool(options.proxy.reachable_hosts(bridge_is_local))
+    for each in overview.clusters or (overview,):
+        is_local = each.bridge is None or addresses.is_loopback(addresses.split(each.bridge)[0])
+        if each.table.options and each.table.options.proxy.reachable_hosts(is_local):
+            return True
+    return False
 
 
 def _summary(traffic: Traffic) -> Plain:

@@ -34,6 +34,7 @@ _REPLICAS = (
     *("APPLICATION", "DEPLOYMENT", "REPLICA", "NODE", "LINK"),
     *("REQUESTS", "CPU", "LOOP BLOCKED"),
 )
+_CLUSTERS = ("CLUSTER", "BRIDGE", "RAY", "APPLICATION", "STATE", "WEIGHT", "REPLICAS", "REQUESTS")
 _RATES = ("REQ/S", "TOKENS IN/S", "TOKENS OUT/S")
 _MODELS = ("APPLICATION", "MODEL", *_RATES, "FIRST TOKEN P50 MS", "P99 MS")
 
@@ -65,8 +66,10 @@ def render(status: Plain) -> str:
     apps = status["applications"]
     callers = [[c["name"] or "(no key)", *_rates(c)] for c in status.get("top_callers", ())]
     loosened = status["config"]["loosened"]
+    clusters = [row for cluster in status.get("clusters", ()) for row in _cluster(cluster)]
     sections = [
         _heading(status),
+        _table(_CLUSTERS, clusters, texts=5),
         _table(_APPLICATIONS, [_application(app) for app in apps], texts=4)
         or ["No applications yet."],
         [line for app in apps for line in _splits(app)],
@@ -95,6 +98,15 @@ def _heading(status: Plain) -> list[str]:
         f"Workers  {len(workers)}, busy {busy}, connections {connections}, "
         f"restarts {status['worker_restarts']}",
     ]
+
+
+def _cluster(cluster: Plain) -> Iterator[list[str]]:
+    bridge = cluster["bridge"] or ("not connected" if cluster["reachable"] else "unreachable")
+    for app in cluster["applications"] or [{"name": "-", "state": None}]:
+        yield [
+            *(cluster["name"], bridge, cluster["ray"] or "-", app["name"], _state(app)),
+            *map(_number, (cluster["weight"], app.get("replicas"), app.get("requests"))),
+        ]
 
 
 def _application(app: Plain) -> list[str]:
@@ -146,10 +158,11 @@ def _replicas(app: Plain) -> Iterator[list[str]]:
         for replica in linked or deployment["sampled_replicas"]:
             vitals = replica["vitals"] or {}
             link = replica.get("link", "-")
+            node = " in ".join(filter(None, (replica["host"], replica.get("cluster"))))
             if why := replica.get("ejected"):
                 link = f"ejected ({why})"
             yield [
-                *(app["name"], deployment["name"], replica["id"], replica["host"], link),
+                *(app["name"], deployment["name"], replica["id"], node, link),
                 _of(replica.get("ongoing", vitals.get("load")), replica["capacity"]),
                 *(_percent(vitals.get("cpu")), _percent(vitals.get("blocked"))),
             ]

@@ -71,7 +71,14 @@ class World:
             self.followed.append(int(client.connection.address[0].rpartition(".")[2]))
 
         bridges = [(name, self._port) for name in names]
-        client = BridgeClient(bridges, [TOKEN], "id", False, on_changes, lambda _: None)
+        client = BridgeClient(
+            bridges,
+            on_changes,
+            tokens=[TOKEN],
+            gateway_id="id",
+            require_tls=False,
+            on_shares=lambda: None,
+        )
         self.task = asyncio.create_task(client.run())
         self.cleanup.callback(self.task.cancel)
 
@@ -117,6 +124,7 @@ def in_a_world(scenario):
         monkeypatch.setattr(bridge_client, "_LOOK_AROUND_SECONDS", 0.01)
         monkeypatch.setattr(bridge_client, "_RETRY_SECONDS", 0.01)
         monkeypatch.setattr(bridge_client, "_LOOKUP_SECONDS", 0.2)
+        monkeypatch.setattr(bridge_client, "_PROBE_SECONDS", 0.01)
         # These bridges send no beats.
         monkeypatch.setattr(bridge_client, "_SILENCE_SECONDS", 60)
 
@@ -176,13 +184,15 @@ async def test_only_the_first_name_starts_an_upgrade(world):
 
 
 @in_a_world
-async def test_another_clusters_standby_is_better_than_no_bridge(world):
+async def test_a_cluster_without_a_bridge_is_left_only_when_no_replica_answers(world):
     world.names = {"head": [2], "standby": [3]}
     world.bridge(2, "old", [10])
     world.bridge(3, "new", [11])
     world.follow("head", "standby")
     await world.settles_on(2)
     world.kill(2)
+    await world.settles_on(2)
+    world.kill(10)
     await world.settles_on(2, 3)
 
 

@@ -37,7 +37,8 @@ function replicaTable(app) {
     if (!replicas.length) return d.running_replicas ? [] : [[d.name, "no replicas"]];
     return replicas.map((replica) => [
       make("span", "", d.name, " ", make("span", "quiet id", replica.id)), linkCell(replica),
-      replica.host, loadGauge(replica.ongoing ?? replica.vitals.load, replica.capacity),
+      replica.cluster ? `${replica.host} in ${replica.cluster}` : replica.host,
+      loadGauge(replica.ongoing ?? replica.vitals.load, replica.capacity),
       percent(replica.vitals?.cpu), percent(replica.vitals?.blocked),
     ]);
   });
@@ -102,6 +103,19 @@ function card(app, folds) {
   };
   summary.dataset.name = app.name;
   return Object.assign(make("details", "", summary, ...(open ? body(app) : [])), { open });
+}
+
+function clustersCard({ clusters }) {
+  if (!clusters) return "";
+  const bridge = (cluster) => cluster.bridge ??
+    (cluster.reachable ? make("span", "amber", "no bridge") : make("span", "red", "unreachable"));
+  return make("section", "", make("h2", "", "Clusters"), table([
+    ["Cluster", "name"], ["Bridge", ""], ["Ray", "wide"], ["Weight", "figure"],
+    ["Replicas", "figure"], ["Requests", "figure"],
+  ], clusters.map((cluster) => [
+    cluster.name, bridge(cluster), cluster.ray ?? "–", number(cluster.weight),
+    ...["replicas", "requests"].map((name) => number(sum(cluster.applications, (app) => app[name]))),
+  ])));
 }
 
 function modelsCard({ models = [], top_callers: callers }) {
@@ -177,7 +191,7 @@ function show(status) {
   const idle = status.applications.filter(isIdle);
   const busy = status.applications.filter((app) => !isIdle(app));
   document.getElementById("applications").replaceChildren(
-    ...busy.map((app) => card(app, false)), modelsCard(status),
+    clustersCard(status), ...busy.map((app) => card(app, false)), modelsCard(status),
     idle.length ? make("h3", "quiet", plural(idle.length, "idle application")) : "",
     ...idle.map((app) => card(app, true)),
     status.applications.length ? "" : make("section", "quiet", "No applications yet."));

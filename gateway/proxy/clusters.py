@@ -1,0 +1,314 @@
+"""Chooses a request's cluster, and moves the request on while it has not started.
+
+The filters see one route for an application, whichever clusters have it. Each cluster has a table
+of its own, with its own pools and queues, so a cluster is chosen only when the request connects.
+
+The clusters are put in an order by weighted rendezvous hashing, and the request goes to the first
+that can serve it. A session hashes to the same order in every gateway. So it stays in one cluster,
+and a change of weights moves no more sessions than it must.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from gateway.base.errors import Failure, Reason
+from gateway.base.request import GRPC, Request
+from gateway.base.stream import Downstream, Upstream
+from gateway.config.schema import Config
+from gateway.control.messages import UNNAMED, ClusterState
+from gateway.proxy.router import Fallback, RouteConfig, Router
+from gateway.proxy.table import Table
+from gateway.routing.pool import Pool, RejectReason
+from gateway.routing.replica import Replica
+from gateway.routing.ring import stable_hash
+from gateway.transport.link_request import QUEUED, UpstreamContext, UpstreamRequest
+from gateway.wire.channel import Channel, Pack
+from gateway.wire.link import Links
+
+_ABANDONED = Failure(
+    Reason.UNAVAILABLE, "No replica can be reached, and the cluster does not answer.", retry_after=1
+)
+
+
+class Cluster:
+    """What a worker knows of one cluster."""
+
+    def __init__(self, table: Table, fallback: Fallback) -> None:
+        self.table = table
+        self.fallback = fallback
+        self.state = ClusterState(table.cluster, 0, connected=True, reachable=True, abandoned=False)
+        self.secrets: Sequence[str] = ()
+        self.require_tls = False
+        self.routes: dict[str, RouteConfig] = {}  # without filters; they say who takes the fallback
+
+    def can_serve(self, pool: Pool) -> bool:
+        """A quiet control plane does not count, unless a replica must first be started."""
+        state, record = self.state, self.table.deployments.get((pool.app, pool.name))
+        if record is None or not record.available or not state.reachable:
+            return False
+        if pool.has_usable_replica():
+            return True
+        # The table lists no replica of a deployment in which the agent cannot run.
+        if record.fallback:
+            return not pool.replicas and not record.paused
+        can_wake = record.scales_to_zero and state.connected and not state.abandoned
+        return can_wake and not record.paused and pool.is_cold()
+
+
+class Place(NamedTuple):
+    """Where one cluster would serve a request."""
+
+    cluster: Cluster
+    pool: Pool
+    fallback: str | None = None  # why the request would go through Serve's proxy
+    decode: Pool | None = None  # where its next leg would go, after prefill
+
+    def can_serve(self) -> bool:
+        cluster = self.cluster
+        if self.fallback and not cluster.fallback.hosts():
+            return False
+        return cluster.can_serve(self.pool) and (not self.decode or cluster.can_serve(self.decode))
+
+    def keeps(self, request: Request) -> bool:
+        """Whether a sticky session's replica is here, and is worth waiting for."""
+        if request.home not in self.pool.replicas:
+            return False
+        return self.can_serve() if request.may_leave_home else self.cluster.state.reachable
+
+
+class Clusters:
+    def __init__(self, router: Router) -> None:
+        """The router's table is the unnamed cluster's, or else the union of the named ones."""
+        self.by_name = {UNNAMED: Cluster(router.table, router.fallback)}
+        self._router = router
+        self._in_use: list[Cluster] = []  # the named ones, with the highest weight first
+        self._config = Config()
+        self._header = b""
+
+    # From the control plane
+
+    def get(self, name: str) -> Cluster:
+        """A cluster that has been removed stays here, empty, for its links that are still open."""
+        if name not in self.by_name:
+            table = Table(self._router.table.context, name)
+            self.by_name[name] = Cluster(table, Fallback(table))
+        return self.by_name[name]
+
+    def configure(self, config: Config) -> None:
+        self._config, self._header = config, (config.cluster_header or "").lower().encode()
+        self._router.clusters = self if config.clusters else None
+        for cluster in self.by_name.values():
+            cluster.routes.clear()
+            for pool in cluster.table.pools.values():
+                pool.set_balance(config.app(pool.app).balance)
+
+    def set_states(self, states: Sequence[ClusterState]) -> None:
+        for state in states:
+            self.get(state.name).state = state
+        self._in_use = [self.by_name[state.name] for state in states if state.name]
+        self._router.table.members = [cluster.table for cluster in self._in_use]
+
+    def review_queues(self) -> None:
+        """Move or refuse the requests that wait where no replica will take them."""
+        for cluster in self.by_name.values():
+            for pool in cluster.table.waiting_pools():
+                pool.expire()
+                is_abandoned = cluster.state.abandoned and not pool.has_usable_replica()
+                if not is_abandoned and (not self._in_use or cluster.can_serve(pool)):
+                    continue
+                for waiter in list(pool.queue):
+                    if isinstance(waiter, ClusterRequest) and waiter.leave_queue():
+                        continue
+                    if is_abandoned and isinstance(waiter, UpstreamRequest):
+                        waiter.shed(_ABANDONED)
+
+    # Requests
+
+    def to_ingress(
+        self, upstreams: UpstreamContext, request: Request, downstream: Downstream, model: str = ""
+    ) -> Upstream | Failure:
+        """With a `model`, clusters whose application has only other models are left out."""
+        name = request.info.app
+
+        def place_in(cluster: Cluster) -> Place | None:
+            if (app := cluster.table.apps.get(name)) is None:
+                return None
+            if model and app.record.llm and all(m.id != model for m in app.record.llm.models):
+                return None
+            if (route := cluster.routes.get(name)) is None:
+                route = cluster.routes[name] = RouteConfig(app, cluster.table.options, self._config)
+            reason = route.grpc_fallback if request.protocol == GRPC else route.http_fallback
+            return Place(cluster, app.pool, reason)
+
+        return self._connect(upstreams, request, downstream, place_in)
+
+    def to_server(
+        self,
+        upstreams: UpstreamContext,
+        request: Request,
+        downstream: Downstream,
+        deployments: Sequence[str],
+        model: str = "",
+        only: str = "",
+    ) -> Upstream | Failure:
+        """For one leg of a request for a model, which goes to the first of `deployments`.
+
+        A second is that of the next leg, which must pass the cluster's name as `only`. A discovered
+        `model` replaces `deployments`, because releases of Ray name its server differently.
+        """
+        name = request.info.app
+
+        def place_in(cluster: Cluster) -> Place | None:
+            table, servers = cluster.table, deployments
+            if model:
+                llm = table.apps[name].record.llm if name in table.apps else None
+                servers = [each.server for each in (llm.models if llm else ()) if each.id == model]
+            records = [table.deployments.get((name, server)) for server in servers]
+            if not records or any(record is None or record.fallback for record in records):
+                return None
+            first, *others = (table.pools[name, server] for server in servers)
+            return Place(cluster, first, decode=others[0] if others else None)
+
+        return self._connect(upstreams, request, downstream, place_in, "llm", only)
+
+    def _connect(
+        self,
+        upstreams: UpstreamContext,
+        request: Request,
+        downstream: Downstream,
+        place_in: Callable[[Cluster], Place | None],
+        kind: str = "",
+        only: str = "",
+    ) -> Upstream | Failure:
+        if self._header and not only:
+            only = (request.header(self._header) or b"").decode("latin-1")
+        order = (c for c in self._in_use if c.state.name == only) if only else self._order(request)
+        places = list(filter(None, map(place_in, order)))
+        if not places:
+            where = f"The cluster {only[:64]!a} does not have" if only else "No cluster has"
+            return Failure(Reason.NOT_FOUND, f"{where} what this request asks for.")
+        place = _choose(places, request)
+        request.info.cluster = place.pool.cluster
+        if not kind:
+            request.info.deployment = place.pool.name
+        if place.fallback:
+            fallback = place.cluster.fallback
+            return fallback.connect(request, downstream, place.fallback, upstreams.buffers)
+        if len(places) == 1:
+            return UpstreamRequest(upstreams, place.pool, request, downstream, kind)
+        return ClusterRequest(upstreams, place, request, downstream, kind, places)
+
+    def _order(self, request: Request) -> Sequence[Cluster]:
+        if len(self._in_use) == 1:
+            return self._in_use
+        session = request.session_id.encode(errors="replace")
+
+        def distance(cluster: Cluster) -> float:
+            # The least of such exponential draws falls to each cluster in proportion to its weight.
+            state = cluster.state
+            if not state.weight:
+                return math.inf
+            if session:
+                draw = stable_hash(b"cluster %b %b" % (state.name.encode(), session)) / 2**32
+            else:
+                draw = random.random()
+            return -math.log1p(-draw) / state.weight
+
+        return sorted(self._in_use, key=distance)
+
+
+def _choose(places: Sequence[Place], request: Request) -> Place:
+    for place in places if request.home else ():
+        if place.keeps(request):
+            return place
+    for place in places:
+        if place.can_serve():
+            return place
+    # None can serve it now, so it waits where a replica may yet come.
+    return max(places, key=lambda each: (each.cluster.state.reachable, each.pool.config.available))
+
+
+class ClusterRequest(UpstreamRequest):
+    """A request that goes on to another cluster if its own cannot serve it, or has a full queue."""
+
+    __slots__ = ("_place", "_places", "_waited")
+
+    def __init__(
+        self,
+        upstreams: UpstreamContext,
+        place: Place,
+        request: Request,
+        downstream: Downstream,
+        kind: str,
+        places: list[Place],
+    ) -> None:
+        """`places` are in order of preference, and include `place`."""
+        super().__init__(upstreams, place.pool, request, downstream, kind)
+        self._place, self._places = place, places
+        self._waited = 0.0  # in the clusters that it has left
+
+    def leave_queue(self) -> bool:
+        """Go to another cluster, if one can serve. Returns whether the request has left."""
+        if self._state is not QUEUED:
+            return True
+        if place := self._next_place():
+            self._pool.withdraw(self)
+            self._move_to(place)
+        return place is not None
+
+    def on_rejected(self, why: RejectReason) -> None:
+        # A session's state is in its cluster, so only a cluster that cannot serve loses it.
+        request = self.request
+        may_move = why is RejectReason.UNAVAILABLE or (
+            why is RejectReason.QUEUE_FULL and not (request.session_id or request.home)
+        )
+        if may_move and (place := self._next_place()):
+            self._places.remove(self._place)
+            self._move_to(place)
+        else:
+            super().on_rejected(why)
+
+    def on_open(self, channel: Channel, stream_id: int, granted: bool) -> bool:
+        is_sent = super().on_open(channel, stream_id, granted)
+        self.request.info.queue_seconds += self._waited
+        return is_sent
+
+    def _resubmit(self) -> None:
+        if not self._place.can_serve() and (place := self._next_place()):
+            self._move_to(place)
+        else:
+            super()._resubmit()
+
+    def _next_place(self) -> Place | None:
+        """Never Serve's proxy, because the request's body is buffered for the link."""
+        if self._place.keeps(self.request):
+            return None
+        others = (p for p in self._places if p is not self._place and not p.fallback)
+        return next(filter(Place.can_serve, others), None)
+
+    def _move_to(self, place: Place) -> None:
+        self._waited += monotonic() - self.submitted_at
+        self._place, self._pool = place, place.pool
+        self.request.info.cluster = place.pool.cluster
+        self._upstreams.count_retry(place.pool.app, "moved")
+        place.pool.submit(self)
+
+
+class ClusterLinks(Links):
+    """Dials each replica with the secrets of its own cluster."""
+
+    def __init__(self, clusters: Clusters, pack: Pack) -> None:
+        super().__init__(pack)
+        self._clusters = clusters
+
+    def secrets_for(self, replica: Replica) -> Sequence[str]:
+        return self._cluster_of(replica).secrets
+
+    def requires_tls(self, replica: Replica) -> bool:
+        return self._cluster_of(replica).require_tls
+
+    def _cluster_of(self, replica: Replica) -> Cluster:
+        return self._clusters.by_name[self.by_replica[replica].pool.cluster]
