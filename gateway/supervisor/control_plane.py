@@ -17,7 +17,7 @@ from gateway.base.errors import UserError
 from gateway.config import files
 from gateway.config.load import to_plain
 from gateway.config.schema import Config
-from gateway.config.settings import Settings, tokens_from_environment
+from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
 from gateway.control import messages as control
 from gateway.control.records import (
@@ -384,9 +384,11 @@ class ControlPlane:
 
 def _refuse_another_cluster(settings: Settings) -> None:
     own = settings.cluster
-    if settings.bridges or own.deploy or own.address != "auto":
+    if settings.bridges or own != ClusterSettings(
+        cluster_timeout=own.cluster_timeout, encrypt=own.encrypt
+    ):
         raise UserError(
-            "The configuration has clusters, so leave out --bridge, --address and the application."
+            "With clusters in its configuration the gateway has no Ray; leave out --bridge and the "
+            "application, and give --address, --link-ports, --link-handles and --no-meter to "
+            "`gateway bridge`."
         )
-    if own.link_ports or own.link_handles:
-        raise UserError("With clusters, give --link-ports and --link-handles to `gateway bridge`.")
