@@ -3,14 +3,14 @@
 The filters see one route for an application, whichever clusters have it. Each cluster has a table
 of its own, with its own pools and queues, so a cluster is chosen only when the request connects.
 
-The clusters are put in an order by weighted rendezvous hashing, and the request goes to the first
-that can serve it. A session hashes to the same order in every gateway. So it stays in one cluster,
-and a change of weights moves no more sessions than it must.
+Of the clusters that can serve the request, one is drawn by weighted rendezvous hashing. A session
+draws the same in every gateway. So it stays in one cluster, and a change of weights moves no more
+sessions than it must.
 """
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from gateway.base.request import GRPC, Request
 from gateway.base.stream import Downstream, Upstream
 from gateway.config.schema import Config
 from gateway.control.messages import UNNAMED, ClusterState
-from gateway.proxy.router import Fallback, RouteConfig, Router
+from gateway.proxy.router import Fallback, Router, fallback_reason
 from gateway.proxy.table import Table
 from gateway.routing.pool import Pool, RejectReason
 from gateway.routing.replica import Replica
@@ -42,7 +42,6 @@ class Cluster:
         self.state = ClusterState(table.cluster, 0, connected=True, reachable=True, abandoned=False)
         self.secrets: Sequence[str] = ()
         self.require_tls = False
-        self.routes: dict[str, RouteConfig] = {}  # without filters; they say who takes the fallback
 
     def can_serve(self, pool: Pool) -> bool:
         """A quiet control plane does not count, unless a replica must first be started."""
@@ -87,6 +86,8 @@ class Clusters:
         self._in_use: list[Cluster] = []  # the named ones, with the highest weight first
         self._config = Config()
         self._header = b""
+        # The places of each ingress, by its application, whether it is for gRPC, and the model.
+        self._ingresses: dict[tuple[str, bool, str], list[Place]] = {}
 
     # From the control plane
 
@@ -100,8 +101,8 @@ class Clusters:
     def configure(self, config: Config) -> None:
         self._config, self._header = config, (config.cluster_header or "").lower().encode()
         self._router.clusters = self if config.clusters else None
+        self.forget()
         for cluster in self.by_name.values():
-            cluster.routes.clear()
             for pool in cluster.table.pools.values():
                 pool.set_balance(config.app(pool.app).balance)
 
@@ -110,6 +111,11 @@ class Clusters:
             self.get(state.name).state = state
         self._in_use = [self.by_name[state.name] for state in states if state.name]
         self._router.table.members = [cluster.table for cluster in self._in_use]
+        self.forget()
+
+    def forget(self) -> None:
+        """Call this when a cluster's table has changed."""
+        self._ingresses.clear()
 
     def review_queues(self) -> None:
         """Move or refuse the requests that wait where no replica will take them."""
@@ -131,19 +137,20 @@ class Clusters:
         self, upstreams: UpstreamContext, request: Request, downstream: Downstream, model: str = ""
     ) -> Upstream | Failure:
         """With a `model`, clusters whose application has only other models are left out."""
-        name = request.info.app
+        key = (request.info.app, request.protocol == GRPC, model)
+        if (places := self._ingresses.get(key)) is None:
+            places = self._ingresses[key] = list(self._find_ingresses(*key))
+        return self._connect(upstreams, request, downstream, places)
 
-        def place_in(cluster: Cluster) -> Place | None:
+    def _find_ingresses(self, name: str, grpc: bool, model: str) -> Iterator[Place]:
+        for cluster in self._in_use:
             if (app := cluster.table.apps.get(name)) is None:
-                return None
-            if model and app.record.llm and all(m.id != model for m in app.record.llm.models):
-                return None
-            if (route := cluster.routes.get(name)) is None:
-                route = cluster.routes[name] = RouteConfig(app, cluster.table.options, self._config)
-            reason = route.grpc_fallback if request.protocol == GRPC else route.http_fallback
-            return Place(cluster, app.pool, reason)
-
-        return self._connect(upstreams, request, downstream, place_in)
+                continue
+            record, options = app.record, cluster.table.options
+            if not model or not record.llm or any(each.id == model for each in record.llm.models):
+                yield Place(
+                    cluster, app.pool, fallback_reason(name, record, options, self._config, grpc)
+                )
 
     def to_server(
         self,
@@ -172,25 +179,26 @@ class Clusters:
             first, *others = (table.pools[name, server] for server in servers)
             return Place(cluster, first, decode=others[0] if others else None)
 
-        return self._connect(upstreams, request, downstream, place_in, "llm", only)
+        places = list(filter(None, map(place_in, self._in_use)))
+        return self._connect(upstreams, request, downstream, places, "llm", only)
 
     def _connect(
         self,
         upstreams: UpstreamContext,
         request: Request,
         downstream: Downstream,
-        place_in: Callable[[Cluster], Place | None],
+        places: Sequence[Place],
         kind: str = "",
         only: str = "",
     ) -> Upstream | Failure:
         if self._header and not only:
             only = (request.header(self._header) or b"").decode("latin-1")
-        order = (c for c in self._in_use if c.state.name == only) if only else self._order(request)
-        places = list(filter(None, map(place_in, order)))
+        if only:
+            places = [place for place in places if place.pool.cluster == only]
         if not places:
             where = f"The cluster {only[:64]!a} does not have" if only else "No cluster has"
             return Failure(Reason.NOT_FOUND, f"{where} what this request asks for.")
-        place = _choose(places, request)
+        place = places[0] if len(places) == 1 else _choose(places, request)
         request.info.cluster = place.pool.cluster
         if not kind:
             request.info.deployment = place.pool.name
@@ -201,34 +209,33 @@ class Clusters:
             return UpstreamRequest(upstreams, place.pool, request, downstream, kind)
         return ClusterRequest(upstreams, place, request, downstream, kind, places)
 
-    def _order(self, request: Request) -> Sequence[Cluster]:
-        if len(self._in_use) == 1:
-            return self._in_use
-        session = request.session_id.encode(errors="replace")
-
-        def distance(cluster: Cluster) -> float:
-            # The least of such exponential draws falls to each cluster in proportion to its weight.
-            state = cluster.state
-            if not state.weight:
-                return math.inf
-            if session:
-                draw = stable_hash(b"cluster %b %b" % (state.name.encode(), session)) / 2**32
-            else:
-                draw = random.random()
-            return -math.log1p(-draw) / state.weight
-
-        return sorted(self._in_use, key=distance)
-
 
 def _choose(places: Sequence[Place], request: Request) -> Place:
     for place in places if request.home else ():
         if place.keeps(request):
             return place
-    for place in places:
-        if place.can_serve():
-            return place
+    if drawn := _draw(places, request.session_id):
+        return drawn
     # None can serve it now, so it waits where a replica may yet come.
     return max(places, key=lambda each: (each.cluster.state.reachable, each.pool.config.available))
+
+
+def _draw(places: Iterable[Place], session_id: str) -> Place | None:
+    """One that can serve, by weight. The first of weight 0 is taken only if there is no other."""
+    best, least = None, math.inf
+    for place in places:
+        state, distance = place.cluster.state, math.inf
+        if state.weight:
+            if session_id:
+                key = f"cluster {state.name} {session_id}".encode(errors="replace")
+                point = stable_hash(key) / 2**32
+            else:
+                point = random.random()
+            # The least of these exponential draws falls to a cluster in proportion to its weight.
+            distance = -math.log1p(-point) / state.weight
+        if (best is None or distance < least) and place.can_serve():
+            best, least = place, distance
+    return best
 
 
 class ClusterRequest(UpstreamRequest):
@@ -243,9 +250,9 @@ class ClusterRequest(UpstreamRequest):
         request: Request,
         downstream: Downstream,
         kind: str,
-        places: list[Place],
+        places: Sequence[Place],
     ) -> None:
-        """`places` are in order of preference, and include `place`."""
+        """`places` include `place`."""
         super().__init__(upstreams, place.pool, request, downstream, kind)
         self._place, self._places = place, places
         self._waited = 0.0  # in the clusters that it has left
@@ -266,7 +273,7 @@ class ClusterRequest(UpstreamRequest):
             why is RejectReason.QUEUE_FULL and not (request.session_id or request.home)
         )
         if may_move and (place := self._next_place()):
-            self._places.remove(self._place)
+            self._places = [each for each in self._places if each is not self._place]
             self._move_to(place)
         else:
             super().on_rejected(why)
@@ -287,7 +294,7 @@ class ClusterRequest(UpstreamRequest):
         if self._place.keeps(self.request):
             return None
         others = (p for p in self._places if p is not self._place and not p.fallback)
-        return next(filter(Place.can_serve, others), None)
+        return _draw(others, self.request.session_id)
 
     def _move_to(self, place: Place) -> None:
         self._waited += monotonic() - self.submitted_at

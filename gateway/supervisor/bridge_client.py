@@ -323,9 +323,10 @@ class BridgeClient:
         if not await self._try_replica(connection, self._last_to_answer):
             return True
         sample = random.sample(list(replicas), min(len(replicas), _PROBED_REPLICAS))
-        # An application that takes the fallback may have no agent, so Serve's proxies count too.
+        # An application that needs the fallback may have no agent, so then Serve's proxies count.
         proxy = (connection.table.options or ClusterOptions()).proxy
-        hosts = proxy.reachable_hosts(connection.is_local)[:_PROBED_REPLICAS]
+        needs_proxy = any(app.fallback for app in connection.table.apps.values())
+        hosts = proxy.reachable_hosts(connection.is_local)[:_PROBED_REPLICAS] if needs_proxy else ()
         errors = await asyncio.gather(
             *(self._try_replica(connection, id) for id in sample),
             *(_try_port(host, proxy.moved.get(host, (proxy.http_port,))[0]) for host in hosts),

@@ -166,7 +166,7 @@ class DataPlane:
                 table.pool(*key).set_balance(self.config.app(key[0]).balance)
         table.apply(changes)
         if table is not self.table:
-            cluster.routes.clear()
+            self.clusters.forget()
             return
         self.router.forget(key for kind, key, _ in changes if kind == APP)
         self.router.forget(key[0] for kind, key, _ in changes if kind == DEPLOYMENT)

@@ -13,7 +13,7 @@ import grpc
 import uvloop
 
 from gateway.base.certificates import new_identity
-from gateway.control.messages import FullTable, GatewayLoad, Heartbeat, Hello, Reader, encode
+from gateway.control.messages import FullTable, Heartbeat, Hello, encode
 from gateway.control.records import (
     AppRecord,
     ClusterOptions,
@@ -45,7 +45,6 @@ class StandInCluster:
 
     def __init__(self, apps, encrypt=False, session=""):
         self.contact_age = 0  # what the bridge says of its controller
-        self.loads = []  # what gateways have reported
         self._session = session
         self._apps, self._identity = apps, new_identity() if encrypt else None
         self._loop = uvloop.new_event_loop()
@@ -111,9 +110,7 @@ class StandInCluster:
 
     def _accept(self, channel):
         self._gateways.add(channel)
-        channel.start(
-            Reader(GatewayLoad, self.loads.append), lambda: self._gateways.discard(channel)
-        )
+        channel.start(lambda _: None, lambda: self._gateways.discard(channel))
         channel.send(encode(Hello(None)))
         channel.send(encode(FullTable(self._table.changes_since(), 0)))
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 
+import grpc
 import httpx
 import pytest
 
@@ -11,6 +12,8 @@ from gateway.config.changes import without_restart
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, ClusterOptions, LlmApp, Snapshot
 from gateway.supervisor.clusters import union
+from tests.apps.echo_pb2 import Note
+from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support import watch
 from tests.support.callers import bearer, key
 from tests.support.gateways import Gateway, last_words, status_of
@@ -24,6 +27,9 @@ class Versioned(ProbeWithoutServe):
     def identity(self):
         return {"version": self.version}
 
+    async def Unary(self, note, *_, **__):
+        return Note(text=self.version)
+
 
 @pytest.fixture
 def clusters():
@@ -31,7 +37,8 @@ def clusters():
     with contextlib.ExitStack() as stack:
 
         def start(name):
-            apps = [App(app, f"/{app}", Versioned(name).asgi) for app in ("probe", name)]
+            probe = Versioned(name)
+            apps = [App(app, f"/{app}", probe.asgi, probe) for app in ("probe", name)]
             return stack.enter_context(StandInCluster(apps, session=name))
 
         yield {name: start(name) for name in ("blue", "green")}
@@ -169,3 +176,14 @@ def test_the_union_bypasses_no_clusters_checks_and_gives_a_route_one_owner():
     merged = union([Snapshot(ClusterOptions(), apps=plain), Snapshot(options, apps=strict)])
     assert (merged.options, list(merged.apps)) == (options, ["llm", "old"])
     assert merged.apps["llm"].llm.customised
+
+
+def test_grpc_and_the_fallback_reach_the_chosen_cluster(clusters, tmp_path):
+    config = weighted(clusters, blue=1, green=0) | {"apps": {"green": {"via": "proxy"}}}
+    with Gateway(tmp_path, config=config) as gateway:
+        answer = httpx.get(f"{gateway.wait_until_ready().url}/green").json()
+        assert answer["version"] == "green"
+        with grpc.insecure_channel(gateway.grpc) as channel:
+            for name, chosen in (("blue", ()), ("green", [("x-cluster", "green")])):
+                metadata = [("application", "probe"), *chosen]
+                assert EchoStub(channel).Unary(Note(text="?"), metadata=metadata).text == name
