@@ -47,8 +47,8 @@ class Admission:
         """Whether a worker in line, or one of Serve's routers, is waiting for a slot."""
         return bool(self._line) or time.monotonic() < self._router_asks_until
 
-    def try_acquire(self) -> bool:
-        if self._line or self._reconfigures:
+    def try_acquire(self, limit: int = 0) -> bool:
+        if self._line or self._reconfigures or (limit and self._slots.load >= limit):
             return False
         if self._router_asks_until and self._kept_for_router(self._slots.load + 1):
             return False
@@ -64,6 +64,7 @@ class Admission:
 
     def join_line(self, peer: "Peer") -> None:
         self._line[peer] = None
+        self._changed.set()
         if self._granting is None or self._granting.done():
             self._granting = asyncio.create_task(self._grant_slots())
         if self._capacity_check is None:
@@ -114,11 +115,16 @@ class Admission:
                 with contextlib.suppress(asyncio.TimeoutError):
                     timeout = self._router_asks_until - time.monotonic()
                     await asyncio.wait_for(self._changed.wait(), timeout)
-            else:
-                peer = next(iter(self._line))
+            elif peer := next((p for p in self._line if not 0 < p.limit < slots.load), None):
                 del self._line[peer]
                 self._routers_turn = True
-                peer.grant(more_room=not slots.is_full)
+                peer.grant(more_room=not slots.is_full and slots.load != peer.limit)
+            else:
+                slots.release()
+                self._changed.clear()
+                # Nothing tells us when one of Serve's own requests ends.
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _CAPACITY_CHECK)
 
     def _check_capacity(self, before: int) -> None:
         self._capacity_check = None

@@ -27,7 +27,9 @@ from .threads import iterate_in_thread
 
 Items = AsyncGenerator[Any, None]
 
-_METHODS = ("chat", "completions", "embeddings")
+_GENERATING = ("chat", "completions")
+_METHODS = (*_GENERATING, "embeddings")
+_EXTRA_METHODS = ("score", "rerank", "tokenize", "detokenize")
 _JSON = (b"content-type", b"application/json")
 _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
 # What vLLM's connectors expect of a request whose KV cache another engine will fetch.
@@ -173,6 +175,12 @@ class PlainModel:
         # By method: whether it takes the headers, and whether it runs on a thread.
         self._forms: dict[str, tuple[bool, bool]] = {}
 
+    def has_extra(self, method: str) -> bool:
+        """Only a generator counts, because a class may have a helper named `tokenize`."""
+        handler = getattr(self._instance, method, None) if method in _EXTRA_METHODS else None
+        handler = handler and inspect.unwrap(handler)
+        return inspect.isasyncgenfunction(handler) or inspect.isgeneratorfunction(handler)
+
     async def generate(self, request: ModelRequest) -> Items:
         method, body = request.method, request.body
         handler = getattr(self._instance, method, None)
@@ -203,15 +211,15 @@ class RayModel:
         self.batch_seconds = server.batch_seconds  # how long tokens may wait, to leave together
         self._server = server
 
+    def has_extra(self, method: str) -> bool:
+        """Ray's ingress serves the others. It cannot tokenize a chat, though the server can."""
+        return method == "tokenize"
+
     async def generate(self, request: ModelRequest) -> Items:
         method, body, headers, leg, steps = request
         server = self._server
         if server.runs_prefill and not leg:
             body.pop("kv_transfer_params", None)  # The server sets these, never the client.
-        options = body.get("stream_options") or {}
-        if body.get("stream") and isinstance(options, dict) and not options.get("include_usage"):
-            # For exact token counts. The chunk is dropped again before the client sees it.
-            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": False}
         try:
             parsed = server.parse(method, body)
         except InvalidLlmRequest as error:
@@ -282,15 +290,17 @@ class LlmCall(Call):
         self._steps: StepTimes = {}
         method, leg = self.method_name, self.details.leg
         try:
-            if method not in _METHODS:
-                raise ModelError(404, f"The gateway's agent does not know the method {method}.")
+            if method not in _METHODS and not model.has_extra(method):
+                message = f"The model {self.details.model} does not support {method}."
+                raise ModelError(404, message, "not_found_error")
             if self.head.model_id and not model.has_adapters:
                 message = f"The model {self.details.model} does not exist."
                 raise ModelError(404, message, "not_found_error")
             body = await self._read_request(leg)
-            streams = method != "embeddings" and bool(body.get("stream"))
-            options = body.get("stream_options")
-            events = Events(isinstance(options, dict) and bool(options.get("include_usage")))
+            streams = method in _GENERATING and bool(body.get("stream"))
+            if asking := streams and model_stream.options_for_usage(body):
+                body["stream_options"] = asking
+            events = Events(wants_usage=not asking)
             headers = {n.decode("latin-1"): v.decode("latin-1") for n, v in self.head.headers}
             items = await model.generate(ModelRequest(method, body, headers, leg, self._steps))
             async with contextlib.aclosing(items):

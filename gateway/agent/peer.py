@@ -29,6 +29,7 @@ class Peer:
     def __init__(self, agent: "Agent", channel: Channel, stopped: bool = False) -> None:
         self.channel = channel
         self.calls: dict[int, Call] = {}  # by stream; the agent removes those that end
+        self.limit = 0  # its `max_per_replica`, if it has one
         self._agent = agent
         self._admission = agent.admission
         self._slots = agent.context.adapter.slots
@@ -89,6 +90,8 @@ class Peer:
             self._release_grant()
         elif type(frame) is frames.Standby:
             self._takes_standby = bool(frame.places)
+        elif type(frame) is frames.Limit:
+            self.limit = int(frame.slots)
         elif type(frame) is frames.Receipts:
             if self._receipts is None and (sock := self._agent.take_connection(frame.greeting)):
                 self._receipts = ReceiptWriter(sock)
@@ -126,7 +129,7 @@ class Peer:
         if granted and self._grant is not None:
             self._grant.cancel()
             self._grant = None
-        elif not self._admission.try_acquire():
+        elif not self._admission.try_acquire(self.limit):
             if self._takes_standby and self._agent.standby.add(call, self):
                 self.calls[stream] = call
             else:

@@ -270,6 +270,10 @@ def _describe(path: Path, lines: dict[Location, int], at: Location, message: str
 
 def _resolve(config: Config, folder: Path, in_force: Config | None) -> Config:
     keys = [_with_digest(key, index, in_force is None) for index, key in enumerate(config.keys)]
+    for index, model in enumerate(config.models if in_force is None else ()):
+        if model.secret_env and not os.environ.get(model.secret_env, "").strip():
+            at = ("models", index, "secret_env")
+            raise Invalid((at, "names a variable that is unset or empty"))
     in_force = in_force or Config()
     owners: dict[str | None, str] = {}
     for index, key in enumerate(keys):

@@ -227,18 +227,48 @@ class Limits(Section):
 # Language models
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")]
+_Urls = Annotated[
+    list[Url],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}, "minItems": 1}),
+]
+
+
 class Model(Section):
     id: str
-    app: str
+    app: str = ""  # a URL's model is by default an application of its own, named by its id
     server: str | None = None
     prefill: str | None = None
     decode: str | None = None
+    url: _Urls | None = None
+    model: Text | None = None
+    secret_env: _Variable | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_app(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "url" in fields and isinstance(fields.get("id"), str):
+            return {"app": fields["id"], **fields}
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> "Model":
-        given = (bool(self.server), bool(self.prefill), bool(self.decode))
-        if given not in ((True, False, False), (False, True, True)):
-            raise ValueError("give either server, or both prefill and decode")
+        given = {name for name in ("server", "prefill", "decode", "url") if getattr(self, name)}
+        if given not in ({"server"}, {"prefill", "decode"}, {"url"}):
+            raise ValueError("give either server, or both prefill and decode, or url")
+        if not self.app:
+            raise ValueError("give app, the application that has its deployment")
+        if not self.url and (self.model or self.secret_env):
+            raise ValueError("model and secret_env need url")
+        _require_unique(self.url or (), "url")
+        if any(urlsplit(url).path.endswith("/completions") for url in self.url or ()):
+            raise ValueError("url must be the base of the API, such as https://example.com/v1")
         return self
 
 
@@ -318,7 +348,7 @@ class Rights(Section):
 
 class Key(Rights):
     name: Annotated[str, _matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
-    secret_env: Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")] | None = None
+    secret_env: _Variable | None = None
     sha256: Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     expires: Annotated[str, AfterValidator(_expiry)] | None = None
 
@@ -339,10 +369,6 @@ class Key(Rights):
         """The names under which gateways share this key's limits."""
         rates = {"requests": self.requests_per_second, "tokens": self.tokens_per_minute}
         return [f"{kind} {self.name}" for kind, rate in rates.items() if rate]
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def is_url(source: str) -> bool:
@@ -462,6 +488,7 @@ class App(Section):
     timeout: Duration | None = None
     max_body: Size = 2 * GIB
     balance: Literal["least-load", "round-robin", "session", "prefix"] | None = None
+    max_per_replica: OrOff[Count] = None
     openai: Literal["auto", "gateway", "ingress"] = "auto"
     sticky: OrOff[Sticky] = None
     cors: Cors | None = None
@@ -592,11 +619,18 @@ class Config(Section):
             return defaults
         return defaults.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
+    @functools.cached_property
+    def url_apps(self) -> frozenset[str]:
+        """The applications that have a model at a URL, and so exist even if no cluster has them."""
+        return frozenset(model.app for model in self.models if model.url)
+
     def named_apps(self) -> set[str]:
+        """Those that a cluster is expected to have."""
         names = {*self.apps, *(model.app for model in self.models)}
         names.update(name for rights in (*self.keys, *self.jwt) for name in rights.apps)
         names.update(name for app in self.apps.values() for name in (*app.split, *app.mirror))
-        return names - {"*"}
+        deployed = {model.app for model in self.models if not model.url}
+        return names - {"*"} - (self.url_apps - deployed)
 
 
 _DEFAULT_APP = App()

@@ -24,13 +24,14 @@ class Directory:
         self.ready = False
         self.draining = False
         self.all_lost = False  # no cluster answers
+        self.has_url_models = False  # which can be served even then
         self.identify: Callable[[Request], object] = lambda _: None
         self._router = router
 
     def health(self) -> tuple[bool, str]:
         if self.draining:
             return False, "This node is being drained."
-        if self.all_lost and self._router.table.populated:
+        if self.all_lost and self._router.table.populated and not self.has_url_models:
             return False, "The cluster does not answer."
         if not self.ready:
             return False, "No replicas are available yet." if self._router.table.apps else NO_TABLE

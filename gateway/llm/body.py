@@ -8,7 +8,9 @@ Long work is written as generators, so that other requests can run between its s
 import json
 import re
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from email.message import Message
+from email.parser import BytesHeaderParser
 from functools import partial
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ import orjson
 from pydantic_core import from_json
 
 from gateway.base.errors import Failure, Reason
+from gateway.base.request import Request
 from gateway.llm.errors import Refusal, bad_request
 
 T = TypeVar("T")
@@ -27,7 +30,10 @@ Steps = Generator[None, None, T]
 SMALL = 512 * 1024
 MAX_VALUES = 400_000
 _WINDOW = 256 * 1024  # the bytes that one step scans
-_SETTINGS = ("model", "stream", "max_tokens", "max_completion_tokens", "n")
+_SETTINGS = (
+    *("model", "stream", "stream_options", "prompt_cache_key"),
+    *("max_tokens", "max_completion_tokens", "n"),
+)
 _PROMPTS = ("messages", "tools", "prompt")
 _LONGEST_SETTING, _PROMPT_START = 8 * 1024, 128 * 1024
 # The JSON string "model", in either case, and with any of its letters as an escape.
@@ -40,9 +46,22 @@ _skim = msgspec.json.Decoder(
 _SYSTEM_ROLES = ("system", "developer")
 # The bytes that affinity hashes: of a plain prompt, of a chat's first turn, and of a conversation.
 _SHARED_START, _OPENING_START, _OPENING = 256, 1024, 8192
-CHARACTERS_PER_TOKEN = 4
+# Where Codex, Claude Code and opencode name their session. Serve's own header comes before these.
+_SESSION_HEADERS = (
+    b"session-id",
+    b"session_id",
+    b"x-claude-code-session-id",
+    b"x-session-affinity",
+)
+BYTES_PER_TOKEN = 4
+_AUDIO_BYTES_PER_TOKEN = 1000
+_MAX_PARTS, _LONGEST_PART_HEAD = 256, 4096
+_BOUNDARY = re.compile(r"[\w'()+,./:=? -]{1,200}", re.ASCII)
 _NOT_TEXT = frozenset({"role", "type", "image_url", "video_url", "audio_url", "input_audio"})
-_PROMPT_FIELDS = ("messages", "prompt", "input", "tools", "system", "instructions")
+_PROMPT_FIELDS = (
+    *("messages", "prompt", "input", "tools", "system", "instructions", "content", "tokens"),
+    *("text_1", "text_2", "data_1", "data_2", "query", "queries", "documents", "items", "texts"),
+)
 _MEDIA = re.compile(rb'"(?:url|data|image_url)": ?"')
 
 
@@ -52,6 +71,7 @@ class Body:
     fields: dict[str, Any]
     is_whole: bool = True  # if False, `fields` has only the settings, and the start of the prompt
     error: Failure | None = None  # why it could not be read; an ingress may still accept it
+    content_type: bytes = b"application/json"
 
     def with_fields(self, **changes: Any) -> "Body":
         fields = self.fields | changes
@@ -62,12 +82,28 @@ class Body:
         return Body(b"".join((start, b",", encode(changes)[1:])), fields, is_whole=False)
 
 
+@dataclass(frozen=True, slots=True)
+class Form(Body):
+    """An upload of audio, as multipart/form-data. `fields` has only `model` and `stream`."""
+
+    delimiter: bytes = b""
+    parts: tuple[memoryview, ...] = ()  # all but the model's, each with its delimiter before it
+
+    def with_fields(self, **changes: Any) -> "Body":
+        """Only `model` can change. It goes last, because servers keep the last of a name."""
+        head = b'\r\nContent-Disposition: form-data; name="model"\r\n\r\n'
+        name = changes["model"].encode(errors="replace")
+        end = (self.delimiter, head, name, b"\r\n", self.delimiter, b"--\r\n")
+        return replace(self, data=b"".join((*self.parts, *end)), fields=self.fields | changes)
+
+
 NO_BODY = Body(b"", {})
 
 
-def read(data: bytes) -> Steps[Body]:
+def read(data: bytes, form_type: bytes | None = None) -> Steps[Body]:
+    """`form_type` is the request's Content-Type, on a route that takes a form."""
     try:
-        return (yield from _read(data))
+        return (yield from _read(data) if form_type is None else _read_form(data, form_type))
     except Refusal as refusal:
         return Body(data, {}, is_whole=False, error=refusal.failure)
 
@@ -91,6 +127,34 @@ def _read(data: bytes) -> Steps[Body]:
             raise bad_request(f"The request's {name} is too long.", name)
         fields[name] = _start_of(raw)
     return Body(data, fields, is_whole=False)
+
+
+def _read_form(data: bytes, content_type: bytes) -> Steps[Body]:
+    header = Message()
+    header["content-type"] = content_type.decode("latin-1")
+    boundary = header.get_boundary("")
+    if header.get_content_type() != "multipart/form-data" or not _BOUNDARY.fullmatch(boundary):
+        raise bad_request("The request's body must be multipart/form-data.")
+    delimiter, fields, parts = b"--" + boundary.encode(), dict[str, Any](), list[memoryview]()
+    start = data.find(delimiter)
+    while not data.startswith(b"--", head := start + len(delimiter)):
+        end = data.find(b"\r\n" + delimiter, head)
+        gap = data.find(b"\r\n\r\n", head, min(head + _LONGEST_PART_HEAD, end + 2))
+        if min(start, end, gap) < 0 or len(parts) == _MAX_PARTS:
+            raise bad_request(f"The request's form is malformed, or has over {_MAX_PARTS} parts.")
+        headers = BytesHeaderParser().parsebytes(data[head:gap].lstrip())
+        name = headers.get_param("name", header="content-disposition")
+        value = data[gap + 4 : min(end, gap + _LONGEST_SETTING)].decode(errors="replace")
+        if name != "model":
+            parts.append(memoryview(data)[start : end + 2])
+        elif fields.setdefault("model", value) != value:
+            raise bad_request("The request's body names its model twice.", "model")
+        if name == "stream":
+            fields["stream"] = value.lower() in ("true", "1")
+        start = end + 2
+        yield
+    content_type = b'multipart/form-data; boundary="%b"' % boundary.encode()
+    return Form(data, fields, True, None, content_type, delimiter, tuple(parts))
 
 
 def read_whole(body: Body) -> Steps[dict[str, Any]]:
@@ -161,6 +225,14 @@ def _count_values(data: bytes) -> Steps[None]:
 # The prompt. The body has not been validated, so any field may have any type.
 
 
+def session_of(request: Request, body: Body) -> str:
+    """The id that an agent gives its own session. Unlike its prompt, it never changes."""
+    found = next(filter(None, map(request.header, _SESSION_HEADERS)), None)
+    if found is None and isinstance(key := body.fields.get("prompt_cache_key"), str):
+        found = _dump(key)
+    return found[:256].decode(errors="replace") if found else ""
+
+
 def affinity(body: Mapping[str, Any], size: int) -> tuple[bytes, ...]:
     """Two keys for `balance: prefix`. Requests with the same key go to the same replica.
 
@@ -189,30 +261,32 @@ def affinity(body: Mapping[str, Any], size: int) -> tuple[bytes, ...]:
 
 
 def estimate_tokens(body: Body) -> Steps[int]:
-    """The prompt's tokens, before any model has counted them. Images and audio are left out."""
+    """The prompt's tokens, before any model has counted them. A chat's media are left out."""
+    if isinstance(body, Form):
+        return -(-len(body.data) // _AUDIO_BYTES_PER_TOKEN)
     if len(body.data) <= SMALL:
-        characters = yield from _count_characters(body.fields)
+        size = yield from _count_text_bytes(body.fields)
     else:
-        characters = yield from _count_bytes_outside_media(body.data)
-    return -(-characters // CHARACTERS_PER_TOKEN)
+        size = yield from _count_bytes_outside_media(body.data)
+    return -(-size // BYTES_PER_TOKEN)
 
 
-def _count_characters(fields: Mapping[str, Any]) -> Steps[int]:
-    characters = 0
-    pending = [fields.get(name) for name in _PROMPT_FIELDS]
-    while pending:
-        value = pending.pop()
+def _count_text_bytes(fields: Mapping[str, Any]) -> Steps[int]:
+    size = 0
+    values = [fields[name] for name in _PROMPT_FIELDS if name in fields]
+    for number, value in enumerate(values, 1):  # The list grows as it is read.
         if isinstance(value, str):
-            characters += len(value)
+            size += len(value if value.isascii() else value.encode(errors="surrogatepass"))
         elif isinstance(value, list):
             if value and isinstance(value[0], int):
-                characters += len(value) * CHARACTERS_PER_TOKEN
+                size += len(value) * BYTES_PER_TOKEN
             else:
-                pending += value
+                values += value
         elif isinstance(value, dict):
-            pending += [item for name, item in value.items() if name not in _NOT_TEXT]
-        yield
-    return characters
+            values += [item for name, item in value.items() if name not in _NOT_TEXT]
+        if not number % 256:
+            yield
+    return size
 
 
 def _count_bytes_outside_media(data: bytes) -> Steps[int]:

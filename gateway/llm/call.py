@@ -1,4 +1,4 @@
-"""An admitted attempt on its way to a model: at its server, or through the application's ingress.
+"""An admitted attempt on its way to a model: at its server, through an ingress, or at a URL.
 
 A configured pair of prefill and decode takes two legs, one after the other. Prefill's answer is
 its kv_transfer_params, which go to decode ahead of the body.
@@ -14,13 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.stream import Headers, Upstream
-from gateway.llm.apis import CHAT, Api, Translation
+from gateway.llm.apis import CHAT, TOKENIZE, Api, Translation
 from gateway.llm.apis.chat import Translator
 from gateway.llm.body import (
-    CHARACTERS_PER_TOKEN,
     NO_BODY,
     SMALL,
     Body,
+    Form,
     Steps,
     affinity,
     encode,
@@ -30,17 +30,25 @@ from gateway.llm.body import (
     refuse_two_models,
 )
 from gateway.llm.catalog import Chooser, ModelServers, ServedModel
-from gateway.llm.errors import Refusal, bad_request
-from gateway.llm.usage import TokenUsage, UsageTracker, count_usage
+from gateway.llm.errors import Refusal, bad_request, model_failure
+from gateway.llm.usage import TokenUsage, UsageHider, UsageTracker, count_usage
 from gateway.telemetry import metrics
 from gateway.transport.link_request import UpstreamRequest
-from gateway.wire.frames import ModelDetails
-from gateway.wire.model_stream import DECODE_STARTED, PREFILL_ENDED, PREFILL_STARTED
+from gateway.wire.frames import HttpDetails, ModelDetails
+from gateway.wire.model_stream import (
+    DECODE_STARTED,
+    PREFILL_ENDED,
+    PREFILL_STARTED,
+    data_of,
+    options_for_usage,
+)
 
 if TYPE_CHECKING:
     from gateway.llm.request import ModelFilter
 
 _NO_REPLICA = Failure(Reason.UNAVAILABLE, "The model has no replica.", retry_after=1)
+_REPLICA_CHECK_SECONDS = 0.5
+_ERROR_EVENT = (b'data: {"error"', b'data:{"error"')
 _MAX_HANDOFF = 16 * 1024 * 1024
 _TOO_LARGE = Failure(
     Reason.HANDLER_FAILED,
@@ -54,7 +62,7 @@ class ModelCall:
 
     def __init__(self, owner: "ModelFilter", servers: ModelServers, api: Api) -> None:
         self.body = NO_BODY  # as the model takes it
-        self.estimate = 0  # of the prompt's tokens, if anything needs it
+        self.estimate = 0  # of the prompt's tokens
         self._owner, self._exchange, self._writer = owner, owner.exchange, owner.writer
         self._request = owner.exchange.request
         self._servers, self._api = servers, api
@@ -63,11 +71,14 @@ class ModelCall:
         self._model: ServedModel | None = None  # None if only the ingress knows that name
         self._translator: Translator | None = None
         self._usage = UsageTracker(self._exchange.started_at)
-        self._has_started = False
-        self._via_ingress = api.ingress_only or self._via_proxy
+        self._hider: UsageHider | None = None
+        self._has_started = self._has_answered = False
+        self._over_http = False  # so the answer must be read for its usage, which no agent reports
+        self._may_lack_route = False  # the body is with an ingress whose routes are unknown
         self._leg: Upstream | None = None
         self._handoff: bytearray | None = None  # prefill's answer so far, while that leg runs
         self._timer: asyncio.TimerHandle | None = None  # for the model's first item
+        self._replica_check: asyncio.TimerHandle | None = None
         self._queue_seconds = self._replica_seconds = 0.0  # of earlier legs and attempts
 
     def prepare(self, body: Body, name: Any, is_resolved: bool) -> Steps[None]:
@@ -79,9 +90,11 @@ class ModelCall:
         is_restricted = caller is not None and caller.models is not None
         # An ingress may accept a body or a model that the gateway does not understand.
         is_lenient = servers.catalog.uses_ingress or self._via_proxy
+        is_lenient |= self._api.is_extra and not servers.catalog.discovered
         # An alias may have the name of one of its models, so it is never resolved twice.
         chooser = Chooser(servers.catalog, {} if is_resolved else servers.aliases, self._request)
-        if is_restricted and is_lenient and body.error is None:
+        may_differ = (is_lenient or self._api.is_extra) and not isinstance(body, Form)
+        if is_restricted and may_differ and body.error is None:
             yield from refuse_two_models(body.data)
         found = body.error or chooser.choose(name)
         if not isinstance(found, Failure):
@@ -92,8 +105,10 @@ class ModelCall:
             self._name = name
         if translation is not None:
             body, options = yield from _translate(translation, body)
-        if translation is not None or (caller is not None and caller.tokens is not None):
-            self.estimate = yield from estimate_tokens(body)
+        elif self._model is not None and self._model.is_url and not body.is_whole:
+            # A server of another kind must not be left to choose between two members of one name.
+            body = Body(body.data, (yield from read_whole(body)))
+        self.estimate = yield from estimate_tokens(body)
         if translation is not None:
             self._translator = translation.translator(self._name, self.estimate, options)
         self.body = body
@@ -117,10 +132,22 @@ class ModelCall:
         body, self.body, self._has_started = self.body, NO_BODY, True
         self._end_leg()
         self._writer.begin(self._translator, body.fields.get("stream") is True, servers.keep_alive)
-        if model is not None and self._owner.choices and servers.is_down(model):
-            self.on_failure(_NO_REPLICA)
-        elif self._via_ingress or model is None or servers.needs_ingress(model):
+        if model is not None and self._owner.choices:
+            if servers.is_down(model):
+                self.on_failure(_NO_REPLICA)
+                return
+            self._check_replicas(model)
+        api = self._api
+        if model is not None and model.is_url:
+            self._to_url(model, body)
+        elif api.ingress_only or self._via_proxy or model is None or servers.needs_ingress(model):
             self._to_ingress(body)
+        elif not api.is_extra or (api is TOKENIZE and model.discovered):
+            self._to_model(model, body)
+        elif servers.ingress_route("POST", api.path):
+            self._to_ingress(body)
+        elif not servers.knows_routes:
+            self._try_ingress(body)
         else:
             self._to_model(model, body)
 
@@ -151,29 +178,62 @@ class ModelCall:
     # The legs
 
     def _to_ingress(self, body: Body) -> None:
-        request, self._via_ingress = self._request, True
-        if self._name and self._name != body.fields.get("model"):
-            body = body.with_fields(model=self._name)
+        request, body = self._request, self._for_http(body, self._name)
         request.length = len(body.data)
         ours = {b"content-length": b"%d" % request.length}
         if self._translator is not None:
             request.path = request.prefix + CHAT.path
             request.raw_path, request.query = quote(request.path).encode(), b""
-            ours[b"content-type"] = b"application/json"
+        if self._translator is not None or isinstance(body, Form):
+            ours[b"content-type"] = body.content_type
         # The gateway reads the answer for its usage, so that must not be compressed.
         dropped = (b"accept-encoding", b"transfer-encoding", *ours)
         request.headers[:] = [*(h for h in request.headers if h[0] not in dropped), *ours.items()]
         self._send(self._exchange.connect(self, self._discovered_id()), body.data)
 
-    def _to_model(self, model: ServedModel, body: Body) -> None:
+    def _try_ingress(self, body: Body) -> None:
+        """If the ingress answers 404, the model's own method gets the request."""
+        self._request.details = HttpDetails(may_lack_handler=True)
+        self.body, self._may_lack_route = body, True
+        self._to_ingress(body)
+        if self._may_lack_route:
+            self._exchange.upstreams.buffers.hold_request(self, len(body.data))
+
+    def _to_url(self, model: ServedModel, body: Body) -> None:
+        request, server = self._request, self._servers.url_server(model)
+        self._await_first_item(model, body)
+        request.model_id, request.info.deployment = "", ""
+        body = self._for_http(body, server.name, must_encode=True)
+        path = CHAT.path if self._translator else self._api.path
+        buffers = self._exchange.upstreams.buffers
+        self._send(server.connect(request, self, buffers, path, body.content_type), body.data)
+
+    def _for_http(self, body: Body, name: str, must_encode: bool = False) -> Body:
+        """Names the model, and asks for usage. With `must_encode`, no member is left repeated."""
+        self._over_http, changes = True, dict[str, Any]()
+        if name and (must_encode or isinstance(body, Form) or name != body.fields.get("model")):
+            changes["model"] = name
+        is_chat = self._api.generates and not self._api.ingress_only
+        if is_chat and body.fields.get("stream") and (asking := options_for_usage(body.fields)):
+            changes["stream_options"], self._hider = asking, UsageHider()
+        return body.with_fields(**changes) if changes else body
+
+    def _await_first_item(self, model: ServedModel, body: Body) -> None:
+        """Starts the timer, and says which replica's cache may have the prompt."""
         request, servers = self._request, self._servers
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(servers.first_item_seconds, self._time_out)
+        if request.session_id and not servers.has_own_balance:
+            request.affinity = (request.session_id.encode(),)
+        elif servers.balances_by_prefix(model):
+            request.affinity = affinity(body.fields, len(body.data))
+
+    def _to_model(self, model: ServedModel, body: Body) -> None:
+        request = self._request
+        self._await_first_item(model, body)
         # This replaces what the client's headers say: a server loads the adapter that it names.
         request.model_id = "" if self._name == model.id else self._name
-        if servers.balances_by_prefix(model):
-            request.affinity = affinity(body.fields, len(body.data))
-        if model.prefill is None or self._api.method == "embeddings":
+        if model.prefill is None or not self._api.generates:
             self._to_server(model.server, body.data)
             return
         self.body, self._handoff = Body(body.data, {}), bytearray()
@@ -236,33 +296,53 @@ class ModelCall:
         info.queue_seconds, info.replica_seconds, info.log_fields = 0.0, None, None
 
     def _drop_body(self) -> None:
-        """Forget what was kept for decode."""
-        if self._handoff is not None:
-            self.body, self._handoff = NO_BODY, None
+        """Forget what was kept for a second leg."""
+        if self._handoff is not None or self._may_lack_route:
+            self.body, self._handoff, self._may_lack_route = NO_BODY, None, False
             self._exchange.upstreams.buffers.hold_request(self, 0)
+
+    def _check_replicas(self, model: ServedModel) -> None:
+        """A model may lose its last replica while the request waits, as when its cluster dies."""
+        leg = self._leg
+        if isinstance(leg, UpstreamRequest) and leg.is_queued and self._servers.is_down(model):
+            self.on_failure(_NO_REPLICA)
+        else:
+            later = asyncio.get_running_loop().call_later
+            self._replica_check = later(_REPLICA_CHECK_SECONDS, self._check_replicas, model)
 
     def _time_out(self) -> None:
         message = f"The model gave no answer in {self._servers.first_item_seconds:g} s."
         self.on_failure(Failure(Reason.TIMEOUT, message))
 
     def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        for timer in filter(None, (self._timer, self._replica_check)):
+            timer.cancel()
+        self._timer = self._replica_check = None
 
     # From the leg
 
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
+        if status == 404 and self._may_lack_route:
+            assert self._leg is not None and self._model is not None
+            body, self._over_http = self.body, False
+            self._leg.cancel()
+            self._drop_body()
+            self._end_leg()
+            self._to_model(self._model, body)
+            return
         # Prefill's error is the client's answer, like any other.
         if self._handoff is None or status != 200:
-            self._stop_timer()
             self._drop_body()
             headers = self._usage.read_head(status, headers)
             if _is_models_fault(status) and self._owner.choices:
                 self._fail_over(status)
                 return
+            if not self._usage.streams:
+                self._hider = None
+            elif self._hider is not None:
+                headers = [header for header in headers if header[0].lower() != b"content-length"]
             self._writer.on_head(status, headers, self._usage.streams)
         self.on_response_body(data, end_stream)
 
@@ -270,18 +350,36 @@ class ModelCall:
         if self._handoff is not None:
             self._read_handoff(self._handoff, data, end_stream)
             return
+        if not self._has_answered and not self._begin_answer(data, end_stream):
+            return
         usage = self._usage
         if usage.streams:
             usage.read_events(data)
-        else:
+        elif self._api.generates:
             usage.answer_size += len(data)
-        if self._via_ingress:
+        if self._over_http:
             usage.read_usage(data)
+            if self._hider is not None:
+                data = self._hider.feed(data, end_stream)
         self._writer.on_body(data, end_stream)
+
+    def _begin_answer(self, data: bytes, end_stream: bool) -> bool:
+        """Servers send a stream's head before its first item, which may still be an error."""
+        if not data and not end_stream:
+            return False
+        if self._owner.choices and data.startswith(_ERROR_EVENT):
+            status = model_failure(0, data_of(data.partition(b"\n")[0])).http_status
+            if _is_models_fault(status):
+                self._fail_over(status)
+                return False
+        self._has_answered = True
+        self._stop_timer()
+        self._owner.on_answer()
+        return True
 
     def on_failure(self, failure: Failure) -> None:
         may_fail_over = failure.reason is Reason.OVERLOADED or _is_models_fault(failure.http_status)
-        if may_fail_over and not self._usage.status and self._owner.choices:
+        if may_fail_over and self._owner.choices:
             self._fail_over(failure.http_status)
         else:
             self._exchange.fail(failure)
@@ -308,17 +406,20 @@ class ModelCall:
             error = str(failure.http_status)
         else:
             error = "" if self._writer.is_complete else "cancelled"
-        prompt, answer = self._measure(error)
+        # A request that was refused costs nothing. One that was abandoned has been worked on.
+        # Serve's proxy does not say when a replica has it, so there only our own refusal is free.
+        is_relayed = (
+            self._via_proxy and self._over_http and not (self._model and self._model.is_url)
+        )
+        is_relayed &= failure is None or failure.reason is Reason.TIMEOUT
+        was_sent = usage.status or info.replica_id or is_relayed
+        is_charged = was_sent and usage.status < 400
+        prompt, answer = self._measure(error, self.estimate if is_charged else None)
         if self._model is not None:
             info.log_fields = {"model": self._name, **(info.log_fields or {})}
         # A name that only an ingress knows is the client's text, so it must not become a label.
         count_usage(self._exchange, self._model.id if self._model else "")
-        # A request that was refused costs nothing. One that was abandoned has been worked on.
-        if usage.status >= 400 or not (usage.status or info.replica_id):
-            return 0
-        if prompt is None and self._api.method != "embeddings":
-            answer = answer or usage.answer_size // CHARACTERS_PER_TOKEN
-        return (self.estimate if prompt is None else prompt) + answer
+        return (prompt or 0) + answer
 
     def _fail_over(self, status: int) -> None:
         self.cancel()
@@ -327,10 +428,10 @@ class ModelCall:
         self._exchange.recorder.count(metrics.FAILOVERS.name, labels)
         self._owner.fail_over(status)
 
-    def _measure(self, error: str) -> TokenUsage:
+    def _measure(self, error: str, estimate: int | None = None) -> TokenUsage:
         info, model = self._request.info, self._model
         labels = (info.app, self._api.operation, model.id) if model else None
-        return self._usage.close(info, self._exchange.recorder, labels, error)
+        return self._usage.close(info, self._exchange.recorder, labels, error, estimate)
 
 
 def _is_models_fault(status: int) -> bool:

@@ -4,38 +4,50 @@ An application's models are those that the bridge has discovered, and those in t
 """
 
 import itertools
+import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Caller, Request
-from gateway.config.schema import Config
-from gateway.control.records import AppRecord, LlmApp, Snapshot
-from gateway.llm.apis import APIS, Api
+from gateway.config.schema import Config, is_remote_http
+from gateway.control.records import AppRecord, Snapshot
+from gateway.llm.apis import APIS, CHAT, Api
 from gateway.llm.errors import safe_text
-from gateway.proxy.table import AppEntry, Table
+from gateway.proxy.router import fallback_reason
+from gateway.proxy.table import AppEntry, Table, Templates
 from gateway.routing.pool import Pool
 from gateway.routing.ring import stable_hash
 
+if TYPE_CHECKING:
+    from gateway.llm.url import UrlServer
+
 FIRST_ITEM_SECONDS = 600.0
+# No replica ever has this many requests. Ray's model servers take a billion.
+_ENDLESS_SLOTS = 10_000
 _LONGEST_NAME = 1024
 
 Aliases = Mapping[str, list[str] | dict[str, float]]
+UrlModels = Mapping[tuple[str, str], "UrlServer"]  # by application and id
 
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     id: str
     app: str
-    server: str  # the deployment that gives the answer
+    server: str  # the deployment that gives the answer; empty for a model at a URL
     prefill: str | None = None  # the deployment that the gateway calls before it
     discovered: bool = False
     direct: bool = True  # False if requests go through the application's ingress
     has_adapters: bool = True  # for a configured model, only its replicas know
     card: Mapping[str, Any] | None = None  # for the listing, unless only the ingress has it
+
+    @property
+    def is_url(self) -> bool:
+        return not self.server
 
 
 class Catalog:
@@ -57,8 +69,9 @@ class Catalog:
 class ModelCatalog(Catalog):
     """One application's models."""
 
-    def __init__(self, app: str, found: LlmApp | None, config: Config) -> None:
-        mode = config.app(app).openai
+    def __init__(self, app: str, record: AppRecord | None, config: Config) -> None:
+        """An application that no cluster has is left with its models at URLs."""
+        mode, found = (config.app(app).openai, record.llm) if record else ("auto", None)
         self.discovered = found is not None
         self.customised = bool(found and found.customised)
         # Whether requests go through the ingress, which may know more models than the gateway.
@@ -79,13 +92,14 @@ class ModelCatalog(Catalog):
             ServedModel(
                 model.id,
                 app,
-                str(model.server or model.decode),
+                model.server or model.decode or "",
                 model.prefill,
-                direct=mode != "ingress",
+                direct=mode != "ingress" or bool(model.url),
+                has_adapters=not model.url,
                 card=plain_card(model.id),
             )
             for model in config.models
-            if model.app == app
+            if model.app == app and (record or model.url)
         ]
         self.models = {model.id: model for model in models}
         self.duplicates = [id for id, count in Counter(m.id for m in models).items() if count > 1]
@@ -103,15 +117,18 @@ class RootCatalog(Catalog):
     def __init__(self, apps: Mapping[str, AppRecord], config: Config) -> None:
         configured = {model.app for model in config.models}
         self.apps = {
-            name: ModelCatalog(name, record.llm, config)
-            for name, record in sorted(apps.items())
-            if record.llm is not None or name in configured
+            name: ModelCatalog(name, apps.get(name), config)
+            for name in sorted({*apps, *config.url_apps})
+            if name in configured or apps[name].llm is not None
         }
         owners = defaultdict[str, list[str]](list)
         for name, catalog in self.apps.items():
             for id in catalog.models:
                 owners[id].append(name)
         self.owners = {id: _sources(names, config) for id, names in owners.items()}
+        for name in (name for name in self.apps if name in apps and apps[name].route == "/"):
+            # The root is this application's own prefix, so here its ids mean its models.
+            self.owners |= {id: [name] for id in self.apps[name].models}
         self.models = {id: self.apps[names[0]].models[id] for id, names in self.owners.items()}
         self.duplicates = [id for id, names in self.owners.items() if len(names) > 1]
 
@@ -235,19 +252,31 @@ class Chooser:
 class ModelServers:
     """The deployments behind one application's models, as the table has them now."""
 
-    def __init__(self, app: AppEntry, config: Config, table: Table) -> None:
-        self.catalog = ModelCatalog(app.name, app.record.llm, config)
+    def __init__(self, app: AppEntry, config: Config, table: Table, urls: UrlModels) -> None:
+        self.catalog = ModelCatalog(
+            app.name, app.record if app.name in table.apps else None, config
+        )
+        self.knows_routes = app.templates is not None  # of its ingress
+        self._urls = urls
         self.aliases = config.llm.aliases
         self.keep_alive = config.llm.keep_alive
         timeout = app.record.llm.timeout if app.record.llm else None
         self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
         self._app = app.name
-        self._has_own_balance = config.app(app.name).balance is not None
+        self.has_own_balance = config.app(app.name).balance is not None
         self._pools = table.pools
         self._deployments = table.deployments
         self._in_clusters = table.pools_in_clusters
         self._templates = app.templates
-        self.apis = {path: self._own_version(api) for path, api in APIS.items()}
+        self._apis = {path: self._own_version(api) for path, api in APIS.items()}
+
+    def api(self, path: str, name: Any) -> Api:
+        """How this route is served for the model `name`. One at a URL never passes the ingress."""
+        model = self.catalog.find(name) if isinstance(name, str) else None
+        return APIS[path] if model and model.is_url else self._apis[path]
+
+    def url_server(self, model: ServedModel) -> "UrlServer":
+        return self._urls[self._app, model.id]
 
     def pool(self, deployment: str) -> Pool | Failure:
         record = self._deployments.get((self._app, deployment))
@@ -263,7 +292,7 @@ class ModelServers:
         if isinstance(self.pool(model.server), Failure):
             return True
         record = self._deployments[self._app, model.server]
-        return record.router_difference is not None and not self._has_own_balance
+        return record.router_difference is not None and not self.has_own_balance
 
     def is_down(self, model: ServedModel) -> bool:
         """Whether it has no replica, and does not scale up from zero either."""
@@ -276,6 +305,8 @@ class ModelServers:
         return False
 
     def balances_by_prefix(self, model: ServedModel) -> bool:
+        if model.is_url:
+            return self.url_server(model).pool.balance == "prefix"
         pools = (self._pools.get((self._app, n)) for n in (model.server, model.prefill) if n)
         return any(pool and pool.balance == "prefix" for pool in pools)
 
@@ -306,13 +337,84 @@ def problems(config: Config, table: Snapshot) -> list[str]:
     for app, catalog in root.apps.items():
         found += _problems_of_application(app, catalog, config, table)
         found += _problems_of_split(app, root, config, table)
-    if not any(app.route in ("/", "/v1") for app in table.apps.values()):
+        found += _problems_of_queue(app, catalog, config, table)
+    if holder := _holder_of_root(root, config, table):
+        if others := sorted(id for id, model in root.models.items() if model.app != holder):
+            found.append(
+                f"{holder} serves /v1 itself, so {', '.join(others[:5])} cannot be called there, "
+                f"and neither can aliases that lead to other applications; move {holder} to "
+                "another route prefix."
+            )
+    else:
         found += [
             f"{' and '.join(root.owners[id])} each have a model {id}, so requests for it at /v1 "
             "fail; rename one, or call it under its application's prefix."
             for id in root.duplicates
         ]
-    return [*found, *_problems_of_aliases(root, config)]
+    return [*found, *_problems_of_aliases(root, config), *_problems_of_urls(config)]
+
+
+def keeps_route(catalog: ModelCatalog | None, templates: Templates | None, path: str) -> bool:
+    """Whether an application at / serves this route of the model APIs in place of the root."""
+    if catalog is not None and catalog.uses_ingress:
+        return True
+    api = APIS.get(path)
+    if templates is None:
+        # Nobody knows what it answers, and outside /v1 a path may well be one of its own.
+        return not path.startswith("/v1/") and (catalog is None or bool(api and api.is_ambiguous))
+    # With models, its routes are the gateway's to serve in any case.
+    if catalog is not None and (catalog.discovered or not (api and api.is_ambiguous)):
+        return False
+    template = templates.match("POST" if api else "GET", path)
+    # A route that takes any path at all is for the application's pages.
+    return template is not None and template.split("/")[1] == path.split("/")[1]
+
+
+def _holder_of_root(root: RootCatalog, config: Config, table: Snapshot) -> str | None:
+    for name, app in table.apps.items():
+        if app.route == "/v1":
+            return name
+        if app.route == "/":
+            templates = Templates(app.patterns) if app.patterns else None
+            catalog = ModelCatalog(name, app, config)
+            has_models = name in root.apps or catalog.uses_ingress
+            if keeps_route(catalog if has_models else None, templates, CHAT.path):
+                return name
+    return None
+
+
+def _problems_of_queue(
+    app: str, catalog: ModelCatalog, config: Config, table: Snapshot
+) -> Iterator[str]:
+    """Priorities and turns order the gateway's queue, which forms only while replicas are full."""
+    callers = (*config.keys, *config.jwt)
+    priorities = {rights.priority for rights in callers if {app, "*"} & {*rights.apps}}
+    settings, record = config.app(app), table.apps.get(app)
+    if record is None or table.options is None:
+        return
+    if fallback_reason(app, record, table.options, config):
+        if len(priorities) > 1 or settings.max_per_replica:
+            yield (
+                f"Priorities and max_per_replica have no effect on {app}, because its requests go "
+                "through Serve's proxy."
+            )
+    elif len(priorities) > 1 and not settings.max_per_replica:
+        used = {(app, m.server if m.direct else record.ingress) for m in catalog.models.values()}
+        replicas = (r for r in table.replicas.values() if r.deployment in used)
+        if (slots := max((r.capacity for r in replicas), default=0)) >= _ENDLESS_SLOTS:
+            yield (
+                f"Priorities have no effect on {app}, because each replica takes {slots:,} "
+                f"requests and no queue forms; set `apps.{app}.max_per_replica` to what one can "
+                "run at once."
+            )
+
+
+def _problems_of_urls(config: Config) -> Iterator[str]:
+    for model in (model for model in config.models if model.secret_env):
+        if not os.environ.get(model.secret_env or "", "").strip():
+            yield f"The model {model.id} is unavailable, because {model.secret_env} is not set."
+        if any(map(is_remote_http, model.url or ())):
+            yield f"The key of the model {model.id} travels unencrypted; use an https:// URL."
 
 
 def _problems_of_application(
@@ -344,7 +446,7 @@ def _problems_of_split(
     app: str, root: RootCatalog, config: Config, table: Snapshot
 ) -> Iterator[str]:
     for target in config.app(app).split.keys() & table.apps.keys():
-        catalog = ModelCatalog(target, table.apps[target].llm, config)
+        catalog = ModelCatalog(target, table.apps[target], config)
         for id in root.apps[app].models:
             if not catalog.may_serve(id):
                 yield f"{app} splits to {target}, which has no model {id}, so {app} keeps those."

@@ -35,7 +35,7 @@ _UNREADABLE = Failure(Reason.HANDLER_FAILED, "The ingress's answer is not a list
 def list_at_root(exchange: Exchange, catalog: RootCatalog, aliases: Aliases, path: str) -> None:
     def is_listed(model: ServedModel) -> bool:
         # Only a customised ingress knows who may see its models.
-        own, route = catalog.apps[model.app], exchange.router.route(model.app)
+        own, route = catalog.apps[model.app], exchange.router.model_route(model.app)
         is_hidden = own.customised and own.uses_ingress
         return not is_hidden and route is not None and route.is_listed_for(exchange.request)
 
@@ -132,7 +132,8 @@ class ListingFilter(Filter):
             cards = [card for model in models for card in self._cards(model)]
             _send_listing(self.exchange, self._usable(cards + aliases))
             return
-        configured = [m for m in models if m.direct and not m.discovered and not self._via_proxy]
+        reached = (m for m in models if m.is_url or (m.direct and not self._via_proxy))
+        configured = [model for model in reached if not model.discovered]
         self._to_add = [card for model in configured for card in self._cards(model)] + aliases
         reformats = speaks_anthropic(self.request, MODELS_PATH) and not self._uses_ingress
         self._edits = bool(self._to_add) or self._is_restricted or reformats

@@ -3,7 +3,7 @@
 `ModelFilter` holds the request until its body has come, and resolves the body's `model` once into
 the models to try. Each of them gets an `Attempt`: a fresh copy of the request, which passes the
 guards of that model's application and may be moved by its split. An admitted attempt becomes a
-`ModelCall`. If that fails before a byte has left, the next attempt begins.
+`ModelCall`. If that fails before its answer has begun, the next attempt begins.
 
 What happens once for a request stays with the client's exchange: the caller's limits, the
 reservation of tokens, the keep-alives and the record.
@@ -20,11 +20,11 @@ import orjson
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
-from gateway.llm.apis import COUNT_TOKENS
-from gateway.llm.body import NO_BODY, Body, Steps, read
+from gateway.llm.apis import APIS, COUNT_TOKENS
+from gateway.llm.body import NO_BODY, Body, Steps, read, session_of
 from gateway.llm.call import ModelCall
 from gateway.llm.catalog import Choice, ModelServers, unknown_model
-from gateway.llm.errors import Refusal
+from gateway.llm.errors import Refusal, model_failure
 from gateway.llm.stream import AnswerWriter
 from gateway.llm.usage import Reservation
 from gateway.proxy.exchange import CONNECTED, DISPATCHED, Exchange
@@ -96,9 +96,6 @@ class ModelFilter(Filter):
             attempt.on_dispatch()
 
     def on_response_head(self, status: int, headers: Headers) -> Headers:
-        # No other model is tried once a head has left.
-        self.choices, self.body = [], NO_BODY
-        self._account(0)
         caller = self.request.caller
         if caller is not None and caller.tokens is not None:
             ours = caller.tokens.headers(b"tokens")
@@ -126,6 +123,11 @@ class ModelFilter(Filter):
     def on_admitted(self, attempt: "Attempt") -> None:
         self._work(self._call_model(attempt))
 
+    def on_answer(self) -> None:
+        """The running attempt's answer has begun, so no other model will be tried."""
+        self.choices, self.body = [], NO_BODY
+        self._account(0)
+
     def fail_over(self, status: int) -> None:
         """The running attempt has failed with `status`, and `choices` is not empty."""
         failed, self._attempt, self._call = self._attempt, None, None
@@ -136,6 +138,7 @@ class ModelFilter(Filter):
         times = (info.queue_seconds, info.replica_seconds)
         request.info = StreamInfo(*self._labels, info.outcome, "", *times)
         request.charged, self.exchange.request = failed.request.charged, request
+        self.writer.keep_error_format()
         info.outcome = str(status)  # for the plug-ins of the failed attempt
         failed.close()
         # This waits for the loop's next turn, because the pool or link that called us is not done.
@@ -143,14 +146,17 @@ class ModelFilter(Filter):
 
     def _resolve(self) -> Steps[None]:
         data, self._pieces = b"".join(self._pieces), []
-        self.body = yield from read(data)
+        request, takes_form = self.request, APIS[self._path].takes_form
+        form_type = request.header(b"content-type") or b"" if takes_form else None
+        self.body = yield from read(data, form_type)
+        request.session_id = request.session_id or session_of(request, self.body)
         self.choices = self._choose(self.body)
         yield from self._next_attempt()
 
     def _next_attempt(self) -> Steps[None]:
         choice, route = self.choices.pop(0) if self.choices else None, self._own_route
         if route is None and choice is not None:
-            route = self.exchange.router.route(choice.model.app)
+            route = self.exchange.router.model_route(choice.model.app)
         # The application may have been deleted, or have lost its models, since the choice.
         if route is None or route.models is None:
             if not self.choices:
@@ -166,13 +172,17 @@ class ModelFilter(Filter):
             attempt.max_body = route.max_body
         filters = self._attempt_filters if self._own_route else route.root_filters
         attempt.run(filters, self.body.data)
+        self.writer.keep_error_format()
 
     def _call_model(self, attempt: "Attempt") -> Steps[None]:
         """Translate an admitted attempt, reserve its tokens, and send it."""
         assert attempt.route is not None
         exchange, body, caller = self.exchange, self.body, self.request.caller
         servers: ModelServers = attempt.route.models
-        api = servers.apis[self._path]
+        api = servers.api(self._path, attempt.model_name)
+        # A guard that changes headers has the session's id read again, from Serve's header alone.
+        attempt.request.session_id = attempt.request.session_id or session_of(self.request, body)
+        self.writer.keep_error_format()
         self._account(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
         yield
         call = self._call = ModelCall(self, servers, api)
@@ -263,11 +273,14 @@ class Attempt(Exchange):
         super().redirect(target)
 
     def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> None:
-        if not self.ended:
+        if self.owner.writer.has_begun:
+            self.fail(model_failure(status if status >= 400 else 502, body))
+        elif not self.ended:
             self._parent.respond(status, headers, body)
 
     def fail(self, failure: Failure) -> None:
         if not self.ended:
+            self.owner.writer.keep_error_format()
             self._parent.fail(failure)
 
     shed = fail

@@ -14,7 +14,7 @@ from gateway.config import schema
 from gateway.filters.auth.credentials import NO_KEY
 from gateway.filters.cors import ORIGIN_REFUSED, CorsFilter, CorsRules, is_preflight
 from gateway.filters.split import Split
-from gateway.llm.apis import APIS, api_path, error_format, is_listing, template_of
+from gateway.llm.apis import APIS, api_path, error_format, is_listing, template_of, usual_path
 from gateway.llm.body import Body
 from gateway.llm.catalog import (
     Choice,
@@ -22,7 +22,9 @@ from gateway.llm.catalog import (
     ModelServers,
     RootCatalog,
     ServedModel,
+    UrlModels,
     forbidden_model,
+    keeps_route,
 )
 from gateway.llm.errors import Refusal, safe_text
 from gateway.llm.listing import ListingFilter, list_at_root
@@ -51,10 +53,15 @@ class ModelRoutes:
 
     @classmethod
     def of(
-        cls, route: RouteConfig, config: schema.Config, table: Table, split: Split | None
+        cls,
+        route: RouteConfig,
+        config: schema.Config,
+        table: Table,
+        urls: UrlModels,
+        split: Split | None,
     ) -> "ModelRoutes | None":
         """Also sets `route.models`. None for an application that has no models."""
-        servers = ModelServers(route.app, config, table)
+        servers = ModelServers(route.app, config, table, urls)
         catalog = servers.catalog
         if not (catalog.models or catalog.discovered or catalog.uses_ingress):
             return None
@@ -64,7 +71,7 @@ class ModelRoutes:
     def label(self, exchange: Exchange) -> None:
         """Comes first, so that spans have the route and refusals have the API's envelope."""
         request = exchange.request
-        if (path := api_path(request)) is not None:
+        if (path := self._path(exchange)) is not None:
             request.error_format = error_format(request, path)
             if template := template_of(path):
                 request.info.route = request.root_path + request.prefix + template
@@ -73,6 +80,8 @@ class ModelRoutes:
         request, path = exchange.request, api_path(exchange.request)
         # An ingress that gets the requests has its own rules.
         if path is None or self._catalog.uses_ingress or not template_of(path):
+            return None
+        if path in APIS and APIS[path].is_extra and not self._catalog.discovered:
             return None
         is_ours = request.method == ("POST" if path in APIS else "GET")
         return CorsFilter(self._open_cors, exchange) if is_ours or is_preflight(request) else None
@@ -95,7 +104,7 @@ class ModelRoutes:
                 exchange.fail(forbidden_model(caller, name))
                 return
         has_every_model = catalog.models and all(map(caller.may_use_model, catalog.models))
-        if not has_every_model and self._needs_every_model(request):
+        if not has_every_model and self._needs_every_model(exchange):
             message = f"{caller.title} may not use every model here, which this route needs."
             exchange.fail(Failure(Reason.FORBIDDEN, message))
 
@@ -103,7 +112,8 @@ class ModelRoutes:
         """The last filter for a request that matches this application."""
         request, split = exchange.request, self._split
         # A listing stays here, and a request for a model is split when its model is known.
-        stays = _names_a_model(request) or is_listing(api_path(request))
+        path = self._path(exchange)
+        stays = _names_a_model(request, path) or is_listing(path)
         if split and not stays and (target := split.target(exchange)):
             exchange.redirect(target)
             return None
@@ -119,7 +129,7 @@ class ModelRoutes:
     def serve(
         self, exchange: Exchange, attempt_filters: Sequence[FilterFactory] = ()
     ) -> Filter | None:
-        request, path = exchange.request, api_path(exchange.request)
+        request, path = exchange.request, self._path(exchange)
         # An attempt that a split has moved here needs only this application's guards.
         if path is None or isinstance(exchange, Attempt):
             return None
@@ -127,7 +137,15 @@ class ModelRoutes:
             return ModelFilter(exchange, path, partial(self._choose, request), attempt_filters)
         if is_listing(path) and request.method == "GET":
             return ListingFilter(self._servers, path, exchange)
-        return None if self._servers.ingress_route(request.method, path) else _Unserved(exchange)
+        is_own = not path.startswith("/v1") or self._servers.ingress_route(request.method, path)
+        return None if is_own else _Unserved(exchange)
+
+    def _path(self, exchange: Exchange) -> str | None:
+        """Beside configured models, a path such as /score is one of the application's own."""
+        path, catalog = api_path(exchange.request), self._catalog
+        if path not in APIS or not APIS[path].is_ambiguous or isinstance(exchange, Attempt):
+            return path
+        return path if catalog.discovered or catalog.uses_ingress else None
 
     def _choose(self, request: Request, body: Body) -> list[Choice]:
         """An unknown model is no error yet, because the ingress or a split's target may know it."""
@@ -135,22 +153,35 @@ class ModelRoutes:
         choices = body.error or chooser.choose(body.fields.get("model"))
         return [] if isinstance(choices, Failure) else choices
 
-    def _needs_every_model(self, request: Request) -> bool:
+    def _needs_every_model(self, exchange: Exchange) -> bool:
         """Whether it may reach any model, because the gateway cannot tell which one it is for."""
-        if (path := api_path(request)) is not None:
-            return not (_names_a_model(request) or (is_listing(path) and request.method == "GET"))
+        request, path = exchange.request, self._path(exchange)
+        if path in APIS and request.method == "POST":
+            # Only Ray's own ingress is known to obey `model` on these routes.
+            is_rays = self._catalog.discovered and not self._catalog.customised
+            return APIS[path].is_extra and not is_rays
+        if path is not None:
+            return not (is_listing(path) and request.method == "GET")
         # An application with configured models may also have pages of its own.
         is_page = request.protocol == HTTP and request.method in ("GET", "HEAD")
         return not is_page or self._catalog.discovered or self._catalog.uses_ingress
 
 
 class RootRoutes:
-    """The model APIs at /v1, for requests that match no application."""
+    """The model APIs at /v1, for requests that no application has a better claim to."""
 
     def __init__(self, config: schema.Config) -> None:
         self._config = config
         self._catalog = RootCatalog({}, config)
         self._generation = -1
+
+    def takes_over(self, router: Router, route: RouteConfig, path: str) -> bool:
+        """Whether the root serves `path`, although the application of `route` is at /."""
+        if (usual := usual_path(path)) is None or not template_of(usual):
+            return False
+        own = route.models.catalog if route.models else None
+        has_others = any(app != route.app.name for app in self._current(router).apps)
+        return has_others and not keeps_route(own, route.app.templates, usual)
 
     def claim(self, exchange: Exchange) -> Filter | None:
         """Gives 404 outside /v1, and also under /v1 while the cluster has no model."""
@@ -170,7 +201,7 @@ class RootRoutes:
             exchange.fail(NO_KEY if self._needs_credential(exchange) else _NO_MODELS)
         elif request.method == "GET" and is_listing(path):
             list_at_root(exchange, catalog, self._config.llm.aliases, path)
-        elif _names_a_model(request):
+        elif _names_a_model(request, path):
             request.path, request.raw_path = path, path.encode()
         else:
             exchange.fail(_unknown_route(request))
@@ -192,7 +223,7 @@ class RootRoutes:
         raise Refusal(NO_KEY if is_hidden else choices)
 
     def _needs_credential(self, exchange: Exchange) -> bool:
-        routes = filter(None, map(exchange.router.route, self._catalog.apps))
+        routes = filter(None, map(exchange.router.model_route, self._catalog.apps))
         return exchange.request.caller is None and any(route.guarded for route in routes)
 
     def _current(self, router: Router) -> RootCatalog:
@@ -249,12 +280,12 @@ def normalize_path(apps: Iterable[str], exchange: Exchange) -> None:
             return
 
 
-def _names_a_model(request: Request) -> bool:
-    return request.method == "POST" and api_path(request) in APIS
+def _names_a_model(request: Request, path: str | None) -> bool:
+    return request.method == "POST" and path in APIS
 
 
 def _is_open(exchange: Exchange, app: str) -> bool:
-    route = exchange.router.route(app)
+    route = exchange.router.model_route(app)
     return route is not None and route.is_open_to(exchange.request)
 
 

@@ -2,6 +2,7 @@
 
 The head waits for the model's first item, so that an early error has its own status. A stream that
 stays silent gets a keep-alive instead. Its status is then 200, and any later error is an event.
+Keep-alives say nothing about the model, so another one may still answer after them.
 """
 
 import asyncio
@@ -26,7 +27,8 @@ class AnswerWriter:
 
     def __init__(self, exchange: Exchange) -> None:
         self._translator: Translator | None = None
-        self._has_begun = False  # a byte has left
+        self.has_begun = False  # a byte has left, if only of a keep-alive
+        self._error_format = OPENAI_STREAM  # from then on
         self.is_complete = False
         self._exchange = exchange
         self._streams = False
@@ -41,14 +43,23 @@ class AnswerWriter:
     def begin(self, translator: Translator | None, streams: bool, keep_alive: float) -> None:
         """An attempt has started. `streams` is what the client asked for."""
         self._translator, self._streams, self._keep_alive = translator, streams, keep_alive
+        self._status, self._headers, self._whole = 0, [_EVENT_STREAM], None
         self._wrote_at = self._wrote_at or monotonic()
+        if self.has_begun and translator is not None:
+            self._error_format = replace(self._error_format, event=translator.fail)
+        self.keep_error_format()
         if streams:
             self._wait(self._wrote_at + keep_alive - monotonic())
+
+    def keep_error_format(self) -> None:
+        """Each attempt's request starts with a plain format, which an open stream cannot take."""
+        if self.has_begun:
+            self._exchange.request.error_format = self._error_format
 
     def on_head(self, status: int, headers: Headers, is_event_stream: bool) -> None:
         self._status = status
         is_good_stream = status == 200 and is_event_stream and self._streams
-        if self._translator is None and not self._has_begun:
+        if self._translator is None and not self.has_begun:
             self._headers = headers
             # A comment would not fit into an answer of a declared length, or a compressed one.
             fixed = (b"content-length", b"content-encoding")
@@ -104,7 +115,7 @@ class AnswerWriter:
     def _send_error(self, failure: Failure) -> None:
         """Send the model's error, or ours about its answer, and end the response normally."""
         request = self._exchange.request
-        if self._has_begun or self._whole is None:
+        if self.has_begun or self._whole is None:
             info = request.info
             info.log_fields = {**(info.log_fields or {}), "stream_error": failure.http_status}
             assert OPENAI_STREAM.event is not None
@@ -116,17 +127,18 @@ class AnswerWriter:
 
     def _write(self, data: bytes, end_stream: bool) -> None:
         self.is_complete = end_stream
-        if self._has_begun:
+        if self.has_begun:
             if data or end_stream:
                 self._wrote_at = monotonic()
                 self._exchange.on_response_body(data, end_stream)
             return
-        self._has_begun, self._wrote_at = True, monotonic()
+        self.has_begun, self._wrote_at = True, monotonic()
         request = self._exchange.request
         if self._translator is not None and not end_stream:
             request.error_format = replace(request.error_format, event=self._translator.fail)
         elif not self._status:
             request.error_format = OPENAI_STREAM
+        self._error_format = request.error_format
         self._exchange.on_response_head(self._status or 200, self._headers, data, end_stream)
 
     def _account(self, size: int) -> None:

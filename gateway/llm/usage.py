@@ -12,6 +12,7 @@ from gateway.base.errors import Failure, Reason
 from gateway.base.rates import Limit
 from gateway.base.request import Caller, StreamInfo
 from gateway.base.stream import Headers
+from gateway.llm.body import BYTES_PER_TOKEN
 from gateway.llm.errors import Refusal
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import metrics
@@ -33,7 +34,7 @@ _ANSWER_BOUNDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 class TokenUsage(NamedTuple):
-    input: int | None  # None if the model did not report it
+    input: int | None  # None if nothing is charged
     output: int
 
 
@@ -42,7 +43,7 @@ class UsageTracker:
 
     def __init__(self, arrived_at: float) -> None:
         self.status = 0
-        self.answer_size = 0  # in bytes, if it is not a stream
+        self.answer_size = 0  # in bytes, if it is generated text and not a stream
         self.streams = False
         self.steps: dict[bytes, float] = {}  # when prefill and decode started and ended
         self._arrived_at = arrived_at
@@ -68,7 +69,7 @@ class UsageTracker:
     def read_events(self, data: bytes) -> None:
         """Events are parsed up to the first token, and after it only counted."""
         if self._first_token_at is not None:
-            self._events += data.count(b"\n\n")
+            self._events += data.count(b"\n\n") or data.count(b"\n\r\n")
             return
         events = self._reader.feed(data)
         self._reader.partial = self._reader.partial[:_LONGEST_EVENT]
@@ -78,7 +79,7 @@ class UsageTracker:
                 return
 
     def read_usage(self, data: bytes) -> None:
-        """Find `usage` in an ingress's answer, without keeping or parsing the rest of it.
+        """Find `usage` in an answer over HTTP, without keeping or parsing the rest of it.
 
         A model's server needs none of this, because its agent reports the counts.
         """
@@ -94,17 +95,32 @@ class UsageTracker:
                     return
 
     def close(
-        self, info: StreamInfo, recorder: Recorder, labels: tuple[str, ...] | None, error: str
+        self,
+        info: StreamInfo,
+        recorder: Recorder,
+        labels: tuple[str, ...] | None,
+        error: str,
+        estimate: int | None = None,
     ) -> TokenUsage:
-        """Fill in the log's fields and, with `labels`, the metrics."""
+        """Fill in the log's fields and, with `labels`, the metrics.
+
+        `estimate` is of the prompt, if a model has worked on it. The log, the metrics and the
+        caller's limit all get the figures that are settled here.
+        """
         now, first = monotonic(), self._first_token_at
         fields = info.log_fields = {**self._counts, **(info.log_fields or {})}
         error = error or str(
             fields.get("stream_error") or (self.status >= 400 and self.status) or ""
         )
-        if first is not None and "output_tokens" not in fields:
+        guesses = {} if estimate is None else {"input": estimate}
+        if first is not None:
             # Each event counts as a token, except the `[DONE]` that ends a complete stream.
-            fields["output_tokens"] = max(1, self._events - (not error))
+            guesses["output"] = max(1, self._events - (not error))
+        elif guesses and self.answer_size:
+            guesses["output"] = self.answer_size // BYTES_PER_TOKEN
+        if missing := [kind for kind in guesses if f"{kind}_tokens" not in fields]:
+            fields.update({f"{kind}_tokens": guesses[kind] for kind in missing})
+            fields["estimated"] = ",".join(missing)
         tokens = TokenUsage(fields.get("input_tokens"), fields.get("output_tokens", 0))
 
         def note(
@@ -141,6 +157,31 @@ def _has_token(event: bytes) -> bool:
     return model_stream.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)
 
 
+class UsageHider:
+    """Takes the chunk of usage out of a stream whose client did not ask for it."""
+
+    def __init__(self) -> None:
+        self._reader = model_stream.EventReader()
+
+    def feed(self, data: bytes, end_stream: bool) -> bytes:
+        reader = self._reader
+        if not reader.partial and data.endswith(b"\n\n") and b'_tokens"' not in data:
+            return data
+        kept = [event + b"\n\n" for event in reader.feed(data) if not _is_only_usage(event)]
+        if end_stream or len(reader.partial) > _LONGEST_EVENT:
+            kept.append(reader.partial)
+            reader.partial = b""
+        return b"".join(kept)
+
+
+def _is_only_usage(event: bytes) -> bool:
+    try:
+        chunk = b'"usage"' in event and orjson.loads(model_stream.data_of(event))
+    except orjson.JSONDecodeError:
+        return False
+    return isinstance(chunk, dict) and bool(chunk.get("usage")) and not chunk.get("choices")
+
+
 def count_usage(exchange: Exchange, model_id: str) -> None:
     request, count = exchange.request, exchange.recorder.count
     info, caller, fields = request.info, request.caller, request.info.log_fields or {}
@@ -150,6 +191,8 @@ def count_usage(exchange: Exchange, model_id: str) -> None:
     for kind in ("input", "output", "cached"):
         if tokens := fields.get(f"{kind}_tokens"):
             count(metrics.CALLER_TOKENS.name, (*labels, kind), tokens)
+            if kind in fields.get("estimated", ""):
+                count(metrics.ESTIMATED_TOKENS.name, (*labels, kind), tokens)
 
 
 class Reservation:

@@ -33,6 +33,12 @@ _ABANDONED = Failure(
 )
 
 
+def configure_pool(pool: Pool, config: Config) -> None:
+    settings = config.app(pool.app)
+    pool.set_balance(settings.balance)
+    pool.set_max_per_replica(settings.max_per_replica)
+
+
 class Cluster:
     """What a worker knows of one cluster."""
 
@@ -104,7 +110,7 @@ class Clusters:
         self.forget()
         for cluster in self.by_name.values():
             for pool in cluster.table.pools.values():
-                pool.set_balance(config.app(pool.app).balance)
+                configure_pool(pool, config)
 
     def set_states(self, states: Sequence[ClusterState]) -> None:
         for state in states:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import quote, unquote
 
 from gateway.base.errors import PLAIN_TEXT, Failure, Reason
-from gateway.base.request import GRPC, Caller, Request
+from gateway.base.request import GRPC, HTTP, Caller, Request
 from gateway.base.stream import Downstream, Upstream
 from gateway.config.schema import Config
 from gateway.control.records import AppRecord, ClusterOptions
@@ -18,6 +18,7 @@ from gateway.proxy.client_address import Networks, TrustedProxies, client_host
 from gateway.proxy.filter import FilterFactory
 from gateway.proxy.headers import HeaderReader, host_name
 from gateway.proxy.table import OWN_PATHS, AppEntry, Table
+from gateway.routing.pool import Pool
 from gateway.transport.memory import BufferAccount
 
 if TYPE_CHECKING:
@@ -126,6 +127,9 @@ class ChainBuilder(Protocol):
     def for_unmatched(self) -> Sequence[FilterFactory]:
         """For requests that belong to no application."""
 
+    def root_takes_over(self, route: RouteConfig, path: str) -> bool:
+        """Whether a path that matches the application at / is treated as unmatched."""
+
 
 class Router:
     def __init__(self, table: Table) -> None:
@@ -135,6 +139,7 @@ class Router:
         self.clusters: Clusters | None = None  # set if the configuration names clusters
         self.generation = 0  # rises whenever a route may have changed
         self._routes: dict[str, RouteConfig] = {}
+        self._url_routes: dict[str, RouteConfig] = {}  # of applications that no cluster has
         # Most requests repeat a few paths, so each raw path's decoded form and route are cached.
         self._known_paths: dict[bytes, tuple[str, RouteConfig]] = {}
 
@@ -151,6 +156,7 @@ class Router:
         self._config, self._chains = config, chains
         self.unmatched = chains.for_unmatched()
         self._routes.clear()
+        self._url_routes.clear()
         self._known_paths.clear()
         self.generation += 1
 
@@ -188,6 +194,8 @@ class Router:
         if (app := self.table.match(path)) is None:
             return None
         route = self._routes.get(app.name) or self._build(app)
+        if not app.prefix and self._chains.root_takes_over(route, path):
+            return None if request.protocol == HTTP else route
         if len(request.raw_path) <= LONGEST_KNOWN_PATH:
             if len(self._known_paths) >= MAX_KNOWN_PATHS:
                 self._known_paths.clear()
@@ -210,6 +218,17 @@ class Router:
     def route(self, app_name: str) -> RouteConfig | None:
         app = self.table.apps.get(app_name)
         return None if app is None else self._routes.get(app_name) or self._build(app)
+
+    def model_route(self, app_name: str) -> RouteConfig | None:
+        """`route`, but an application with a model at a URL needs no cluster. It has no prefix."""
+        route = self.route(app_name) or self._url_routes.get(app_name)
+        if route is None and app_name in self._config.url_apps:
+            pool = Pool(app_name, "", self.table.context, set())
+            app = AppEntry(app_name, AppRecord("/", ""), pool)
+            options = ClusterOptions(root_path=self.table.options.root_path)
+            route = self._url_routes[app_name] = RouteConfig(app, options, self._config)
+            self._chains.add_filters(route)
+        return route
 
     def _build(self, app: AppEntry) -> RouteConfig:
         route = RouteConfig(app, self.table.options, self._config)

@@ -235,6 +235,9 @@ class Picker:
             return self._multiplexer.pick(self._replicas, hints.model_id, round_robin)
         if hints.affinity and self._balance == "prefix":
             return self._prefixes.pick(hints.affinity)
+        # Only a request for a model has both, and its session's prompt is in one replica's cache.
+        if hints.affinity and hints.session_id and self._balance == "least-load":
+            return self._ring.pick(hints.session_id.encode())
         return self._spread()
 
     @cached_property

@@ -45,6 +45,9 @@ class Waiter(Protocol):
     submitted_at: float
 
     @property
+    def caller_name(self) -> str: ...
+
+    @property
     def request(self) -> Hints: ...
 
     def on_assigned(self, replica: Replica, granted: bool) -> None: ...
@@ -73,6 +76,7 @@ class Pool:
         self._context = context
         self._waiting_pools = waiting_pools
         self._chosen_balance: str | None = None
+        self._max_per_replica = 0
         self._multiplexer = Multiplexer(context.clock)
         self._picker: Picker | None = None
         self._ring: ServeRing | None = None  # Ray's, unless the user has chosen a balance
@@ -152,7 +156,7 @@ class Pool:
 
         On Ray's ring they may not, because they would miss another replica that gets room first.
         """
-        is_plain = self.config.max_queued < 0 and self._ring is None
+        is_plain = self.config.max_queued < 0 and self._ring is None and not self._max_per_replica
         return is_plain and self._context.clock() > self._mixed_until
 
     # What replicas say
@@ -221,10 +225,18 @@ class Pool:
         self._chosen_balance = balance
         self._reset_balancer()
 
+    def set_max_per_replica(self, most: int | None) -> None:
+        self._max_per_replica = most or 0
+        for replica in self.replicas.values():
+            replica.max_open = self._max_per_replica
+            replica.refresh()
+        self._dispatch()
+
     def put_replica(self, replica_id: str, endpoint: Endpoint) -> None:
         replica = self.replicas.get(replica_id)
         if replica is None:
             replica = self.replicas[replica_id] = Replica(replica_id, endpoint)
+            replica.max_open = self._max_per_replica
             self.by_tag[tag_of(replica_id)] = replica
             self._picker = None
         else:
@@ -310,7 +322,7 @@ class Pool:
                 continue
             if (replica := self._pick(waiter)) is None:
                 stuck.add(session)
-            elif self.queue.remove(waiter):
+            elif self.queue.take(waiter):
                 self._start(waiter, replica, granted=False)
                 if not self._has_room():
                     return
@@ -321,7 +333,7 @@ class Pool:
             return self.queue.pop()
         for waiter in self.queue:
             if self._may_use(waiter.request, replica):
-                self.queue.remove(waiter)
+                self.queue.take(waiter)
                 return waiter
         return None
 

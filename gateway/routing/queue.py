@@ -1,10 +1,12 @@
 """The requests that wait for one deployment.
 
-Each priority is first in, first out, and higher ones leave first. No priority starves: one that
-has been passed over eight times goes next, and a full queue keeps one place for each priority.
+Higher priorities leave first. No priority starves: one that has been passed over eight times goes
+next, and a full queue keeps one place for each priority. Within a priority, callers take turns, and
+each caller's requests are first in, first out.
 """
 
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
@@ -78,65 +80,113 @@ class Queued(Protocol):
     arrival: int
     priority: int
 
+    @property
+    def caller_name(self) -> str:
+        """Empty for all requests without a credential, which count as one caller's."""
+
 
 T = TypeVar("T", bound=Queued)
+
+
+class _Line(Generic[T]):
+    """The waiters of one priority."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.by_caller = OrderedDict[str, list[T]]()  # in the order of their turns
+        self._newest = 0
+
+    def add(self, waiter: T) -> None:
+        waiters = self.by_caller.setdefault(waiter.caller_name, [])
+        self.size += 1
+        if waiter.arrival > self._newest:
+            self._newest = waiter.arrival
+            waiters.append(waiter)
+        else:
+            # It comes back from a replica, so its caller has not had that turn after all.
+            insort(waiters, waiter, key=_arrival)
+            self.by_caller.move_to_end(waiter.caller_name, last=False)
+
+    def remove(self, waiter: T) -> bool:
+        waiters = self.by_caller.get(waiter.caller_name, [])
+        index = bisect_left(waiters, waiter.arrival, key=_arrival)
+        if index == len(waiters) or waiters[index] is not waiter:
+            return False
+        del waiters[index]
+        self.size -= 1
+        if not waiters:
+            del self.by_caller[waiter.caller_name]
+        return True
+
+    def first(self) -> T:
+        return next(iter(self.by_caller.values()))[0]
+
+    def end_turn(self, caller_name: str) -> None:
+        if caller_name in self.by_caller:
+            self.by_caller.move_to_end(caller_name)
+
+    def longest_backlog(self) -> list[T]:
+        return max(reversed(self.by_caller.values()), key=len)
 
 
 class WaitQueue(Generic[T]):
     def __init__(self) -> None:
         self.size = 0
-        self._lines: list[list[T]] = [[] for _ in PRIORITIES]
+        self._lines = [_Line[T]() for _ in PRIORITIES]
         self._passed_over = [0] * len(PRIORITIES)
 
     def __iter__(self) -> Iterator[T]:
-        return (waiter for line in self._lines for waiter in line)
+        for line in self._lines:
+            for waiters in line.by_caller.values():
+                yield from waiters
 
     def add(self, waiter: T) -> None:
         """A waiter that comes back from a replica gets its old place."""
-        line = self._lines[waiter.priority]
-        if line and line[-1].arrival > waiter.arrival:
-            insort(line, waiter, key=_arrival)
-        else:
-            line.append(waiter)
+        self._lines[waiter.priority].add(waiter)
         self.size += 1
 
     def remove(self, waiter: T) -> bool:
-        line = self._lines[waiter.priority]
-        index = bisect_left(line, waiter.arrival, key=_arrival)
-        if index == len(line) or line[index] is not waiter:
-            return False
-        del line[index]
-        self.size -= 1
-        return True
+        was_here = self._lines[waiter.priority].remove(waiter)
+        self.size -= was_here
+        return was_here
+
+    def take(self, waiter: T) -> bool:
+        """Remove a waiter that gets a slot, which ends its caller's turn."""
+        if was_here := self.remove(waiter):
+            self._lines[waiter.priority].end_turn(waiter.caller_name)
+        return was_here
 
     def peek(self) -> T:
         high, normal, low = self._lines
-        if low and self._passed_over[LOW] >= _MAX_PASSED_OVER:
-            return low[0]
-        if normal and self._passed_over[NORMAL] >= _MAX_PASSED_OVER:
-            return normal[0]
-        return (high or normal or low)[0]
+        if low.size and self._passed_over[LOW] >= _MAX_PASSED_OVER:
+            return low.first()
+        if normal.size and self._passed_over[NORMAL] >= _MAX_PASSED_OVER:
+            return normal.first()
+        return (high if high.size else normal if normal.size else low).first()
 
     def pop(self) -> T:
         waiter = self.peek()
         for priority, line in enumerate(self._lines):
-            waits = line and priority != waiter.priority
+            waits = line.size and priority != waiter.priority
             self._passed_over[priority] = self._passed_over[priority] + 1 if waits else 0
-        del self._lines[waiter.priority][0]
-        self.size -= 1
+        self.take(waiter)
         return waiter
 
     def displace_for(self, newcomer: T) -> T | None:
         """Remove the waiter that must leave a full queue to let `newcomer` in, if one must."""
-        has_place = bool(self._lines[newcomer.priority])
-        candidates = self._lines[newcomer.priority + 1 :] if has_place else self._lines
-        for line in reversed(candidates):
-            if len(line) > 1:
-                self.size -= 1
-                return line.pop()
-        # The queue is too short to keep a place for each priority.
-        for line in reversed(self._lines[newcomer.priority + 1 :]):
-            if line and not has_place:
-                self.size -= 1
-                return line.pop()
-        return None
+        own, lower = self._lines[newcomer.priority], self._lines[newcomer.priority + 1 :]
+        lines = [line for line in (lower if own.size else self._lines) if line.size > 1]
+        if not lines and not own.size:
+            # The queue is too short to keep a place for each priority.
+            lines = [line for line in lower if line.size]
+        if lines:
+            backlog = lines[-1].longest_backlog()
+        elif own.size:
+            backlog = own.longest_backlog()
+            if len(backlog) <= len(own.by_caller.get(newcomer.caller_name, ())) + 1:
+                return None
+        else:
+            return None
+        displaced = backlog[-1]
+        self.remove(displaced)
+        return displaced

@@ -30,7 +30,9 @@ class Replica:
     endpoint: InitVar[Endpoint]
     host: str = ""
     port: int = 0
-    capacity: int = 0
+    slots: int = 0  # its `max_ongoing_requests`
+    max_open: int = 0  # the configuration's `max_per_replica`, if it has one
+    capacity: int = 0  # the lower of those two
     node: str | None = None
     zone: str | None = None
     models: frozenset[str] = frozenset()
@@ -56,12 +58,13 @@ class Replica:
         self.update(endpoint)
 
     def update(self, endpoint: Endpoint) -> None:
-        self.host, self.port, self.capacity = endpoint.host, endpoint.port, endpoint.capacity
+        self.host, self.port, self.slots = endpoint.host, endpoint.port, endpoint.capacity
         self.node, self.zone = endpoint.node, endpoint.zone
         self.models = frozenset(endpoint.models)
         self.refresh()
 
     def refresh(self) -> None:
+        self.capacity = min(self.slots, self.max_open or self.slots)
         self.limit = self.capacity if self.usable and not self.contended else 0
 
     @property

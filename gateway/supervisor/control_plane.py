@@ -131,7 +131,8 @@ class ControlPlane:
                 sock,
                 dataclasses.replace(settings.cluster, encrypt=encrypt),
                 tokens,
-                [key.secret_env for key in config.keys if key.secret_env],
+                [key.secret_env for key in config.keys if key.secret_env]
+                + [model.secret_env for model in config.models if model.secret_env],
             )
         new_client = partial(
             BridgeClient,

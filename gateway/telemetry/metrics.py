@@ -121,6 +121,11 @@ CALLER_TOKENS = Metric(
     "Tokens by caller. type is input, output, or cached, which is a part of input.",
     ("application", "model", "caller", "type"),
 )
+ESTIMATED_TOKENS = Metric(
+    "gateway_model_estimated_tokens_total",
+    "The part of gateway_model_tokens_total that no model reported, and the gateway estimated.",
+    ("application", "model", "caller", "type"),
+)
 FAILOVERS = Metric(
     "gateway_model_fallbacks_total",
     "Requests that this model failed, and that went on to their alias's next model.",
@@ -130,6 +135,7 @@ FAILOVERS = Metric(
 MODEL_METRICS = (
     CALLER_REQUESTS,
     CALLER_TOKENS,
+    ESTIMATED_TOKENS,
     FAILOVERS,
     REQUEST_DURATION,
     TIME_TO_FIRST_TOKEN,

@@ -128,6 +128,14 @@ class UpstreamRequest:
         self._unacked_bytes = 0  # of the response, for which the agent has no credit back
         self._paused = self._hung_up = self._replayed = self._finished = self._is_idle = False
 
+    @property
+    def caller_name(self) -> str:
+        return self.request.caller.unique_name if self.request.caller else ""
+
+    @property
+    def is_queued(self) -> bool:
+        return self._state is QUEUED
+
     # From the downstream
 
     def on_request_body(self, data: bytes, end_stream: bool) -> None:
@@ -210,7 +218,7 @@ class UpstreamRequest:
             self._pool.resubmit(self)
             return
         self._state = DONE
-        self._fail(_rejection(self._pool, why))
+        self._fail(rejection(self._pool, why))
 
     # From the link
 
@@ -448,7 +456,7 @@ def _head_of(request: Request) -> tuple[Any, ...]:
     )
 
 
-def _rejection(pool: Pool, why: RejectReason) -> Failure:
+def rejection(pool: Pool, why: RejectReason) -> Failure:
     """What a client is told when a pool turns its request away."""
     if why is RejectReason.HOME_GONE:
         return SESSION_ENDED

@@ -112,6 +112,12 @@ class Return(NamedTuple):
     """Gives back a `Grant` that found no request."""
 
 
+class Limit(NamedTuple):
+    """The worker's requests may start only while fewer slots than this are taken, by any caller."""
+
+    slots: int  # 0 for no limit
+
+
 class Receipts(NamedTuple):
     """Names the worker's second connection, on which the agent is to write its receipts."""
 
@@ -168,7 +174,7 @@ class Stats(NamedTuple):
 
 # A type's number is its place here, so add new ones at the end.
 Frame = (Open | Data | Cancel | Want | Return | Credit | Reply) | (
-    Refused | Grant | Stopping | Stats | Standby | Receipts | Idle
+    Refused | Grant | Stopping | Stats | Standby | Receipts | Idle | Limit
 )
 
 NUMBERS: Final[dict[type[Frame], int]] = {cls: n for n, cls in enumerate(get_args(Frame), 1)}

@@ -141,12 +141,15 @@ class Link:
         self._closed = False
         self._silent_checks = 0
         self._standby_offered = 0
+        self._limit_told = 0  # to the agent, on the open channel
         self._dialling = asyncio.create_task(self._dial(0))
 
     def open(self, stream: Stream, granted: bool) -> None:
         if self.channel is None:
             self._waiting.append(stream)
         else:
+            if self.replica.max_open != self._limit_told:
+                self._tell_limit(self.channel)
             self._last_id = stream_id = self._last_id + 1
             if stream.on_open(self.channel, stream_id, granted):
                 self._streams[stream_id] = stream
@@ -170,6 +173,8 @@ class Link:
         replica.silent = self._silent_checks > _SILENT_CHECKS
         self._settle_standby()
         if self.channel is not None:
+            if replica.max_open != self._limit_told:
+                self._tell_limit(self.channel)
             self._receipts.drain()
             if peer_is_silent(self.channel, _SILENCE_SECONDS):
                 self._receipts.close()
@@ -201,6 +206,7 @@ class Link:
                 for stream in waiting:
                     stream.on_refused()
         self.channel, self._opened_at = channel, time.monotonic()
+        self._limit_told = 0
         channel.start(self._on_frame, self._on_close)
         waiting, self._waiting = self._waiting, []
         for stream in waiting:
@@ -248,6 +254,11 @@ class Link:
         elif type(frame) is frames.Standby:
             self._standby_offered = frame.places
             self._settle_standby()
+
+    def _tell_limit(self, channel: Channel) -> None:
+        """The agent enforces `max_per_replica`, because only it sees all workers and gateways."""
+        self._limit_told = self.replica.max_open
+        channel.send(frames.encode(frames.Limit(self._limit_told)))
 
     def _settle_standby(self) -> None:
         """Take the places that the agent offers, for as long as the pool allows standby."""

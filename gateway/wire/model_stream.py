@@ -40,6 +40,21 @@ def has_output(chunk: Any) -> bool:
     return False
 
 
+def options_for_usage(body: dict[str, Any]) -> dict[str, Any] | None:
+    """The `stream_options` that make an engine report usage. None if the client asks by itself.
+
+    Whoever sends them must hide the chunk of usage, because that client expects a choice in each.
+    """
+    options = body.get("stream_options")
+    options = options if isinstance(options, dict) else {}
+    asks = options.get("include_usage")
+    # Servers read these other values as true, too.
+    if asks is True or str(asks).lower() in ("1", "true"):
+        return None
+    kept = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
+    return {**kept, "include_usage": True}
+
+
 def token_counts(usage: Any) -> dict[str, int]:
     """The valid counts in a `usage` object of any of the APIs, by their names in the access log."""
     if not isinstance(usage, dict):
@@ -53,4 +68,6 @@ def token_counts(usage: Any) -> dict[str, int]:
         details = usage.get(f"{name}_details")
         counts[f"{side}_tokens"] = usage.get(name)
         counts[detail] = details.get(detail) if isinstance(details, dict) else None
+    if counts["input_tokens"] is None and counts["output_tokens"] is None:
+        counts["input_tokens"] = usage.get("total_tokens")  # A reranker reports nothing else.
     return {name: n for name, n in counts.items() if isinstance(n, int) and 0 <= n < 2**31}

@@ -34,6 +34,7 @@ from gateway.transport.link_request import UpstreamContext
 if TYPE_CHECKING:
     from gateway.filters.auth.forward import AuthClient
     from gateway.filters.auth.jwt import JwtVerifier
+    from gateway.llm.url import UrlServers
 
 
 class Guards:
@@ -110,6 +111,7 @@ class Policies:
         self.key_fetches = KeyFetches(send)
         self._authenticator = Authenticator(buckets, self.key_fetches)
         directory.identify = self._authenticator.identify_now
+        self._urls: UrlServers | None = None
         self._shares: Mapping[str, float] = {}
         self._key_sets: Mapping[str, str] = {}
         self.configure(Config(), {})
@@ -127,6 +129,14 @@ class Policies:
             self._verifier.set_keys(self._key_sets)
         self._authenticator.configure(self._keyring, self._verifier)
         self._guards.configure(config)
+        self._root = RootRoutes(config)
+        if self._urls is None and config.url_apps:
+            from gateway.llm.url import UrlServers
+
+            self._urls = UrlServers(self._router.table.context)
+        if self._urls is not None:
+            self._urls.configure(config)
+        self._directory.has_url_models = bool(config.url_apps)
         self.set_shares(self._shares)
 
     def build_routes(self, refuses_plaintext: bool) -> None:
@@ -139,7 +149,8 @@ class Policies:
     def add_filters(self, route: RouteConfig) -> None:
         name, own, config = route.app.name, route.settings, self._config
         split = Split(name, own.split, random.random, own.split_header) if own.split else None
-        models = ModelRoutes.of(route, config, self._router.table, split)
+        urls = self._urls.by_model if self._urls else {}
+        models = ModelRoutes.of(route, config, self._router.table, urls, split)
         label = models.label if models else None
         by_address = tuple(self._guards.by_address(route))
         default_cors = models.default_cors if models else None
@@ -189,8 +200,11 @@ class Policies:
         is_listing = exchange.request.path == "/-/routes"
         return self._authenticator.identify(exchange) if is_listing else None
 
+    def root_takes_over(self, route: RouteConfig, path: str) -> bool:
+        return self._root.takes_over(self._router, route, path)
+
     def for_unmatched(self) -> Sequence[FilterFactory]:
-        root = RootRoutes(self._config)
+        root = self._root
         return _present(
             ServerTimingFilter if self._settings.server_timing else None,
             self._identify_for_listing if self._config.jwt else None,
@@ -236,6 +250,8 @@ class Policies:
 
     async def close(self) -> None:
         await self._guards.close()
+        if self._urls is not None:
+            await self._urls.close()
 
 
 def _present(*factories: FilterFactory | None) -> Sequence[FilterFactory]:

@@ -21,7 +21,7 @@ from gateway.control.messages import LinkState, WorkerState
 from gateway.control.records import APP, DEPLOYMENT, OPTIONS, DeploymentKey, parse_changes
 from gateway.filters.observability import Directory
 from gateway.proxy import exchange
-from gateway.proxy.clusters import ClusterLinks, Clusters
+from gateway.proxy.clusters import ClusterLinks, Clusters, configure_pool
 from gateway.proxy.router import Router
 from gateway.proxy.table import Table
 from gateway.routing.replica import Locality, Replica, RoutingContext
@@ -163,7 +163,7 @@ class DataPlane:
                 self.directory.draining = self._is_stopping or node_drains
                 table.context.locality = Locality(node, self._settings.zone or zone)
             elif kind == DEPLOYMENT and record is not None:
-                table.pool(*key).set_balance(self.config.app(key[0]).balance)
+                configure_pool(table.pool(*key), self.config)
         table.apply(changes)
         if table is not self.table:
             self.clusters.forget()

@@ -22,6 +22,8 @@ class Workload:
     system_size: int
     conversations: int
     turns: tuple[int, int]
+    # Agents send a session's id, and all begin with the same description of their folder.
+    is_agent: bool = False
 
     def generate(self, seed: int) -> list[list[dict[str, str]]]:
         """Whole conversations. A turn's request is one of them up to a user's message."""
@@ -31,9 +33,10 @@ class Workload:
             return {"role": role, "content": dice.randbytes(size // 2).hex()}
 
         systems = [message("system", self.system_size) for _ in range(self.system_prompts)]
+        folder = [message("user", 1500), message("assistant", 100)] if self.is_agent else []
         conversations = []
         for _ in range(self.conversations):
-            messages = [dice.choice(systems)]
+            messages = [dice.choice(systems), *folder]
             for _ in range(dice.randint(*self.turns)):
                 messages.append(message("user", dice.randint(100, 500)))
                 messages.append(message("assistant", dice.randint(400, 1200)))
@@ -45,7 +48,12 @@ WORKLOADS = {
     "conversations": Workload("Conversations of 4 to 12 turns", 4, 400, 480, (4, 12)),
     "tenants": Workload("One turn, 160 long system prompts", 160, 4000, 2400, (1, 1)),
     "one-prompt": Workload("Conversations, one long system prompt", 1, 4000, 480, (4, 12)),
+    "agents": Workload("Agent sessions of 8 to 20 turns", 1, 6000, 288, (8, 20), is_agent=True),
 }
+
+
+def prompt_of(messages: list[dict[str, str]]) -> bytes:
+    return "".join(f"<{m['role']}>{m['content']}" for m in messages).encode()
 
 
 class PrefixCache:
@@ -79,7 +87,6 @@ class CachingModel:
     async def chat(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         if body["run"] != self._run:
             self._run, self._cache = body["run"], PrefixCache(self._capacity)
-        prompt = "".join(f"<{m['role']}>{m['content']}" for m in body["messages"])
-        hits, blocks = self._cache.use(prompt.encode())
+        hits, blocks = self._cache.use(prompt_of(body["messages"]))
         await asyncio.sleep(_SECONDS_TO_ANSWER + _SECONDS_PER_MISSED_BLOCK * (blocks - hits))
         yield {"replica": self._id, "hits": hits, "blocks": blocks}

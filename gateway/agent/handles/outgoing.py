@@ -141,6 +141,7 @@ class OutgoingCall:
     """A `Waiter` to its pool, a `Stream` to its link and a `Control` to its result."""
 
     priority = NORMAL
+    caller_name = ""
     affinity: tuple[bytes, ...] = ()
     home = ""
     arrival = 0

@@ -15,7 +15,7 @@ import msgspec
 import orjson
 
 from gateway.base.errors import Failure
-from gateway.llm.body import CHARACTERS_PER_TOKEN, encode
+from gateway.llm.body import BYTES_PER_TOKEN, encode
 from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure
 from gateway.wire.model_stream import EventReader, data_of, token_counts
 
@@ -197,7 +197,7 @@ class Translator:
     def usage(self) -> Usage:
         if self._reported:
             return Usage(*(self._reported.get(f"{kind}_tokens", 0) for kind in Usage._fields))
-        return Usage(self._estimate, -(-self._text_size // CHARACTERS_PER_TOKEN))
+        return Usage(self._estimate, -(-self._text_size // BYTES_PER_TOKEN))
 
     @property
     def size(self) -> int:

@@ -22,6 +22,8 @@ _REQUESTS: dict[str, TypeAdapter[Any]] = {
     "completions": TypeAdapter(openai_api_models.CompletionRequest),
     "embeddings": TypeAdapter(openai_api_models.EmbeddingRequest),
 }
+if hasattr(openai_api_models, "TokenizeRequest"):
+    _REQUESTS["tokenize"] = TypeAdapter(openai_api_models.TokenizeRequest)
 
 # Set only in the gateway's calls. For all others, the hooks below change nothing.
 _steps: ContextVar[StepTimes | None] = ContextVar("steps", default=None)

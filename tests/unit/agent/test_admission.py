@@ -5,6 +5,8 @@ from tests.unit.agent.replica import Slots, on_a_loop, turns, until
 
 
 class Claimant:
+    limit = 0
+
     def __init__(self):
         self.grants = []
 

@@ -36,7 +36,10 @@ class Server:
     def chat(self, body):
         self._rig.calls.append((self._app, body["model"]))
         self._rig.bodies.append(body)
-        return scripted.generate("chat", {"script": self._rig.scripts.get(body["model"]), **body})
+        script = self._rig.scripts.get(body["model"])
+        if callable(script):
+            return script(body)
+        return scripted.generate("chat", {"script": script, **body})
 
     def embeddings(self, body):
         return scripted.generate("embeddings", body)
@@ -61,7 +64,7 @@ class Server:
 class Rig:
     def __init__(self, plane):
         self.plane = plane
-        self.scripts = {}  # by model, for tests.apps.scripted
+        self.scripts = {}  # by model, a script for tests.apps.scripted, or a `chat` method
         self.calls, self.bodies, self.ingress_paths = [], [], []
         self.own_routes = set()  # of every ingress, beside chat completions
         self.replicas = {}

@@ -55,7 +55,7 @@ def open_stream(url, api):
 @pytest.mark.parametrize("api", APIS)
 @on_uvloop
 async def test_an_error_after_a_ping_makes_the_sdk_raise(api, fault, tmp_path):
-    async with serving(llm=LLM) as rig:
+    async with serving(llm={**LLM, "aliases": {"smart": "large"}}) as rig:
         rig.scripts["large"] = {"gate": str(tmp_path / "gate"), "leg": "decode", "fail": fault}
         stream = await asyncio.to_thread(open_stream, rig.url, api)
         await until(lambda: rig.calls)
@@ -73,3 +73,21 @@ async def test_an_error_after_a_ping_makes_the_sdk_raise(api, fault, tmp_path):
 async def test_an_answer_that_is_not_streamed_gets_no_ping():
     async with serving(llm=LLM) as rig:
         assert (await rig.ask("large", script={"first": 0.1})).json()["model"] == "large"
+
+
+@pytest.mark.parametrize("second", ["answers", "fails", "is closed"])
+@pytest.mark.parametrize("api", APIS)
+@on_uvloop
+async def test_the_next_model_gets_a_request_whose_first_fails_after_a_ping(api, second, tmp_path):
+    async with serving(llm=LLM, apps={"one": {"max_body": 1}} if "closed" in second else {}) as rig:
+        rig.scripts["large"] = {"gate": str(tmp_path / "gate"), "leg": "decode", "fail": "raise"}
+        rig.scripts["small"] = {"fail": "refuse"} if second == "fails" else {}
+        stream = await asyncio.to_thread(open_stream, rig.url, api)
+        (tmp_path / "gate").touch()
+        if second == "answers":
+            assert "w2" in str(await asyncio.to_thread(list, stream))
+            assert rig.calls == [("two", "large"), ("one", "small")]
+        else:
+            message = "too long" if second == "fails" else "over the limit"
+            with pytest.raises((openai.APIError, anthropic.APIError), match=message):
+                await asyncio.to_thread(list, stream)

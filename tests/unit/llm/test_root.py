@@ -9,7 +9,7 @@ from gateway.control.records import AppRecord, DiscoveredModel, LlmApp, RoutePat
 from gateway.llm.catalog import problems
 from gateway.telemetry import metrics
 from tests.support.conversations import CONVERSATIONS, anthropic_sdk
-from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, RESPONSES, key, serving
+from tests.unit.llm.rig import APIS, CHAT, HELLO, MESSAGES, MODELS, RESPONSES, key, serving
 from tests.unit.rig import on_uvloop
 
 
@@ -56,11 +56,13 @@ async def test_the_model_chooses_the_application():
         assert sorted(model.id for model in page.data) == ["large", "small", "tiny"]
 
 
-@pytest.mark.parametrize("route", ["/", "/v1"])
+@pytest.mark.parametrize(
+    ("route", "patterns"), [("/", ((("GET",), "/v1/models"),)), ("/v1", ())], ids=["/", "/v1"]
+)
 @on_uvloop
-async def test_an_applications_own_route_takes_the_path(route):
+async def test_an_applications_own_route_takes_the_path(route, patterns):
     async with serving({"one": ["small"], "web": []}) as rig:
-        rig.set_app("web", route=route)
+        rig.set_app("web", route=route, patterns=patterns)
         await rig.http.get("/v1/models")
         assert rig.ingress_paths == ["/v1/models"]
 
@@ -180,3 +182,38 @@ async def test_counting_tokens_says_that_it_estimates():
         count = anthropic_sdk(rig.url).messages.count_tokens
         answer = await asyncio.to_thread(count, model="small", messages=HELLO, system="x" * 395)
         assert (answer.input_tokens, answer.estimated, rig.calls) == (100, True, [])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [{}, {"patterns": ((("GET",), "/{page:path}"),)}, {"llm": found("own", "small")}],
+    ids=["plain", "pages", "models"],
+)
+@on_uvloop
+async def test_the_root_serves_on_beside_an_application_at_slash(record):
+    llm = {"aliases": {"smart": ["tiny", "large"]}}
+    async with serving({"site": [], **MODELS}, llm=llm) as rig:
+        rig.set_app("site", route="/", **record)
+        rig.scripts["tiny"] = {"fail": "raise"}
+        assert (await rig.ask("smart")).json()["model"] == "large"
+        assert {"large", "smart"} <= {*await rig.listed()}
+        assert (await rig.ask("small")).is_success
+        assert rig.calls[-1] == ("site" if "llm" in record else "one", "small")
+        await rig.http.get("/other")
+        assert rig.ingress_paths == ["/other"]
+
+
+@on_uvloop
+async def test_an_application_at_slash_keeps_the_routes_that_it_has_itself():
+    patterns = ((("POST",), CHAT),)
+    async with serving({"site": [], **MODELS}) as rig:
+        rig.set_app("site", route="/", patterns=patterns)
+        assert (await rig.ask("large")).is_success and (await rig.ask("large", MESSAGES)).is_success
+        assert rig.calls == [("site", "large"), ("two", "large")]
+        rig.set_app("site", route="/")
+        await rig.http.post("/score")
+        assert rig.ingress_paths == [CHAT, "/score"]
+    apps = {"site": AppRecord("/", "Site", patterns), "chat": AppRecord("/c", "I", llm=found("m"))}
+    assert problems(Config(), Snapshot(None, apps=apps))[-1].startswith(
+        "site serves /v1 itself, so m"
+    )

@@ -122,7 +122,7 @@ def configured(*ids, **fields):
 
 
 def test_an_id_may_hold_a_colon():
-    catalog = ModelCatalog("app", None, configured("llama", "llama:8b"))
+    catalog = ModelCatalog("app", AppRecord("/", "Server"), configured("llama", "llama:8b"))
     found = [catalog.find(name).id for name in ("llama:8b", "llama:8b:poet", "llama:a:b")]
     assert found == ["llama:8b", "llama:8b", "llama"]
 
@@ -133,7 +133,8 @@ def test_a_configured_id_that_is_also_discovered_is_reported():
         apps={"app": AppRecord("/", "Server", llm=llm)},
         deployments={("app", "Server"): DeploymentRecord()},
     )
-    chooser = Chooser(ModelCatalog("app", llm, configured("m")), {}, Mock(caller=None))
+    catalog = ModelCatalog("app", table.apps["app"], configured("m"))
+    chooser = Chooser(catalog, {}, Mock(caller=None))
     assert chooser.choose("m").http_status == 500
     (problem,) = problems(configured("m"), table)
     assert problem.startswith("Two models of app have the id m")

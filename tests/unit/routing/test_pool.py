@@ -18,7 +18,7 @@ def record(capacity=2, **fields):
 
 
 class Waiter:
-    priority = 1
+    priority, caller_name = 1, ""
     request = SimpleNamespace(model_id="", session_id="", affinity=(), home="")
     outcome = None
 

@@ -38,7 +38,7 @@ class World:
 
 class Client:
     request = Request(HTTP, "GET", b"/", b"", [], "1.1", "http", None, None)
-    priority, replica, outcome = 1, None, None
+    priority, caller_name, replica, outcome = 1, "", None, None
 
     def __init__(self, world):
         self.world = world

@@ -67,7 +67,7 @@ def pool_of(*arguments, **options):
 
 
 class Waiter:
-    priority = 1
+    priority, caller_name = 1, ""
     replica = None
 
     def __init__(self, pool, session="", model=""):
@@ -235,7 +235,7 @@ def test_any_other_router_always_decides(router):
 def test_rays_prefix_router_decides_for_its_models_unless_a_balance_is_set(config, ray_decides):
     part = published(PREFIX)
     table = table_of(part)
-    servers = ModelServers(table.apps["app"], config, table)
+    servers = ModelServers(table.apps["app"], config, table, {})
     assert servers.needs_ingress(servers.catalog.models["m"]) == ray_decides
     assert any("PrefixCache" in problem for problem in problems(config, part)) == ray_decides
     assert fallback_reason("app", part.apps["app"], ClusterOptions(), config) is None
