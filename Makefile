@@ -44,7 +44,7 @@ test-ray-versions: $(OLDER_RAYS:%=.venv-ray-%/has-dev) .venv/has-dev
 test-oldest-ray: .venv-ray-$(firstword $(OLDER_RAYS))/has-dev
 	$(<D)/bin/pytest $(PARALLEL) $(SMOKE)
 
--include tests/llm/llm.mk
+-include tests/llm/llm.mk tests/agents/agents.mk
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ its kv_transfer_params, which go to decode ahead of the body.
 
 import asyncio
 import contextlib
+import re
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -15,7 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from gateway.base.errors import Failure, Reason
 from gateway.base.stream import Headers, Upstream
 from gateway.llm.apis import CHAT, TOKENIZE, Api, Translation
-from gateway.llm.apis.chat import Translator
+from gateway.llm.apis.chat import ChatRequest, LeftOut, Translator
+from gateway.llm.apis.repairs import FOR_CHAT, FOR_TRANSLATED, REFUSALS, Change, Repair
 from gateway.llm.body import (
     NO_BODY,
     SMALL,
@@ -49,6 +52,9 @@ if TYPE_CHECKING:
 _NO_REPLICA = Failure(Reason.UNAVAILABLE, "The model has no replica.", retry_after=1)
 _REPLICA_CHECK_SECONDS = 0.5
 _ERROR_EVENT = (b'data: {"error"', b'data:{"error"')
+_REFUSAL_START = 8 * 1024  # the bytes of an error that are searched for its cause
+_COUNT = re.compile(rb'"count":\s*(\d{1,12})\s*[,}]')
+_COUNT_SECONDS = 5  # An agent waits for the count, so a busy or starting model is not worth more.
 _MAX_HANDOFF = 16 * 1024 * 1024
 _TOO_LARGE = Failure(
     Reason.HANDLER_FAILED,
@@ -63,6 +69,7 @@ class ModelCall:
     def __init__(self, owner: "ModelFilter", servers: ModelServers, api: Api) -> None:
         self.body = NO_BODY  # as the model takes it
         self.estimate = 0  # of the prompt's tokens
+        self.repairs: list[Repair] = []  # those that could help, if the model refuses the request
         self._owner, self._exchange, self._writer = owner, owner.exchange, owner.writer
         self._request = owner.exchange.request
         self._servers, self._api = servers, api
@@ -70,6 +77,9 @@ class ModelCall:
         self._name = ""  # of the model, with any adapter
         self._model: ServedModel | None = None  # None if only the ingress knows that name
         self._translator: Translator | None = None
+        self._new_path = CHAT.path if api.translation else ""  # if it is not the client's
+        self._left_out = LeftOut()  # by the translation
+        self._refusal: tuple[int, Headers, bytearray] | None = None  # while it is being read
         self._usage = UsageTracker(self._exchange.started_at)
         self._hider: UsageHider | None = None
         self._has_started = self._has_answered = False
@@ -103,14 +113,19 @@ class ModelCall:
             raise Refusal(found)
         elif isinstance(name, str):
             self._name = name
-        if translation is not None:
-            body, options = yield from _translate(translation, body)
+        fields, done = body.fields, self._owner.repairs
+        if translation is not None or done:
+            body, chat = yield from _rewrite(body, translation, list(done.values()))
+            fields, self._left_out = chat.fields, chat.left_out
         elif self._model is not None and self._model.is_url and not body.is_whole:
             # A server of another kind must not be left to choose between two members of one name.
             body = Body(body.data, (yield from read_whole(body)))
+        if translation is not None or self._api.path == CHAT.path:
+            known = FOR_CHAT if translation is None else FOR_TRANSLATED
+            self.repairs = [each for each in known if each not in done and each.applies(fields)]
         self.estimate = yield from estimate_tokens(body)
         if translation is not None:
-            self._translator = translation.translator(self._name, self.estimate, options)
+            self._translator = translation.translator(self._name, self.estimate, chat.options)
         self.body = body
         # Ray's ingress also takes 1 or "true" for `stream`. A plain model is promised a boolean.
         if isinstance(flag := body.fields.get("stream"), bool | None):
@@ -181,10 +196,10 @@ class ModelCall:
         request, body = self._request, self._for_http(body, self._name)
         request.length = len(body.data)
         ours = {b"content-length": b"%d" % request.length}
-        if self._translator is not None:
-            request.path = request.prefix + CHAT.path
+        if self._new_path:
+            request.path = request.prefix + self._new_path
             request.raw_path, request.query = quote(request.path).encode(), b""
-        if self._translator is not None or isinstance(body, Form):
+        if self._new_path or isinstance(body, Form):
             ours[b"content-type"] = body.content_type
         # The gateway reads the answer for its usage, so that must not be compressed.
         dropped = (b"accept-encoding", b"transfer-encoding", *ours)
@@ -204,7 +219,7 @@ class ModelCall:
         self._await_first_item(model, body)
         request.model_id, request.info.deployment = "", ""
         body = self._for_http(body, server.name, must_encode=True)
-        path = CHAT.path if self._translator else self._api.path
+        path = self._new_path or self._api.path
         buffers = self._exchange.upstreams.buffers
         self._send(server.connect(request, self, buffers, path, body.content_type), body.data)
 
@@ -332,6 +347,10 @@ class ModelCall:
             self._end_leg()
             self._to_model(self._model, body)
             return
+        if status in REFUSALS and self.repairs:
+            self._refusal = (status, headers, bytearray())
+            self._read_refusal(data, end_stream)
+            return
         # Prefill's error is the client's answer, like any other.
         if self._handoff is None or status != 200:
             self._drop_body()
@@ -346,7 +365,25 @@ class ModelCall:
             self._writer.on_head(status, headers, self._usage.streams)
         self.on_response_body(data, end_stream)
 
+    def _read_refusal(self, data: bytes, end_stream: bool) -> None:
+        """Send the request again if a repair fits the model's error. Otherwise pass that on."""
+        assert self._refusal is not None
+        status, headers, text = self._refusal
+        text += data
+        if not end_stream and len(text) < _REFUSAL_START:
+            return
+        repairs, self.repairs, self._refusal = self.repairs, [], None
+        for repair in repairs if self._owner.body is not NO_BODY else ():
+            if found := repair.refusal.search(bytes(text[:_REFUSAL_START])):
+                self.cancel()
+                self._owner.try_again(repair, partial(repair.apply, found))
+                return
+        self.on_response_head(status, headers, bytes(text), end_stream)
+
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
+        if self._refusal is not None:
+            self._read_refusal(data, end_stream)
+            return
         if self._handoff is not None:
             self._read_handoff(self._handoff, data, end_stream)
             return
@@ -417,9 +454,17 @@ class ModelCall:
         prompt, answer = self._measure(error, self.estimate if is_charged else None)
         if self._model is not None:
             info.log_fields = {"model": self._name, **(info.log_fields or {})}
+        self._count_left_out()
         # A name that only an ingress knows is the client's text, so it must not become a label.
         count_usage(self._exchange, self._model.id if self._model else "")
         return (prompt or 0) + answer
+
+    def _count_left_out(self) -> None:
+        info, model = self._request.info, self._model.id if self._model else ""
+        for kind, count in self._left_out.counts.items():
+            self._exchange.recorder.count(metrics.LEFT_OUT.name, (info.app, model, kind), count)
+        if names := self._left_out.names:
+            info.log_fields = {**(info.log_fields or {}), "left_out": ",".join(names)}
 
     def _fail_over(self, status: int) -> None:
         self.cancel()
@@ -434,21 +479,77 @@ class ModelCall:
         return self._usage.close(info, self._exchange.recorder, labels, error, estimate)
 
 
+class TokenCount(ModelCall):
+    """Anthropic's `count_tokens`: the model's own count of the translated chat, or an estimate."""
+
+    _tail = b""  # of the answer so far, which also lists every token
+
+    def start(self) -> None:
+        model, servers, body = self._model, self._servers, self.body
+        self.body, self.repairs, self._api, self._new_path = NO_BODY, [], TOKENIZE, TOKENIZE.path
+        if body.fields.get("stream"):
+            body = body.with_fields(stream=False)
+        if model is None or servers.is_down(model):
+            self._answer(None)
+        elif model.is_url:
+            self._to_url(model, body)
+        elif not (self._via_proxy or servers.needs_ingress(model)):
+            self._to_model(model, body)
+        elif servers.ingress_route("POST", TOKENIZE.path):
+            self._to_ingress(body)
+        else:
+            self._answer(None)
+        if self._leg is not None:
+            self._stop_timer()
+            self._timer = asyncio.get_running_loop().call_later(_COUNT_SECONDS, self._answer, None)
+
+    def on_response_head(
+        self, status: int, headers: Headers, data: bytes, end_stream: bool
+    ) -> None:
+        if status == 200:
+            self.on_response_body(data, end_stream)
+        else:
+            self._answer(None)
+
+    def on_response_body(self, data: bytes, end_stream: bool) -> None:
+        text = self._tail + data
+        if (found := _COUNT.search(text)) or end_stream:
+            self._answer(int(found[1]) if found else None)
+        self._tail = text[-64:]
+
+    def on_failure(self, failure: Failure) -> None:
+        self._answer(None)
+
+    def _answer(self, count: int | None) -> None:
+        self.cancel()
+        estimate = {"input_tokens": self.estimate, "estimated": True}
+        answer = encode(estimate if count is None else {"input_tokens": count})
+        self._exchange.respond(200, [(b"content-type", b"application/json")], answer)
+
+
 def _is_models_fault(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
-def _translate(translation: Translation, body: Body) -> Steps[tuple[Body, dict[str, Any]]]:
-    """The chat completion request, and the options for its answer's translator."""
+def _rewrite(
+    body: Body, translation: Translation | None, repairs: list[Change]
+) -> Steps[tuple[Body, ChatRequest]]:
+    """The chat completion request for a body that must be translated, repaired, or both."""
     fields = yield from read_whole(body)
     yield
     try:
-        chat, options = yield from translation.to_chat(fields)
+        if translation is not None:
+            chat = yield from translation.to_chat(fields)
+        else:
+            chat = ChatRequest({}, (), {})
+            chat.fields |= fields
+        for repair in repairs:
+            yield from repair(chat.fields, chat.left_out)
         yield
-        data = encode(chat)
+        data = encode(chat.fields)
     except RecursionError:
         raise bad_request("The request's body is nested too deeply.") from None
-    body = Body(data, chat) if len(data) <= SMALL else (yield from read(data))
+    body = Body(data, chat.fields) if len(data) <= SMALL else (yield from read(data))
     if body.error is not None:
         raise Refusal(body.error)
-    return body, options
+    return body, chat

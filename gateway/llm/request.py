@@ -22,7 +22,8 @@ from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.apis import APIS, COUNT_TOKENS
 from gateway.llm.body import NO_BODY, Body, Steps, read, session_of
-from gateway.llm.call import ModelCall
+from gateway.llm.apis.repairs import Change, Repair
+from gateway.llm.call import ModelCall, TokenCount
 from gateway.llm.catalog import Choice, ModelServers, unknown_model
 from gateway.llm.errors import Refusal, model_failure
 from gateway.llm.stream import AnswerWriter
@@ -60,6 +61,7 @@ class ModelFilter(Filter):
         super().__init__(exchange)
         self.choices: list[Choice] = []  # the models that have not been tried yet
         self.body = NO_BODY  # as the client sent it; kept while an attempt may need it
+        self.repairs: dict[Repair, Change] = {}  # what the running attempt's model has needed
         self.writer = AnswerWriter(exchange)
         self.dispatched_to: set[str] = set()  # the applications that have had an attempt
         self.hung_up = False  # the client has left, and has asked that the work go on
@@ -128,10 +130,18 @@ class ModelFilter(Filter):
         self.choices, self.body = [], NO_BODY
         self._account(0)
 
+    def try_again(self, repair: Repair, change: Change) -> None:
+        """The running attempt's model has refused the request, and `change` may help."""
+        assert self._attempt is not None
+        self._call, self.repairs[repair] = None, change
+        self.writer.close()
+        asyncio.get_running_loop().call_soon(self.on_admitted, self._attempt)
+
     def fail_over(self, status: int) -> None:
         """The running attempt has failed with `status`, and `choices` is not empty."""
         failed, self._attempt, self._call = self._attempt, None, None
         assert failed is not None
+        self.repairs = {}
         self.writer.close()
         # The request's record keeps the time that has passed, and limits that are paid stay paid.
         request, info = self.request, failed.request.info
@@ -185,17 +195,14 @@ class ModelFilter(Filter):
         self.writer.keep_error_format()
         self._account(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
         yield
-        call = self._call = ModelCall(self, servers, api)
+        call = self._call = (TokenCount if api is COUNT_TOKENS else ModelCall)(self, servers, api)
         yield from call.prepare(body, attempt.model_name, attempt.is_resolved)
-        if api is COUNT_TOKENS:
-            answer = orjson.dumps({"input_tokens": call.estimate, "estimated": True})
-            exchange.respond(200, [(b"content-type", b"application/json")], answer)
-            return
-        if not self.choices:
+        if not (self.choices or call.repairs):
             self.body = NO_BODY
         self._account(len(self.body.data))
         yield
-        if caller is not None and caller.tokens is not None and self._reservation is None:
+        must_reserve = self._reservation is None and api is not COUNT_TOKENS
+        if caller is not None and caller.tokens is not None and must_reserve:
             fields = call.body.fields if api.generates else None
             self._reservation = Reservation(caller, caller.tokens, call.estimate, fields)
         is_first, exchange.upstream = exchange.upstream is None, call
@@ -203,7 +210,8 @@ class ModelFilter(Filter):
             exchange.resume(b"")
         else:
             call.start()
-            self.on_dispatch()
+            if not self.repairs:
+                self.on_dispatch()
 
     def _account(self, size: int, queued: bool = False) -> None:
         """Going over the memory budget ends the request, so yield or return after a rise."""

@@ -131,12 +131,18 @@ FAILOVERS = Metric(
     "Requests that this model failed, and that went on to their alias's next model.",
     ("application", "model"),
 )
+LEFT_OUT = Metric(
+    "gateway_model_left_out_total",
+    "Parts of requests that the translation to chat left out. kind is field, tool or content.",
+    ("application", "model", "kind"),
+)
 
 MODEL_METRICS = (
     CALLER_REQUESTS,
     CALLER_TOKENS,
     ESTIMATED_TOKENS,
     FAILOVERS,
+    LEFT_OUT,
     REQUEST_DURATION,
     TIME_TO_FIRST_TOKEN,
     TIME_PER_OUTPUT_TOKEN,

@@ -12,8 +12,12 @@ USAGE = {
 }
 
 
-async def answer(body):
-    message = _message(body)
+def answer(body):
+    return reply(body, _message(body))
+
+
+async def reply(body, message):
+    """Yields the assistant's `message` as vLLM would, whole or in small chunks."""
     reason = "tool_calls" if "tool_calls" in message else "stop"
     head = {"id": "chatcmpl-1", "created": 1, "model": body["model"]}
     if not body.get("stream"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gateway.base.errors import ErrorFormat
 from gateway.base.request import HTTP, Request
 from gateway.llm.apis import messages, responses
-from gateway.llm.apis.chat import Json, Translator
+from gateway.llm.apis.chat import ChatRequest, Json, Translator
 from gateway.llm.body import Steps
 from gateway.llm.errors import OPENAI
 
@@ -17,8 +17,8 @@ MODELS_PATH = "/v1/models"
 
 @dataclass(frozen=True, slots=True)
 class Translation:
-    to_chat: Callable[[Json], Steps[tuple[Json, Json]]]  # also gives the translator's options
-    translator: Callable[[str, int, Json], Translator]
+    to_chat: Callable[[Json], Steps[ChatRequest]]
+    translator: Callable[[str, int, Json], Translator]  # takes the request's `options`
 
 
 @dataclass(frozen=True, slots=True)

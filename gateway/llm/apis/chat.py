@@ -1,5 +1,8 @@
 """What the translated APIs share: building a chat completion request, and reading its answer.
 
+Clients add fields, tools and kinds of content with every release. What chat completions lack is
+left out and counted. A request is refused only if its answer would be wrong without that part.
+
 An answer is read as a sequence of blocks: reasoning, text, a refusal, or a tool call. Each API
 writes those blocks in its own form. There is no I/O here.
 """
@@ -7,7 +10,7 @@ writes those blocks in its own form. There is no I/O here.
 import json
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, NamedTuple
 
@@ -15,17 +18,20 @@ import msgspec
 import orjson
 
 from gateway.base.errors import Failure
-from gateway.llm.body import BYTES_PER_TOKEN, encode
-from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure
+from gateway.llm.body import BYTES_PER_TOKEN, Steps, encode
+from gateway.llm.errors import Refusal, bad_answer, bad_request, model_failure, safe_text
 from gateway.wire.model_stream import EventReader, data_of, token_counts
 
 Json = dict[str, Any]
 
 # These mean the same in chat completions, or are vLLM's additions to it.
-SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+_PASSED_ON = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "min_tokens", "ignore_eos"),
+    *("cache_salt", "chat_template_kwargs", "thinking_token_budget", "structured_outputs"),
+    *("vllm_xargs", "watermarking"),
 )
+_LONGEST_NAME, _MOST_NAMES = 64, 16
 _PROBLEM = re.compile(r"(.*?)(?: - at `\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
@@ -53,56 +59,179 @@ def checked(value: Any, kind: Any, path: str = "") -> Any:
         problem, path = match[1], path + (match[2] or "")
         if missing := _MISSING.fullmatch(problem):
             problem, path = "It is required", f"{path}.{missing[1]}"
-        elif path.endswith(".type") and problem.startswith("Invalid value"):
-            raise untranslatable(path.lstrip("."), problem.removeprefix("Invalid value ")) from None
         path = path.lstrip(".")
         raise bad_request(f"Invalid {path}: {problem}.", path) from None
 
 
-def untranslatable(path: str, value: str = "") -> Refusal:
-    subject = f"{path} {value[:100]}".rstrip()
-    return bad_request(f"{subject} cannot be translated to the model's chat completions.", path)
+class _Typed(msgspec.Struct):
+    type: str | None = None
 
 
-def needs_state(path: str) -> Refusal:
-    message = f"{path} needs stored state, and the gateway keeps none; send the whole conversation."
-    return bad_request(message, path)
+def type_of(value: Any, path: str) -> str:
+    """The `type` of an item, a block or a tool. It is empty if the object has none."""
+    return checked(value, _Typed, path).type or ""
 
 
-def start_chat(fields: Json, known: Collection[str], stateful: Collection[str]) -> Json:
-    """The fields that need no translation. Refuses any other that is set and is not `known`."""
-    chat = {}
-    for name, value in fields.items():
-        if value is None or value is False or name in known:
-            continue
-        if name not in SAMPLING and name != "model":
-            raise needs_state(name) if name in stateful else untranslatable(name)
-        chat[name] = value
-    if checked(fields.get("stream"), bool | None, "stream"):
-        chat.update(stream=True, stream_options={"include_usage": True})
-    return chat
+def needs_state(path: str, remedy: str) -> Refusal:
+    return bad_request(f"{path} needs stored state, and the gateway keeps none. {remedy}", path)
+
+
+@dataclass(slots=True)
+class LeftOut:
+    counts: dict[str, int] = field(default_factory=dict)  # by kind: field, tool or content
+    names: list[str] = field(default_factory=list)  # the first few, for the access log
+
+    def add(self, kind: str, name: str) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + 1
+        name = safe_text(name[:_LONGEST_NAME])
+        if len(self.names) < _MOST_NAMES and name not in self.names:
+            self.names.append(name)
+
+    def note(self, name: str, title: str | None = None) -> Json:
+        """Counts a piece of content, and returns the text that takes its place."""
+        self.add("content", name)
+        what = name[:_LONGEST_NAME] + (f' "{title}"' if title else "")
+        return text_part(f"[Left out, because this model cannot read it: {what}]")
+
+
+class ChatRequest:
+    """Builds a chat completion request that strict chat templates, such as Qwen's, accept.
+
+    It has at most one system message, at the start. Tool results follow their calls directly, and
+    all else between two turns of the assistant is one turn of the user.
+    """
+
+    def __init__(self, sent: Json, known: Collection[str], stateful: Mapping[str, str]) -> None:
+        """Takes the fields that need no translation. `stateful` has each field's remedy."""
+        self.fields: Json = {}
+        self.options: Json = {}  # for the translator of the answer
+        self.left_out = LeftOut()
+        self.tools: dict[str, Json] = {}
+        self.removed_tools: set[str] = set()  # The conversation may bring them back.
+        self._messages: list[Json] = []
+        self._system: list[Json] = []
+        self._user: list[Json] = []  # the parts of the turn that is not in `_messages` yet
+        for name, value in sent.items():
+            if value is None or name in known:
+                continue
+            if name in _PASSED_ON:
+                self.fields[name] = value
+            elif value and name in stateful:
+                raise needs_state(name, stateful[name])
+            elif value:
+                self.left_out.add("field", name)
+        if checked(sent.get("stream"), bool | None, "stream"):
+            self.fields.update(stream=True, stream_options={"include_usage": True})
+
+    def add_system(self, parts: list[Json]) -> None:
+        """A later one stays in its place, because moving it up would change the cached prefix."""
+        text, images = text_and_images(parts)
+        if text and (self._messages or self._user):
+            self._user.append(text_part(later_system_text(text)))
+        elif text:
+            self._system.append(text_part(text))
+        self._user += images
+
+    def add_user(self, parts: list[Json]) -> None:
+        self._user += parts or [text_part("")]
+
+    def add_result(self, call_id: str, parts: list[Json], prefix: str = "") -> None:
+        """Its images go to the user's next turn, because chat completions take them only there."""
+        text, images = text_and_images(parts)
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": prefix + text})
+        self._user += images
+
+    def add_answer(self, parts: list[Json]) -> None:
+        self._assistant()["content"] += [
+            part if part["type"] == "text" else self.left_out.note("image") for part in parts
+        ]
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._assistant().setdefault("reasoning_content", []).append(text_part(text))
+
+    def add_call(self, call_id: str, name: str, arguments: str) -> None:
+        # Servers refuse a history with broken arguments, which would end the session for good.
+        if json_object(arguments) is None:
+            arguments = encode({"arguments": arguments} if arguments else {}).decode()
+        function = {"name": name, "arguments": arguments}
+        call = {"id": call_id, "type": "function", "function": function}
+        self._assistant().setdefault("tool_calls", []).append(call)
+
+    def add_tool(self, name: str, **optional: Any) -> None:
+        self.tools[name] = function_tool(name, **optional)
+        self.removed_tools.discard(name)
+
+    def choose_tool(self, mode: str, name: str | None, parallel: bool | None) -> None:
+        """Call this after the last tool is added. A `name` is that of the one tool to call."""
+        tools = {key: tool for key, tool in self.tools.items() if key not in self.removed_tools}
+        if (mode == "required" and not tools) or (name and name not in tools):
+            raise missing_tool()
+        if tools:
+            self.fields |= present(
+                tools=list(tools.values()),
+                tool_choice=function_tool(name) if name else mode,
+                parallel_tool_calls=parallel,
+            )
+
+    def finish(self, continues: bool) -> Steps[None]:
+        """If it `continues`, a last message of the assistant is the start of the answer."""
+        self._end_user_turn()
+        messages = self._messages
+        if not any(message["role"] == "user" for message in messages):
+            messages.insert(0, {"role": "user", "content": []})
+        if self._system:
+            messages.insert(0, {"role": "system", "content": self._system})
+        for message in messages:
+            for name in ("content", "reasoning_content"):
+                if isinstance(parts := message.get(name), list):
+                    text, images = text_and_images(parts)
+                    message[name] = parts if images else text  # Every model takes a string.
+            yield
+        last = messages[-1]
+        if continues and last["role"] == "assistant" and "tool_calls" not in last:
+            self.fields.update(continue_final_message=True, add_generation_prompt=False)
+        self.fields["messages"] = messages
+
+    def _assistant(self) -> Json:
+        self._end_user_turn()
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": []})
+        return self._messages[-1]
+
+    def _end_user_turn(self) -> None:
+        if self._user:
+            self._messages.append({"role": "user", "content": self._user})
+            self._user = []
+
+
+def missing_tool() -> Refusal:
+    message = (
+        "tool_choice demands a tool that the model does not have. Only tools that the client "
+        'defines and runs reach it. Name one of those, or set tool_choice to "auto".'
+    )
+    return bad_request(message, "tool_choice")
 
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def content_of(parts: list[Json]) -> str | list[Json]:
-    """Text alone becomes one string, which every model takes."""
-    if all(part["type"] == "text" for part in parts):
-        return "\n".join(part["text"] for part in parts)
-    return parts
+def later_system_text(text: str) -> str:
+    return f"<system>\n{text}\n</system>"
 
 
-def tool_result(call_id: str, parts: list[Json]) -> tuple[Json, list[Json]]:
-    """A tool's message, and its images. Chat completions take images only from the user."""
-    text = content_of([part for part in parts if part["type"] == "text"])
-    images = [part for part in parts if part["type"] != "text"]
-    return {"role": "tool", "tool_call_id": call_id, "content": text}, images
+def text_and_images(parts: list[Json]) -> tuple[str, list[Json]]:
+    text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+    return text, [part for part in parts if part["type"] != "text"]
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def json_object(text: str) -> Json | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def function_tool(name: str, **optional: Any) -> Json:
@@ -157,6 +286,7 @@ class Translator:
         self.finish_reason: str | None = None
         self.stop_sequence: str | None = None
         self.shows_reasoning = True
+        self._hidden = Block(REASONING)  # reasoning that the client did not ask for
         self._text_size = 0
         self._estimate = estimate
         self._reported: dict[str, int] = {}  # the model's own token counts
@@ -266,9 +396,11 @@ class Translator:
             self._reported |= token_counts(usage)
 
     def _read_choice(self, choice: Json, message: Json) -> None:
-        text = message.get("reasoning") or message.get("reasoning_content")
-        if text and self.shows_reasoning:
-            self._add_text(REASONING, text)
+        if text := message.get("reasoning") or message.get("reasoning_content"):
+            if self.shows_reasoning:
+                self._add_text(REASONING, text)
+            else:
+                self._append(self._hidden, text)
         if text := message.get("content"):
             self._add_text(TEXT, text)
         if text := message.get("refusal"):
@@ -328,8 +460,12 @@ class Translator:
                 self._out += map(self.delta_event, block.pieces)
 
     def _finish(self) -> None:
-        for block in (*self._waiting, None):
+        for block in self._waiting:
             self._switch(block)
+        # The client pays for reasoning, so it gets that when the model has said nothing else.
+        if self._hidden.pieces and not any(b.name or b.text.strip() for b in self.blocks):
+            self._switch(self._hidden)
+        self._switch(None)
 
 
 def _is_unfinished_call(block: Block) -> bool:

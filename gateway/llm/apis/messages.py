@@ -1,6 +1,6 @@
 """Anthropic's Messages API, translated to and from chat completions."""
 
-import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -12,19 +12,18 @@ from gateway.llm.apis.chat import (
     REFUSAL,
     TOOL_CALL,
     Block,
+    ChatRequest,
     Json,
     Translator,
     checked,
-    content_of,
     event,
-    function_tool,
+    json_object,
+    missing_tool,
+    needs_state,
     new_id,
     present,
-    start_chat,
     text_part,
-    tool_call,
-    tool_result,
-    untranslatable,
+    type_of,
 )
 from gateway.llm.body import Steps, encode
 from gateway.llm.errors import bad_answer
@@ -34,6 +33,7 @@ _ERROR_TYPES = {
     403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
+    413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
 }
@@ -42,8 +42,12 @@ _IGNORED = (
     *("cache_control", "context_management", "inference_geo", "service_tier", "speed"),
     *("user_profile_id", "workspace_id"),
 )
-_STATEFUL = ("container", "diagnostics")
-_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_WHOLE_CONVERSATION = "Leave it out, and send the whole conversation in messages."
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+# Claude Code starts its system prompt with such a block, which differs for each session.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+# Some clients send a thinking block back only if it has a signature. Nothing checks this one.
+_SIGNATURE = "unsigned"
 
 
 def _error(failure: Failure) -> Json:
@@ -55,71 +59,71 @@ def _error(failure: Failure) -> Json:
 ANTHROPIC = ErrorFormat(b"application/json", lambda failure: orjson.dumps(_error(failure)))
 
 
-class _Text(Struct, tag="text"):
+_Content = str | list[Any]
+
+
+class _Text(Struct):
     text: str
 
 
-class _Base64(Struct, tag="base64"):
-    media_type: str
-    data: str
+class _Source(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    content: _Content = ""
 
 
-class _Url(Struct, tag="url"):
-    url: str
+class _Media(Struct):
+    """An image or a document."""
 
-
-class _Image(Struct, tag="image"):
-    source: _Base64 | _Url
-
-
-class _PlainText(Struct, tag="text"):
-    data: str
-
-
-class _NoCitations(Struct):
-    enabled: Literal[False] | None = None
-
-
-class _Document(Struct, tag="document"):
-    source: _PlainText
+    source: _Source
     title: str | None = None
     context: str | None = None
-    citations: _NoCitations | None = None
+    citations: Json | None = None
 
 
-class _ToolResult(Struct, tag="tool_result"):
+class _SearchResult(Struct):
+    title: str
+    source: str
+    content: _Content
+
+
+class _ToolReference(Struct):
+    tool_name: str
+
+
+class _ToolResult(Struct):
     tool_use_id: str
-    content: str | list[_Text | _Image | _Document] | None = None
+    content: _Content | None = None
     is_error: bool | None = None
 
 
-class _ToolUse(Struct, tag="tool_use"):
+class _ToolUse(Struct):
     id: str
     name: str
     input: Json
 
 
-class _Thinking(Struct, tag="thinking"):
+class _Thinking(Struct):
     thinking: str
 
 
-class _RedactedThinking(Struct, tag="redacted_thinking"):
-    """Only Anthropic's models can read it."""
+class _ChangedTool(Struct):
+    name: str = ""
+    definition: Json | None = None
 
 
-class _User(Struct, tag="user", tag_field="role"):
-    content: str | list[_Text | _Image | _Document | _ToolResult]
+class _ToolChange(Struct):
+    tool: _ChangedTool
 
 
-class _Assistant(Struct, tag="assistant", tag_field="role"):
-    content: str | list[_Text | _ToolUse | _Thinking | _RedactedThinking]
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: _Content
 
 
-class _System(Struct, tag="system", tag_field="role"):
-    content: str | list[_Text]
-
-
-class _Tool(Struct, tag="custom"):
+class _Tool(Struct):
     name: str
     input_schema: Json
     description: str | None = None
@@ -133,16 +137,15 @@ class _ToolChoice(Struct):
 
 
 class _ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: str
     budget_tokens: int | None = None
-    display: str | None = None
 
 
 class _Format(Struct, tag="json_schema"):
     schema: Json
 
 
-class _OutputConfig(Struct, forbid_unknown_fields=True):
+class _OutputConfig(Struct):
     effort: str | None = None
     format: _Format | None = None
 
@@ -154,9 +157,9 @@ class _Metadata(Struct):
 class _Request(Struct):
     messages: Annotated[list[Any], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(gt=0)] | None = None
-    system: str | list[_Text] | None = None
+    system: _Content | None = None
     stop_sequences: list[str] | None = None
-    tools: list[Json] | None = None
+    tools: list[Any] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig | None = None
@@ -166,115 +169,146 @@ class _Request(Struct):
 
 
 _KNOWN = frozenset((*_Request.__struct_fields__, *_IGNORED))
-_Message = _User | _Assistant | _System
 
 
-def to_chat(fields: Json) -> Steps[tuple[Json, Json]]:
-    """The chat request, and the options for its answer's `MessagesTranslator`."""
-    chat = start_chat(fields, _KNOWN, _STATEFUL)
+def to_chat(fields: Json) -> Steps[ChatRequest]:
+    chat = ChatRequest(fields, _KNOWN, {})
     request: _Request = checked(fields, _Request)
-    messages = chat["messages"] = []
-    if request.system:
-        messages.append({"role": "system", "content": content_of(_parts(request.system))})
-    for index, item in enumerate(request.messages):
-        message = checked(item, _Message, f"messages[{index}]")
-        yield
-        if isinstance(message, _Assistant):
-            messages.append((yield from _from_assistant(message)))
-        elif isinstance(message, _User):
-            messages += yield from _from_user(message)
-        else:
-            messages.append({"role": "system", "content": content_of(_parts(message.content))})
-    # In Messages, a final assistant's message is the start of the answer.
-    if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        chat.update(continue_final_message=True, add_generation_prompt=False)
+    if (thread := fields.get("thread")) and type_of(thread, "thread") != "create":
+        raise needs_state("thread", _WHOLE_CONVERSATION)
     for index, tool in enumerate(request.tools or ()):
-        chat.setdefault("tools", []).append(_tool(tool, f"tools[{index}]"))
+        _add_tool(chat, tool, f"tools[{index}]")
         yield
-    if request.tools:
-        chat |= _tool_choice(request.tool_choice or _ToolChoice("auto"))
+    yield from _add_system(chat, request.system or "", "system")
+    for index, item in enumerate(request.messages):
+        message: _Message = checked(item, _Message, f"messages[{index}]")
+        yield from _ROLES[message.role](chat, message.content, f"messages[{index}].content")
+        yield
+    yield from chat.finish(continues=True)
+    choice = request.tool_choice or _ToolChoice("auto")
+    if choice.type == "tool" and not choice.name:
+        raise missing_tool()
+    parallel = False if choice.disable_parallel_tool_use else None
+    chat.choose_tool(_TOOL_CHOICES[choice.type], choice.name, parallel)
     output, thinking = request.output_config or _OutputConfig(), request.thinking
     if form := output.format or request.output_format:
         schema = {"name": "output", "schema": form.schema, "strict": True}
-        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
-    chat |= present(
+        chat.fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    chat.fields |= present(
         max_tokens=request.max_tokens,
         stop=request.stop_sequences or None,
         user=request.metadata and request.metadata.user_id,
         reasoning_effort=_effort(thinking, output.effort),
+        thinking_token_budget=thinking and thinking.budget_tokens,
     )
-    shown = thinking and thinking.type != "disabled" and thinking.display != "omitted"
-    return chat, {"shows_reasoning": bool(shown)}
+    # `display` is ignored: a client can send back only the reasoning that it has been given.
+    chat.options["shows_reasoning"] = thinking is not None and thinking.type != "disabled"
+    return chat
 
 
-def _parts(content: Any) -> list[Json]:
-    return [text_part(content)] if isinstance(content, str) else list(map(_part, content or ()))
+def _blocks(content: _Content, path: str) -> Iterator[tuple[str, Json, str]]:
+    """Each block's type, fields and path."""
+    for index, block in enumerate([text_part(content)] if isinstance(content, str) else content):
+        yield type_of(block, f"{path}[{index}]"), block, f"{path}[{index}]"
 
 
-def _part(block: _Text | _Image | _Document) -> Json:
-    if isinstance(block, _Text):
-        return text_part(block.text)
-    if isinstance(block, _Document):
-        return text_part("\n".join(filter(None, (block.title, block.context, block.source.data))))
-    source = block.source
-    url = (
-        source.url if isinstance(source, _Url) else f"data:{source.media_type};base64,{source.data}"
-    )
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _from_user(message: _User) -> Steps[list[Json]]:
-    if isinstance(message.content, str):
-        return [{"role": "user", "content": message.content}]
-    results, parts = [], []
-    for block in message.content:
-        if isinstance(block, _ToolResult):
-            result, images = tool_result(block.tool_use_id, _parts(block.content))
-            if block.is_error:
-                result["content"] = f"Error: {result['content']}"
-            results.append(result)
-            parts += images
+def _add_system(chat: ChatRequest, content: _Content, path: str) -> Steps[None]:
+    parts = []
+    for kind, block, at in _blocks(content, path):
+        if kind in ("tool_addition", "tool_removal"):
+            tool = checked(block, _ToolChange, at).tool
+            if kind == "tool_removal":
+                chat.removed_tools.add(tool.name)
+            elif tool.definition:
+                _add_tool(chat, tool.definition, f"{at}.tool.definition")
+            else:
+                chat.removed_tools.discard(tool.name)
         else:
-            parts.append(_part(block))
+            parts += yield from _parts(chat, kind, block, at)
         yield
-    if parts or not results:
-        results.append({"role": "user", "content": content_of(parts)})
-    return results
+    if parts and parts[0].get("text", "").startswith(_BILLING_HEADER):
+        rest = parts[0]["text"].partition("\n")[2]
+        parts[:1] = [text_part(rest)] if rest else []
+    chat.add_system(parts)
 
 
-def _from_assistant(message: _Assistant) -> Steps[Json]:
-    if isinstance(message.content, str):
-        return {"role": "assistant", "content": message.content}
-    texts, thoughts, calls = [], [], []
-    for block in message.content:
-        if isinstance(block, _Text):
-            texts.append(block.text)
-        elif isinstance(block, _Thinking):
-            thoughts.append(block.thinking)
-        elif isinstance(block, _ToolUse):
-            calls.append(tool_call(block.id, block.name, encode(block.input).decode()))
+def _add_user(chat: ChatRequest, content: _Content, path: str) -> Steps[None]:
+    for kind, block, at in _blocks(content or "", path):
+        if kind == "tool_result":
+            result: _ToolResult = checked(block, _ToolResult, at)
+            parts = yield from _content(chat, result.content or "", f"{at}.content")
+            chat.add_result(result.tool_use_id, parts, "Error: " if result.is_error else "")
+        else:
+            chat.add_user((yield from _parts(chat, kind, block, at)))
         yield
-    rest = present(reasoning_content="".join(thoughts) or None, tool_calls=calls or None)
-    return {"role": "assistant", "content": "".join(texts), **rest}
 
 
-def _tool(fields: Json, path: str) -> Json:
-    tool: _Tool = checked(fields | {"type": fields.get("type") or "custom"}, _Tool, path)
-    return function_tool(
-        tool.name, parameters=tool.input_schema, description=tool.description, strict=tool.strict
-    )
+def _add_assistant(chat: ChatRequest, content: _Content, path: str) -> Steps[None]:
+    for kind, block, at in _blocks(content, path):
+        if kind == "tool_use":
+            call: _ToolUse = checked(block, _ToolUse, at)
+            chat.add_call(call.id, call.name, encode(call.input).decode())
+        elif kind == "thinking":
+            chat.add_reasoning(checked(block, _Thinking, at).thinking)
+        elif kind == "redacted_thinking":  # Only Anthropic's models can read it.
+            chat.left_out.add("content", kind)
+        else:
+            chat.add_answer((yield from _parts(chat, kind, block, at)))
+        yield
 
 
-def _tool_choice(choice: _ToolChoice) -> Json:
-    if choice.type == "tool" and not choice.name:
-        raise untranslatable("tool_choice", "with no name")
-    named = function_tool(choice.name or "")
-    parallel = False if choice.disable_parallel_tool_use else None
-    return present(tool_choice=_TOOL_CHOICES.get(choice.type, named), parallel_tool_calls=parallel)
+_ROLES = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}
+
+
+def _content(chat: ChatRequest, content: _Content, path: str) -> Steps[list[Json]]:
+    parts = []
+    for kind, block, at in _blocks(content, path):
+        parts += yield from _parts(chat, kind, block, at)
+        yield
+    return parts
+
+
+def _parts(chat: ChatRequest, kind: str, block: Json, path: str) -> Steps[list[Json]]:
+    if kind == "text":
+        return [text_part(checked(block, _Text, path).text)]
+    if kind == "tool_reference":  # The model has every tool from the start, also deferred ones.
+        name = checked(block, _ToolReference, path).tool_name
+        if name not in chat.tools:
+            return [chat.left_out.note(kind, name)]
+        return [text_part(f"[You can call the tool {name}.]")]
+    if kind == "search_result":
+        found: _SearchResult = checked(block, _SearchResult, path)
+        parts = yield from _content(chat, found.content, f"{path}.content")
+        return [text_part(found.title), text_part(found.source), *parts]
+    if kind == "compaction" and isinstance(summary := block.get("content"), str):
+        return [text_part(summary)]
+    if kind not in ("image", "document"):
+        return [chat.left_out.note(kind or "block with no type")]
+    media: _Media = checked(block, _Media, path)
+    source = media.source
+    if kind == "image" and source.type in ("base64", "url"):
+        url = source.url or f"data:{source.media_type};base64,{source.data}"
+        return [{"type": "image_url", "image_url": {"url": url}}]
+    if source.type not in ("text", "content"):
+        return [chat.left_out.note(f"{source.media_type} {kind}".strip(), media.title)]
+    if media.citations and media.citations.get("enabled"):
+        chat.left_out.add("field", "citations")
+    parts = yield from _content(chat, source.content or source.data, f"{path}.source.content")
+    return [*map(text_part, filter(None, (media.title, media.context))), *parts]
+
+
+def _add_tool(chat: ChatRequest, fields: Any, path: str) -> None:
+    # Anthropic's own tools come with no schema, because its models are trained on them.
+    if (kind := type_of(fields, path)) not in ("", "custom"):
+        chat.left_out.add("tool", kind)
+        return
+    tool: _Tool = checked(fields, _Tool, path)
+    schema = {"type": "object", **tool.input_schema}
+    chat.add_tool(tool.name, parameters=schema, description=tool.description, strict=tool.strict)
 
 
 def _effort(thinking: _ThinkingConfig | None, effort: str | None) -> str | None:
-    if thinking and thinking.type == "disabled":
+    if thinking and thinking.type in ("disabled", "between_tools"):
         return "none"
     if effort or not thinking or thinking.budget_tokens is None:
         return effort
@@ -314,7 +348,12 @@ class MessagesTranslator(Translator):
     def close_events(self, block: Block) -> bytes:
         if block.kind == TOOL_CALL:
             self._arguments(block.text)  # Raises if broken, or an SDK would run the tool with none.
-        return event({"type": "content_block_stop", "index": len(self.blocks) - 1})
+        index = len(self.blocks) - 1
+        stop = event({"type": "content_block_stop", "index": index})
+        if block.kind != REASONING:
+            return stop
+        delta = {"type": "signature_delta", "signature": _SIGNATURE}
+        return event({"type": "content_block_delta", "index": index, "delta": delta}) + stop
 
     def end_events(self) -> bytes:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._counts()}
@@ -329,19 +368,17 @@ class MessagesTranslator(Translator):
 
     def _block(self, block: Block, text: str) -> Json:
         if block.kind == REASONING:
-            return {"type": "thinking", "thinking": text, "signature": ""}
+            return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
         if block.kind == TOOL_CALL:
             arguments = self._arguments(text)
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
         return {"type": "text", "text": text}
 
     def _arguments(self, text: str) -> Json:
-        try:
-            if isinstance(arguments := json.loads(text or "{}"), dict):
-                return arguments
-        except ValueError:
-            if self.finish_reason == "length":
-                return {}
+        if (arguments := json_object(text or "{}")) is not None:
+            return arguments
+        if self.finish_reason == "length":
+            return {}
         raise bad_answer("has a tool call whose arguments are not a JSON object")
 
     def _stop(self) -> Json:

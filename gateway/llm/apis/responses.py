@@ -1,7 +1,11 @@
-"""OpenAI's Responses API, without stored state, translated to and from chat completions."""
+"""OpenAI's Responses API, without stored state, translated to and from chat completions.
+
+Answers are valid both for the Open Responses specification and for OpenAI's SDKs. A model knows
+only functions, so every tool that the client runs becomes one, and its calls are changed back.
+"""
 
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, structs
 
@@ -12,96 +16,144 @@ from gateway.llm.apis.chat import (
     TEXT,
     TOOL_CALL,
     Block,
+    ChatRequest,
     Json,
     Translator,
     checked,
-    content_of,
     event,
-    function_tool,
+    json_object,
+    missing_tool,
     needs_state,
     new_id,
     present,
-    start_chat,
     text_part,
-    tool_call,
-    tool_result,
-    untranslatable,
+    type_of,
 )
 from gateway.llm.body import Steps, encode
 from gateway.llm.errors import bad_request, openai_error
 
 # These only tune OpenAI's own service.
 _IGNORED = (
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "service_tier"),
-    *("safety_identifier", "stream_options", "max_tool_calls", "client_metadata"),
+    *("prompt_cache_options", "prompt_cache_retention", "service_tier", "stream_options"),
+    "client_metadata",
 )
-_STATEFUL = (
-    *("previous_response_id", "conversation", "prompt", "store", "background"),
-    "context_management",
-)
-_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-# For each kind of block: the start of its item's id, its events' name, and its text's field.
-_SPELLINGS = {
-    REASONING: ("rs", "reasoning_text", "text"),
-    TEXT: ("msg", "output_text", "text"),
-    REFUSAL: ("msg", "refusal", "refusal"),
-    TOOL_CALL: ("fc", "function_call_arguments", "arguments"),
+_WHOLE_CONVERSATION = "Set store: false, and send the whole conversation in input."
+_STATEFUL = {
+    "previous_response_id": _WHOLE_CONVERSATION,
+    "conversation": _WHOLE_CONVERSATION,
+    "prompt": "Send the prompt's text in instructions.",
 }
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# What a response says of the sampling if the request does not. The model's own is not known here.
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
+    "required": ["input"],
+}
+_DONE = b"data: [DONE]\n\n"
 
 
-class _InputText(Struct, tag="input_text"):
+class _Spelling(NamedTuple):
+    id: str  # the start of an item's id
+    events: str
+    field: str  # of the text, in the last of those events
+    part: str = ""  # the type of the item's part, if it has one
+    part_events: str = "content_part"
+    part_index: str = "content_index"
+
+
+# By a block's kind or, for a tool call, its tool's type. The specification and OpenAI name the
+# events of raw reasoning differently, so it streams as a summary, on which they agree.
+_SPELLINGS = {
+    REASONING: _Spelling(
+        *("rs", "reasoning_summary_text", "text"),
+        *("summary_text", "reasoning_summary_part", "summary_index"),
+    ),
+    TEXT: _Spelling("msg", "output_text", "text", "output_text"),
+    REFUSAL: _Spelling("msg", "refusal", "refusal", "refusal"),
+    "function": _Spelling("fc", "function_call_arguments", "arguments"),
+    "custom": _Spelling("ctc", "custom_tool_call_input", "input"),
+    "tool_search": _Spelling("tsc", "", ""),
+}
+_Content = str | list[Any]
+
+
+class _Text(Struct):
     text: str
 
 
-class _OutputText(_InputText, tag="output_text"): ...
+class _Part(Struct):
+    """A refusal, an image or a file."""
 
-
-class _Refusal(Struct, tag="refusal"):
-    refusal: str
-
-
-class _Image(Struct, tag="input_image"):
+    refusal: str = ""
     image_url: str | None = None
     detail: str | None = None
+    filename: str | None = None
 
 
-_Content = str | list[_InputText | _OutputText | _Refusal | _Image]
-
-
-class _Message(Struct, tag="message"):
+class _Message(Struct):
     role: Literal["user", "assistant", "system", "developer"]
     content: _Content
 
 
-class _Call(Struct, tag="function_call"):
+class _Call(Struct):
     call_id: str
     name: str
-    arguments: str
+    namespace: str | None = None
+    arguments: str = ""  # of a function
+    input: str = ""  # of a custom tool
 
 
-class _CallOutput(Struct, tag="function_call_output"):
-    call_id: str
+class _CallOutput(Struct):
     output: _Content
+    call_id: str | None = None
 
 
-class _Thought(Struct):
-    text: str
+class _ToolItem(Struct):
+    """A search for tools, its result, or tools that the client adds in mid-conversation."""
+
+    call_id: str | None = None
+    arguments: Any = None
+    tools: list[Any] | None = None
 
 
-class _Reasoning(Struct, tag="reasoning"):
-    content: list[_Thought] | None = None
-    summary: list[_Thought] | None = None
+class _Reasoning(Struct):
+    content: list[_Text] | None = None
+    summary: list[_Text] | None = None
 
 
-class _Tool(Struct, tag="function"):
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Tool(Struct):
     name: str
-    parameters: Json | None = None
     description: str | None = None
+    parameters: Json | None = None
     strict: bool | None = None
+    format: _Grammar | None = None  # of a custom tool
+    tools: list[Any] | None = None  # of a namespace
 
 
-class _NamedTool(Struct, tag="function"):
+class _Origin(NamedTuple):
+    """The client's tool behind one of the model's functions."""
+
+    type: str
     name: str
+    namespace: str | None = None
+
+
+class _NamedTool(Struct):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+
+class _ToolChoice(_NamedTool):
+    mode: Literal["auto", "none", "required"] = "auto"  # of `allowed_tools`
+    tools: list[_NamedTool] | None = None
 
 
 class _Format(Struct):
@@ -118,118 +170,212 @@ class _TextConfig(Struct):
 
 class _ReasoningConfig(Struct):
     effort: str | None = None
+    summary: str | None = None
 
 
 class _Request(Struct):
-    input: str | Annotated[list[Json], Meta(min_length=1)]
+    input: str | Annotated[list[Any], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(gt=0)] | None = None
-    tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
+    tools: list[Any] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: _TextConfig | None = None
     reasoning: _ReasoningConfig | None = None
-    # There is nothing to encrypt: reasoning comes, and goes back, as plain text.
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
-    truncation: Literal["disabled"] | None = None
-    top_logprobs: Literal[0] | None = None
-    metadata: dict[str, str] | None = None
+    include: list[str] | None = None
+    truncation: str | None = None
+    metadata: Json | None = None
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     stream: bool | None = None
 
 
 _KNOWN = frozenset((*_Request.__struct_fields__, *_IGNORED))
-_Item = _Message | _Call | _CallOutput | _Reasoning
-_ECHOED = (
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
-    *("temperature", "text", "tool_choice", "tools", "top_p", "user"),
-)
 
 
-def to_chat(fields: Json) -> Steps[tuple[Json, Json]]:
-    """The chat request, and the fields that a response repeats."""
-    chat = start_chat(fields, _KNOWN, _STATEFUL)
+def to_chat(fields: Json) -> Steps[ChatRequest]:
+    chat = ChatRequest(fields, _KNOWN, _STATEFUL)
     request: _Request = checked(fields, _Request)
+    chat.options["origins"] = {}
+    tools = yield from _add_tools(chat, request.tools, "tools")
+    chat.add_system([text_part(request.instructions or "")])
     items = request.input
-    system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    chat["messages"] = system + (
-        [{"role": "user", "content": items}]
-        if isinstance(items, str)
-        else (yield from _messages(items))
-    )
-    for tool in request.tools or ():
-        chat.setdefault("tools", []).append(function_tool(**structs.asdict(tool)))
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    for index, item in enumerate(items):
+        yield from _add_item(chat, item, f"input[{index}]")
         yield
-    if request.tools:
-        choice: Any = request.tool_choice or "auto"
-        if isinstance(choice, _NamedTool):
-            choice = function_tool(choice.name)
-        chat |= present(tool_choice=choice, parallel_tool_calls=request.parallel_tool_calls)
-    chat |= present(
+    yield from chat.finish(continues=items[-1].get("status") in ("in_progress", "incomplete"))
+    _choose_tool(chat, request.tool_choice or "auto", request.parallel_tool_calls)
+    chat.fields |= present(
         max_tokens=request.max_output_tokens,
         user=request.user,
         reasoning_effort=request.reasoning and request.reasoning.effort,
         response_format=_response_format(request.text.format if request.text else None),
     )
-    return chat, present(**{name: fields.get(name) for name in _ECHOED})
+    if request.truncation not in (None, "disabled"):
+        chat.left_out.add("field", "truncation")
+    # There is nothing to encrypt: reasoning comes, and goes back, as plain text.
+    if set(request.include or ()) - {"reasoning.encrypted_content"}:
+        chat.left_out.add("field", "include")
+    chat.options["settings"] = _settings(request, fields) | {"tools": tools}
+    return chat
 
 
-def _messages(items: list[Json]) -> Steps[list[Json]]:
-    messages: list[Json] = []
-    images: list[Json] = []  # from tools; they go into a user's message after the last result
-    for index, fields in enumerate(items):
-        path = f"input[{index}]"
-        kind = fields.get("type") or ("item_reference" if fields.keys() == {"id"} else "message")
-        if kind == "item_reference":
-            raise needs_state(path)
-        item = checked(fields | {"type": kind}, _Item, path)
-        yield
-        if isinstance(item, _CallOutput):
-            result, more = tool_result(item.call_id, (yield from _parts(item.output, path)))
-            messages.append(result)
-            images += more
-            continue
-        if images:
-            messages.append({"role": "user", "content": images})
-            images = []
-        if isinstance(item, _Call):
-            call = tool_call(item.call_id, item.name, item.arguments)
-            _turn(messages).setdefault("tool_calls", []).append(call)
-        elif isinstance(item, _Reasoning):
-            if thought := "".join(part.text for part in item.content or item.summary or ()):
-                _turn(messages, "reasoning_content")["reasoning_content"] = thought
+def _add_item(chat: ChatRequest, item: Any, path: str) -> Steps[None]:
+    kind = type_of(item, path) or ("message" if item.keys() - {"id", "type"} else "item_reference")
+    if kind in ("item_reference", "compaction", "compaction_trigger"):
+        raise needs_state(path, _WHOLE_CONVERSATION)
+    if kind == "message":
+        message: _Message = checked(item, _Message, path)
+        add = {"user": chat.add_user, "assistant": chat.add_answer}.get(message.role)
+        (add or chat.add_system)((yield from _parts(chat, message.content, f"{path}.content")))
+    elif kind == "reasoning":
+        thought: _Reasoning = checked(item, _Reasoning, path)
+        chat.add_reasoning("".join(part.text for part in thought.content or thought.summary or ()))
+    elif kind in ("function_call", "custom_tool_call"):
+        call: _Call = checked(item, _Call, path)
+        is_custom = kind == "custom_tool_call"
+        arguments = encode({"input": call.input}).decode() if is_custom else call.arguments
+        chat.add_call(call.call_id, _flat_name(call.namespace, call.name), arguments)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        result: _CallOutput = checked(item, _CallOutput, path)
+        parts = yield from _parts(chat, result.output, f"{path}.output")
+        if result.call_id:
+            chat.add_result(result.call_id, parts)
         else:
-            content = content_of((yield from _parts(item.content, path)))
-            if item.role == "assistant":
-                _turn(messages, "content")["content"] = content
-            else:
-                role = "user" if item.role == "user" else "system"
-                messages.append({"role": role, "content": content})
-    return [*messages, {"role": "user", "content": images}] if images else messages
+            chat.add_user(parts)
+    elif kind in ("tool_search_call", "tool_search_output", "additional_tools"):
+        search: _ToolItem = checked(item, _ToolItem, path)
+        found = yield from _add_tools(chat, search.tools, f"{path}.tools")
+        if search.call_id and kind == "tool_search_call":
+            chat.add_call(search.call_id, "tool_search", encode(search.arguments).decode())
+        elif search.call_id:
+            names = ", ".join(tool.get("name") or tool["type"] for tool in found) or "none"
+            chat.add_result(search.call_id, [text_part(f"Added to your tools: {names}")])
+    elif kind.endswith("_call"):
+        chat.add_answer([chat.left_out.note(kind)])
+    elif isinstance(content := item.get("content"), str | list):  # such as another agent's message
+        chat.add_user((yield from _parts(chat, content, f"{path}.content")))
+    else:
+        chat.add_user([chat.left_out.note(kind)])
 
 
-def _turn(messages: list[Json], free: str = "") -> Json:
-    """The assistant's message for this turn's items. A new one begins if `free` is set in it."""
-    if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(free):
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
-
-
-def _parts(content: _Content, path: str) -> Steps[list[Json]]:
+def _parts(chat: ChatRequest, content: _Content, path: str) -> Steps[list[Json]]:
     if isinstance(content, str):
         return [text_part(content)]
     parts = []
-    for part in content:
-        if not isinstance(part, _Image):
-            parts.append(text_part(part.refusal if isinstance(part, _Refusal) else part.text))
-        elif part.image_url:
-            detail = part.detail if part.detail in ("low", "high") else None
-            image = present(url=part.image_url, detail=detail)
-            parts.append({"type": "image_url", "image_url": image})
-        else:
-            raise untranslatable(path, "has an image with a file_id and no image_url, which")
+    for index, fields in enumerate(content):
+        parts.append(_chat_part(chat, fields, f"{path}[{index}]"))
         yield
     return parts
+
+
+def _chat_part(chat: ChatRequest, fields: Any, path: str) -> Json:
+    kind = type_of(fields, path)
+    if kind in ("input_text", "output_text", "text"):
+        return text_part(checked(fields, _Text, path).text)
+    if kind not in ("refusal", "input_image", "input_file"):
+        return chat.left_out.note(kind or "part with no type")
+    part: _Part = checked(fields, _Part, path)
+    if kind == "refusal":
+        return text_part(part.refusal)
+    if not part.image_url:
+        return chat.left_out.note(kind, part.filename)
+    detail = part.detail if part.detail in ("low", "high") else None
+    return {"type": "image_url", "image_url": present(url=part.image_url, detail=detail)}
+
+
+def _add_tools(
+    chat: ChatRequest, tools: list[Any] | None, path: str, namespace: _Tool | None = None
+) -> Steps[list[Json]]:
+    """Returns those that reach the model, as a response lists them."""
+    added = []
+    for index, fields in enumerate(tools or ()):
+        yield
+        at = f"{path}[{index}]"
+        kind = type_of(fields, at)
+        if kind == "tool_search" and fields.get("execution") == "client":
+            tool: _Tool = checked(fields | {"name": kind}, _Tool, at)
+        elif kind in ("function", "custom", "namespace"):
+            tool = checked(fields, _Tool, at)
+        else:
+            chat.left_out.add("tool", kind)
+            continue
+        if kind == "function":
+            fields = dict.fromkeys(("description", "parameters", "strict")) | fields
+        added.append(fields)
+        if kind == "namespace":
+            yield from _add_tools(chat, tool.tools, f"{at}.tools", tool)
+            continue
+        # A namespace's description can be long, so only the first of its tools carries it.
+        lines = [namespace.description if namespace and len(added) == 1 else "", tool.description]
+        if (grammar := tool.format) and grammar.definition:
+            lines += [f"The input follows this {grammar.syntax} grammar:", grammar.definition]
+        origin = _Origin(kind, tool.name, namespace.name if namespace else None)
+        name = _flat_name(origin.namespace, tool.name)
+        chat.options["origins"][name] = origin
+        chat.add_tool(
+            name,
+            description="\n".join(filter(None, lines)) or None,
+            parameters=_CUSTOM_PARAMETERS if kind == "custom" else tool.parameters,
+            strict=tool.strict,
+        )
+    return added
+
+
+def _flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _choose_tool(chat: ChatRequest, choice: str | _ToolChoice, parallel: bool | None) -> None:
+    if isinstance(choice, str):
+        chat.choose_tool(choice, None, parallel)
+    elif choice.type == "allowed_tools":
+        allowed = {_flat_name(t.namespace, t.name or t.type) for t in choice.tools or ()}
+        chat.removed_tools = {
+            name
+            for name, origin in chat.options["origins"].items()
+            if name not in allowed and origin.namespace not in allowed
+        }
+        chat.choose_tool(choice.mode, None, parallel)
+    elif choice.type in ("function", "custom") and choice.name:
+        chat.choose_tool("required", _flat_name(choice.namespace, choice.name), parallel)
+    else:
+        raise missing_tool()
+
+
+def _settings(request: _Request, fields: Json) -> Json:
+    """What a response repeats of its request. The specification requires every one of these."""
+    form: Json = {"type": "text"}
+    if request.text and (sent := request.text.format):
+        details = structs.asdict(sent) | {"strict": bool(sent.strict)}
+        form = details if sent.type == "json_schema" else {"type": sent.type}
+    choice: Any = fields.get("tool_choice") or "auto"
+    if isinstance(request.tool_choice, _ToolChoice) and request.tool_choice.tools is not None:
+        choice = choice | {"mode": request.tool_choice.mode}
+    return {
+        **_SAMPLING,
+        **present(**{name: fields.get(name) for name in _SAMPLING}),
+        "instructions": request.instructions,
+        "max_output_tokens": request.max_output_tokens,
+        "metadata": request.metadata or {},
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "prompt_cache_key": request.prompt_cache_key,
+        "reasoning": request.reasoning and structs.asdict(request.reasoning),
+        "safety_identifier": request.safety_identifier,
+        "text": {"format": form},
+        "tool_choice": choice,
+        "user": request.user,
+        "background": False,
+        "max_tool_calls": None,
+        "previous_response_id": None,
+        "service_tier": "default",
+        "store": False,
+        "top_logprobs": 0,
+        "truncation": "disabled",
+    }
 
 
 def _response_format(form: _Format | None) -> Json | None:
@@ -253,13 +399,10 @@ class ResponsesTranslator(Translator):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            **dict.fromkeys(("error", "incomplete_details", "instructions", "usage")),
-            "parallel_tool_calls": True,
-            "tool_choice": "auto",
-            "tools": [],
-            "store": False,
-            **options,
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            **options["settings"],
         }
+        self._origins: dict[str, _Origin] = options["origins"]
         self._sequence = -1
         self._delta = b""  # the open block's event, with places for its text and its number
 
@@ -267,6 +410,7 @@ class ResponsesTranslator(Translator):
         usage, why = self.usage, _INCOMPLETE.get(self.finish_reason or "")
         return self._head | {
             "status": "incomplete" if why else "completed",
+            "completed_at": None if why else int(time.time()),
             "incomplete_details": why and {"reason": why},
             "output": [self._item(block, self._status(block)) for block in self.blocks],
             "usage": {
@@ -284,70 +428,105 @@ class ResponsesTranslator(Translator):
 
     def open_events(self, block: Block) -> bytes:
         item, index = self._item(block, "in_progress"), len(self.blocks) - 1
-        place, name = self._place(block), f"response.{_SPELLINGS[block.kind][1]}.delta"
-        logprobs: Json = {"logprobs": []} if block.kind == TEXT else {}
-        delta = event({"type": name, **place, **logprobs, "delta": "%s", "sequence_number": "%d"})
+        kind, place = self._kind(block), self._place(block)
+        spelling = _SPELLINGS[kind]
+        head: Json = {"type": f"response.{spelling.events}.delta", **place, **_logprobs(kind)}
+        delta = event(head | {"delta": "%s", "sequence_number": "%d"})
         self._delta = delta.replace(b'"%s"', b"%s").replace(b'"%d"', b"%d")
+        if kind in ("custom", "tool_search"):  # Their input is known once its JSON is whole.
+            self._delta = b""
         events = self._event("output_item.added", output_index=index, item=item)
-        if block.kind != TOOL_CALL:
-            events += self._event("content_part.added", **place, part=_part(block.kind, ""))
+        if spelling.part:
+            events += self._event(f"{spelling.part_events}.added", **place, part=_part(kind, ""))
         return events
 
     def delta_event(self, text: str) -> bytes:
+        if not self._delta:
+            return b""
         self._sequence += 1
         return self._delta % (encode(text), self._sequence)
 
     def close_events(self, block: Block) -> bytes:
         item, place = self._item(block, self._status(block)), self._place(block)
-        _, name, field = _SPELLINGS[block.kind]
-        if block.kind == TOOL_CALL:
-            events = self._event(f"{name}.done", **place, name=block.name, arguments=item[field])
-        else:
-            (part,) = item["content"]
-            logprobs: Json = {"logprobs": []} if block.kind == TEXT else {}
-            events = self._event(f"{name}.done", **place, **logprobs, **{field: part[field]})
-            events += self._event("content_part.done", **place, part=part)
+        kind, events = self._kind(block), b""
+        spelling = _SPELLINGS[kind]
+        done = f"{spelling.events}.done"
+        if spelling.part:
+            text = {spelling.field: block.text}
+            events = self._event(done, **place, **_logprobs(kind), **text)
+            part = _part(kind, block.text)
+            events += self._event(f"{spelling.part_events}.done", **place, part=part)
+        elif kind == "function":
+            events = self._event(done, **place, name=item["name"], arguments=item["arguments"])
+        elif kind == "custom":
+            events = self._event(f"{spelling.events}.delta", **place, delta=item["input"])
+            events += self._event(done, **place, input=item["input"])
         return events + self._event(
             "output_item.done", output_index=place["output_index"], item=item
         )
 
     def end_events(self) -> bytes:
         response = self.document()
-        return self._event(response["status"], response=response)
+        return self._event(response["status"], response=response) + _DONE
 
     def error_events(self, failure: Failure) -> bytes:
         code = "rate_limit_exceeded" if failure.http_status == 429 else "server_error"
         error = {"code": code, "message": failure.message}
         # The SDK raises only for an event with `error`; other clients wait for `response.failed`.
-        first = self._event("", **error, param=None, type="error", error=openai_error(failure))
+        details = openai_error(failure) | error
+        first = self._event("", **error, param=None, type="error", error=details)
         response = self._head | {"status": "failed", "error": error, "output": []}
-        return first + self._event("failed", response=response)
+        return first + self._event("failed", response=response) + _DONE
 
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         self._sequence += 1
         return event({"type": f"response.{kind}", **fields, "sequence_number": self._sequence})
 
+    def _origin(self, block: Block) -> _Origin:
+        return self._origins.get(block.name) or _Origin("function", block.name)
+
+    def _kind(self, block: Block) -> str:
+        return self._origin(block).type if block.kind == TOOL_CALL else block.kind
+
     def _place(self, block: Block) -> Json:
         place = {"item_id": block.id, "output_index": len(self.blocks) - 1}
-        return place if block.kind == TOOL_CALL else place | {"content_index": 0}
+        return place if block.kind == TOOL_CALL else place | {_SPELLINGS[block.kind].part_index: 0}
 
     def _status(self, block: Block) -> str:
         is_cut = self.finish_reason in _INCOMPLETE and block is self.blocks[-1]
         return "incomplete" if is_cut else "completed"
 
     def _item(self, block: Block, status: str) -> Json:
-        block.id = block.id or new_id(_SPELLINGS[block.kind][0])
+        block.id = block.id or new_id(_SPELLINGS[self._kind(block)].id)
         item, is_new = {"id": block.id, "status": status}, status == "in_progress"
         if block.kind == TOOL_CALL:
-            call = {"call_id": block.call_id, "name": block.name}
             arguments = "" if is_new else block.text or "{}"
-            return {"type": "function_call", **item, **call, "arguments": arguments}
-        content = [] if is_new else [_part(block.kind, block.text)]
+            return item | {"call_id": block.call_id} | _call(self._origin(block), arguments)
+        parts = [] if is_new else [_part(block.kind, block.text)]
         if block.kind == REASONING:
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+            content = [] if is_new else [{"type": "reasoning_text", "text": block.text}]
+            return {"type": "reasoning", **item, "summary": parts, "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": parts}
+
+
+def _call(origin: _Origin, arguments: str) -> Json:
+    if origin.type == "tool_search":
+        parsed = json_object(arguments) or {}
+        return {"type": "tool_search_call", "execution": "client", "arguments": parsed}
+    names = present(name=origin.name, namespace=origin.namespace)
+    if origin.type == "function":
+        return {"type": "function_call", **names, "arguments": arguments}
+    # A model that has not kept to the parameters may still have written what the tool takes.
+    text = (json_object(arguments) or {}).get("input")
+    text = text if isinstance(text, str) else arguments
+    return {"type": "custom_tool_call", **names, "input": text}
 
 
 def _part(kind: str, text: str) -> Json:
-    _, name, field = _SPELLINGS[kind]
-    return {"type": name, field: text, **({"annotations": []} if kind == TEXT else {})}
+    spelling = _SPELLINGS[kind]
+    extra: Json = {"annotations": []} if kind == TEXT else {}
+    return {"type": spelling.part, spelling.field: text, **extra, **_logprobs(kind)}
+
+
+def _logprobs(kind: str) -> Json:
+    return {"logprobs": []} if kind == TEXT else {}

@@ -120,7 +120,7 @@ async def test_other_requests_run_while_a_large_one_is_translated():
             await asyncio.sleep(0)
         await client.ended.wait()
         assert client.status == 200 and turns > 3
-        assert len(rig.bodies[0]["messages"]) == len(messages)
+        assert rig.bodies[0]["messages"][0]["content"].count("a") == len(messages)
 
 
 @pytest.mark.parametrize("padding", [0, body.SMALL], ids=["small", "large"])

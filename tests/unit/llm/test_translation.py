@@ -15,15 +15,16 @@ from tests.support.rich_requests import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
 from tests.unit.llm.steps import finish
 
 HELLO = [{"role": "user", "content": "Hello"}]
+SEARCH = {"type": "web_search", "name": "s"}
 
 
 def to_chat(api, fields):
-    return finish(api.to_chat(fields))[0]
+    return finish(api.to_chat(fields)).fields
 
 
 def test_both_apis_translate_every_feature_alike():
     assert to_chat(responses, RICH_RESPONSES) == RICH_CHAT
-    assert to_chat(messages, RICH_MESSAGES) == RICH_CHAT
+    assert to_chat(messages, RICH_MESSAGES) == RICH_CHAT | {"thinking_token_budget": 1024}
 
 
 def user(block):
@@ -35,31 +36,23 @@ def user(block):
     [
         (responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (responses, {"conversation": "conv_1"}, "conversation"),
-        (responses, {"store": True}, "store"),
-        (responses, {"background": True}, "background"),
+        (responses, {"prompt": {"id": "p"}}, "prompt"),
         (responses, {"input": [{"id": "msg_1"}]}, "input[0]"),
+        (responses, {"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0]"),
         (responses, {"input": None}, "input"),
-        (responses, {"input": user({"type": "input_file"})}, "input[0].content[0].type"),
-        (responses, {"input": user({"type": "input_image", "file_id": "f"})}, "input[0]"),
-        (responses, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        (responses, {"truncation": "auto"}, "truncation"),
-        (responses, {"surprise": 1}, "surprise"),
-        (messages, {"container": "c"}, "container"),
-        (
-            messages,
-            {"messages": user({"type": "document", "citations": {"enabled": True}})},
-            "messages[0].content[0].citations.enabled",
-        ),
-        (messages, {"mcp_servers": [{}]}, "mcp_servers"),
+        (responses, {"input": user({"type": "input_text"})}, "input[0].content[0].text"),
+        (responses, {"tools": [{"type": "function"}]}, "tools[0].name"),
+        (responses, {"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice"),
+        (responses, {"tools": [SEARCH], "tool_choice": "required"}, "tool_choice"),
+        (responses, {"text": {"format": {"type": "grammar"}}}, "text.format.type"),
+        (messages, {"thread": {"type": "continue", "previous_message_id": "m"}}, "thread"),
         (messages, {"messages": []}, "messages"),
+        (messages, {"messages": user(7)}, "messages[0].content[0]"),
+        (messages, {"messages": user({"type": "image"})}, "messages[0].content[0].source"),
         (messages, {"max_tokens": "many"}, "max_tokens"),
         (messages, {"stream": "yes"}, "stream"),
-        (messages, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
-        (
-            messages,
-            {"messages": user({"type": "document", "source": {"type": "base64"}})},
-            "messages[0].content[0].source.type",
-        ),
+        (messages, {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),
+        (messages, {"tool_choice": {"type": "tool", "name": "s"}}, "tool_choice"),
     ],
 )
 def test_what_cannot_be_translated_is_named(api, fields, named):
@@ -92,6 +85,8 @@ WORDS = st.sampled_from(
         "id",
         "format",
         "message",
+        *("namespace", "custom", "function", "document", "source", "tool_addition", "tool"),
+        *("additional_tools", "tool_search_output", "call_id", "allowed_tools", "status"),
     ]
 )
 ANY_JSON = st.recursive(
@@ -113,7 +108,8 @@ def test_any_request_is_translated_or_refused(api, fields):
 
 def translator(api):
     if api is responses:
-        return responses.ResponsesTranslator("m", 5, {})
+        options = finish(responses.to_chat({"input": "Hello"})).options
+        return responses.ResponsesTranslator("m", 5, options)
     return messages.MessagesTranslator("m", 5, {"shows_reasoning": True})
 
 
@@ -134,7 +130,7 @@ def translated(api, data, size=10**6):
     one = translator(api)
     pieces = [one.feed(data[at : at + size], False) for at in range(0, len(data), size)]
     lines = (b"".join(pieces) + one.feed(b"", True)).split(b"\n")
-    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
     assert [line[7:].decode() for line in lines if line.startswith(b"event: ")] == [
         event["type"] for event in events
     ]
@@ -175,7 +171,7 @@ def test_alternating_calls_become_whole_blocks_however_the_stream_is_cut(size):
         else:
             assert event["index"] == open_index
             texts[open_index] += next(v for k, v in event["delta"].items() if k != "type")
-    assert list(texts.values()) == ["Hm", '100% "é"\n', '{"a":1}', '{"b":2}']
+    assert list(texts.values()) == ["Hm" + "unsigned", '100% "é"\n', '{"a":1}', '{"b":2}']
 
     output = translated(responses, INTERLEAVED, size)[-1]["response"]["output"]
     assert [item.get("arguments") for item in output] == [None, None, '{"a":1}', '{"b":2}']
