@@ -41,11 +41,19 @@ class SmolLM:
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
 
-    async def chat(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        request = ChatRequest.model_validate(body)
-        prompt = self.tokenizer.apply_chat_template(
+    def _prompt(self, request: ChatRequest) -> list[int]:
+        return self.tokenizer.apply_chat_template(
             [message.model_dump() for message in request.messages], add_generation_prompt=True
         )["input_ids"]
+
+    async def tokenize(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        """This makes Anthropic's count_tokens exact."""
+        tokens = self._prompt(ChatRequest.model_validate(body))
+        yield {"count": len(tokens), "tokens": tokens}
+
+    async def chat(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        request = ChatRequest.model_validate(body)
+        prompt = self._prompt(request)
         room = self.model.config.max_position_embeddings - len(prompt)
         if room <= 0:
             raise HTTPException(400, f"The prompt is too long, at {len(prompt)} tokens.")

@@ -15,14 +15,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 import msgspec
-import orjson
 
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.apis import APIS, COUNT_TOKENS
-from gateway.llm.body import NO_BODY, Body, Steps, read, session_of
 from gateway.llm.apis.repairs import Change, Repair
+from gateway.llm.body import NO_BODY, Body, Steps, read, session_of
 from gateway.llm.call import ModelCall, TokenCount
 from gateway.llm.catalog import Choice, ModelServers, unknown_model
 from gateway.llm.errors import Refusal, model_failure

@@ -1,9 +1,11 @@
 """Small requests in the shapes that real agents send, to a model that is as strict as vLLM."""
 
+import asyncio
 import contextlib
 import json
 
 import pytest
+from aiohttp import web
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
@@ -13,8 +15,9 @@ from gateway.llm.apis import messages, responses
 from gateway.telemetry import metrics
 from tests.apps.forecaster import reply
 from tests.apps.strict_model import THOUGHT, StrictModel
-from tests.unit.llm.rig import CHAT, HELLO, MESSAGES, RESPONSES, serving
+from tests.unit.llm.rig import CHAT, HELLO, MESSAGES, RESPONSES, Server, serving
 from tests.unit.llm.steps import finish
+from tests.unit.llm.test_url_models import hosting, provider
 from tests.unit.rig import on_uvloop
 
 OBJECT = {"type": "object"}
@@ -320,3 +323,44 @@ async def test_a_chat_keeps_its_system_messages_unless_the_template_refuses_them
         assert (await rig.ask("small", CHAT, messages=history)).status_code == 200
     folded = [turn("system", "One.\nTwo."), *HELLO, turn("user", "<system>\n3\n</system>")]
     assert [body["messages"] for body in rig.bodies] == [history, folded]
+
+
+CHINESE = "天地玄黄" * 10
+ESTIMATE = {"input_tokens": 30, "estimated": True}
+
+
+async def count_of(rig, model="small"):
+    body = {"model": model, "messages": [turn("user", [text(CHINESE)])]}
+    return (await rig.http.post(f"{MESSAGES}/count_tokens", json=body)).json()
+
+
+@on_uvloop
+async def test_tokens_are_counted_by_the_model_if_it_can_and_in_time(monkeypatch):
+    async def tokenize(self, body):
+        await asyncio.sleep(delay)
+        tokens = list(body["messages"][0]["content"].encode())
+        yield {"tokens": tokens, "count": len(tokens)}
+
+    async with serving_model(StrictModel()) as rig:
+        assert await count_of(rig) == ESTIMATE
+        monkeypatch.setattr(Server, "tokenize", tokenize, raising=False)
+        delay = 0
+        assert await count_of(rig) == {"input_tokens": 120}
+        monkeypatch.setattr("gateway.llm.call._COUNT_SECONDS", 0.05)
+        delay = 60
+        assert await count_of(rig) == ESTIMATE
+        assert not rig.calls and not rig.ingress_paths
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"), [({"count": 7}, {"input_tokens": 7}), ({"tokens": []}, ESTIMATE)]
+)
+@on_uvloop
+async def test_a_model_at_a_url_counts_if_it_answers_as_vllm_does(answer, expected):
+    async def respond(request):
+        return web.json_response(answer)
+
+    async with provider() as server, hosting(server.url) as rig:
+        server.answer = respond
+        assert await count_of(rig, "hosted") == expected
+    assert [request.path for request in server.requests] == ["/api/tokenize"]
