@@ -1,19 +1,26 @@
-"""One cluster for the tests against the real ray.serve.llm. Each replica takes 20 s to start."""
+"""One cluster for the tests against the real ray.serve.llm."""
 
 import pytest
 
 from tests.apps import ray_llm
 from tests.llm.bucket import bucket
 from tests.support.cluster import Cluster
+from tests.support.fork_server import PRELOAD_VARIABLE
 from tests.support.gateways import Bridge, Gateway
+
+
+def llm_cluster(env):
+    """Importing ray.serve.llm takes 15 s of CPU, so replicas are forks of a process that has."""
+    forks = {
+        PRELOAD_VARIABLE: f"ray.serve.llm ray.serve.llm.ingress {ray_llm.ENGINES}",
+        "RAY_worker_register_timeout_seconds": "600",
+    }
+    return Cluster(ray_llm.OFFLINE | forks | env, arguments=["--num-cpus=32"], fork_workers=True)
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    with (
-        bucket() as storage,
-        Cluster(env=storage | ray_llm.OFFLINE, arguments=["--num-cpus=32"]) as cluster,
-    ):
+    with bucket() as storage, llm_cluster(storage) as cluster:
         yield cluster.start_serve()
 
 

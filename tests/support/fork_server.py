@@ -6,6 +6,7 @@ whose fork runs Ray's own worker script, and it lives as long as that fork does.
 """
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -14,13 +15,19 @@ import socket
 import sys
 
 SOCKET_VARIABLE = "TEST_FORK_SERVER"
+# More modules for the server to import. None may read a variable that a runtime environment sets,
+# because a fork then gets those variables too, after the imports.
+PRELOAD_VARIABLE = "TEST_FORK_PRELOAD"
 _CONTEXT_OPTION = "--serialized-runtime-env-context="
 _STANDARD_STREAMS = [0, 1, 2]
 
 
 def request_worker(arguments):
     contexts = [a.removeprefix(_CONTEXT_OPTION) for a in arguments if a.startswith(_CONTEXT_OPTION)]
-    if any(json.loads(context) for context in contexts):
+    context = json.loads(contexts[0]) if contexts else {}
+    if PRELOAD_VARIABLE in os.environ and not context.get("command_prefix"):
+        os.environ.update(context.get("env_vars") or {})
+    elif context:
         # A runtime environment must be in place before the imports, which only Ray's script does.
         module = "ray._private.workers.setup_worker"
         os.execv(sys.executable, [sys.executable, "-m", module, *arguments])
@@ -33,8 +40,8 @@ def request_worker(arguments):
 
 
 def serve(descriptor):
-    import ray.serve._private.replica  # noqa: F401
-
+    for module in ("ray.serve._private.replica", *os.environ.get(PRELOAD_VARIABLE, "").split()):
+        importlib.import_module(module)
     listener = socket.socket(fileno=descriptor)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the workers.
@@ -55,6 +62,7 @@ def _become_worker(client):
         os.close(descriptor)
     sys.argv, variables = json.loads(request)
     os.environ.update(variables)
+    sys.path += [p for p in variables.get("PYTHONPATH", "").split(":") if p not in [*sys.path, ""]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
