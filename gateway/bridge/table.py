@@ -65,9 +65,15 @@ Versions = dict[str, str | None]  # of an application's deployments, by name
 
 
 def deployment_part(
-    view: ClusterView, key: DeploymentKey, agents: Mapping[str, Installation]
+    view: ClusterView,
+    key: DeploymentKey,
+    agents: Mapping[str, Installation],
+    is_routed: bool = False,
 ) -> Snapshot:
-    """One deployment's record, and one for each of its replicas that has an agent."""
+    """One deployment's record, and one for each of its replicas that has an agent.
+
+    If it `is_routed`, an ingress request router runs its request router, whichever that is.
+    """
     # Without a controller no new replica will start, so requests should not wait for one.
     unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
     config, status = view.configs.get(key), view.status_of(key)
@@ -82,7 +88,7 @@ def deployment_part(
         record = DeploymentRecord(not unavailable, fallback=fallback, paused=paused)
         return Snapshot(deployments={key: record})
 
-    if config.balance is None:
+    if config.balance is None and not is_routed:
         fallback = f"it uses the custom request router {config.router}"
     # A replica is on Ray's ring before it has an agent, so it is on ours too.
     listed = view.replicas.get(key, ())
@@ -114,24 +120,31 @@ def deployment_part(
         fallback=fallback,
         paused=paused,
         ring=ring,
-        router_difference=config.router_difference,
+        router_difference=None if is_routed else config.router_difference,
     )
     return Snapshot(deployments={key: record}, replicas=replicas)
 
 
 def app_record(
-    route: Route, ingress: str, deployment: DeploymentRecord, has_router: bool, llm: LlmApp | None
+    route: Route,
+    ingress: str,
+    deployment: DeploymentRecord,
+    router: tuple[str, DeploymentRecord] | None,
+    llm: LlmApp | None,
 ) -> AppRecord:
-    """`deployment` is the record of the application's ingress."""
+    """`deployment` is the record of the ingress, and `router` is what chooses its replicas."""
     fallback = deployment.fallback
     if route.is_java:
         fallback = _JAVA
-    elif has_router:
-        fallback = "it has an ingress request router"
+    elif router and not names.asks_ingress_routers():
+        fallback = "it has an ingress request router, which the gateway cannot ask on this Ray"
+    elif router and router[1].fallback and not fallback:
+        fallback = f"its ingress request router cannot be asked, because {router[1].fallback}"
     patterns = tuple(RoutePattern(*pattern) for pattern in route.patterns)
     # Ray's prefix router reads the prompt from a handle call, and fails on a proxy's request.
     difference = None if deployment.balance == "prefix" else deployment.router_difference
-    return AppRecord(route.prefix, ingress, patterns, fallback, llm, difference)
+    asked = router[0] if router else None
+    return AppRecord(route.prefix, ingress, patterns, fallback, llm, difference, asked)
 
 
 def cluster_options(
@@ -291,7 +304,7 @@ class TableBuilder:
         self._watched: set[DeploymentKey] = set()
         self._observations: dict[tuple[str, object], Change] = {}  # not yet taken
         self._ingresses: dict[str, DeploymentKey] = {}
-        self._apps_with_routers: set[str] = set()
+        self._routers: dict[str, DeploymentKey] = {}  # those that choose an ingress's replica
         self._parts: dict[DeploymentKey, Snapshot] = {}
         self._stale: set[DeploymentKey] = set()
         self._layout_is_stale = True
@@ -370,6 +383,9 @@ class TableBuilder:
 
     def _replicas_changed(self, key: DeploymentKey) -> None:
         self._stale.add(key)
+        # An application's record says whether its router can be asked.
+        if self._routers.get(key[0]) == key and key[0] in self._ingresses:
+            self._stale.add(self._ingresses[key[0]])
         self._on_stale()
 
     def _layout_changed(self) -> None:
@@ -381,9 +397,10 @@ class TableBuilder:
         self._llm.follow(view, self.watch.controller)
         self._installer.set_grpc_methods(view.services.methods)
         self._ingresses = {key[0]: key for key in view.routes or ()}
-        self._apps_with_routers = {a for (a, _), spec in view.specs.items() if spec.routes_ingress}
+        self._routers = {key[0]: key for key, spec in view.specs.items() if spec.routes_ingress}
         wanted = self._wanted & view.specs.keys()
         keys = {*self._ingresses.values(), *self._llm.model_servers(), *wanted}
+        keys.update(key for app, key in self._routers.items() if app in self._ingresses)
         watched = keys | view.specs.keys()
         self._stale |= self._watched | watched
         self._published, self._watched = keys, watched
@@ -410,11 +427,16 @@ class TableBuilder:
         self._installer.follow(key, view.replicas.get(key, ()), is_published)
         if not is_published:
             return Snapshot()
-        part = deployment_part(view, key, self._installer.installations.get(key, {}))
-        if view.routes and self._ingresses.get(app) == key:
-            has_router = app in self._apps_with_routers
+        agents, is_ingress = self._installer.installations, self._ingresses.get(app) == key
+        router_key = self._routers.get(app) if is_ingress else None
+        part = deployment_part(view, key, agents.get(key, {}), is_routed=router_key is not None)
+        if view.routes and is_ingress:
+            router = None
+            if router_key is not None:
+                its_part = deployment_part(view, router_key, agents.get(router_key, {}))
+                router = (router_key[1], its_part.deployments[router_key])
             part.apps[app] = app_record(
-                view.routes[key], name, part.deployments[key], has_router, self._llm.apps.get(app)
+                view.routes[key], name, part.deployments[key], router, self._llm.apps.get(app)
             )
         return part
 

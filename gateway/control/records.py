@@ -71,6 +71,11 @@ class ClusterOptions(Record, frozen=True):
     reflection: bool = True
     prefer_node: bool = True  # whether replicas on the same node come first
     prefer_zone: bool = True
+    # For Ray's ingress routers: the seconds that one may take, whether an ingress request router
+    # is shown the body, and how many bytes of a body any router is shown.
+    router_timeout: float = 5
+    router_body: bool = False
+    router_max_body: int = 8 * 1024 * 1024
     proxy: ServeProxy = ServeProxy()
     grpc: GrpcServices = GrpcServices()
     draining: bool = False  # Ray is draining the bridge's node
@@ -137,6 +142,13 @@ class AppRecord(Record, frozen=True):
     fallback: str | None = None  # why the link cannot serve it
     llm: LlmApp | None = None
     router_difference: str | None = None  # that of its ingress
+    # The deployment that names each request's replica. In a router application it is the ingress.
+    ingress_router: str | None = None
+
+    @property
+    def is_router(self) -> bool:
+        """Whether it is a router application, whose requests go to the replicas of others."""
+        return self.ingress_router == self.ingress
 
 
 # The records from here on are observations: the status shows them, and no request depends on them.

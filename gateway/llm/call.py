@@ -35,6 +35,7 @@ from gateway.llm.body import (
 from gateway.llm.catalog import Chooser, ModelServers, ServedModel
 from gateway.llm.errors import Refusal, bad_request, model_failure
 from gateway.llm.usage import TokenUsage, UsageHider, UsageTracker, count_usage
+from gateway.proxy.ingress_router import link_request
 from gateway.telemetry import metrics
 from gateway.transport.link_request import UpstreamRequest
 from gateway.wire.frames import HttpDetails, ModelDetails
@@ -194,17 +195,22 @@ class ModelCall:
 
     def _to_ingress(self, body: Body) -> None:
         request, body = self._request, self._for_http(body, self._name)
-        request.length = len(body.data)
-        ours = {b"content-length": b"%d" % request.length}
-        if self._new_path:
-            request.path = request.prefix + self._new_path
-            request.raw_path, request.query = quote(request.path).encode(), b""
+        self._fit_head(body)
+        ours = {b"content-length": b"%d" % len(body.data)}
         if self._new_path or isinstance(body, Form):
             ours[b"content-type"] = body.content_type
         # The gateway reads the answer for its usage, so that must not be compressed.
         dropped = (b"accept-encoding", b"transfer-encoding", *ours)
         request.headers[:] = [*(h for h in request.headers if h[0] not in dropped), *ours.items()]
         self._send(self._exchange.connect(self, self._discovered_id()), body.data)
+
+    def _fit_head(self, body: Body) -> None:
+        """Gives the request the length and the path of a body that may have been translated."""
+        request = self._request
+        request.length = len(body.data)
+        if self._new_path:
+            request.path = request.prefix + self._new_path
+            request.raw_path, request.query = quote(request.path).encode(), b""
 
     def _try_ingress(self, body: Body) -> None:
         """If the ingress answers 404, the model's own method gets the request."""
@@ -248,6 +254,11 @@ class ModelCall:
         self._await_first_item(model, body)
         # This replaces what the client's headers say: a server loads the adapter that it names.
         request.model_id = "" if self._name == model.id else self._name
+        if (route := self._exchange.route) and route.app.record.ingress_router:
+            # Ray's router reads the path and the body, and knows none of our aliases.
+            if self._name != body.fields.get("model"):
+                body = body.with_fields(model=self._name)
+            self._fit_head(body)
         if model.prefill is None or not self._api.generates:
             self._to_server(model.server, body.data)
             return
@@ -280,7 +291,8 @@ class ModelCall:
         request.details = ModelDetails(self._api.method, self._name, leg, handoff_size)
         upstreams, clusters = self._exchange.upstreams, self._exchange.router.clusters
         if clusters is None:
-            self._send(UpstreamRequest(upstreams, pool, request, self, "llm"), body)
+            table = self._exchange.router.table
+            self._send(link_request(upstreams, table, pool, request, self, "llm"), body)
             return
         # Decode reads the cache of the prefill replica, so both legs stay in one cluster.
         assert self._model is not None

@@ -125,6 +125,9 @@ class RootCatalog(Catalog):
         for name, catalog in self.apps.items():
             for id in catalog.models:
                 owners[id].append(name)
+        for id, names in owners.items():
+            # A router application only passes requests on to the model's own application.
+            owners[id] = [name for name in names if not apps[name].is_router] or names
         self.owners = {id: _sources(names, config) for id, names in owners.items()}
         for name in (name for name in self.apps if name in apps and apps[name].route == "/"):
             # The root is this application's own prefix, so here its ids mean its models.
@@ -422,7 +425,9 @@ def _problems_of_application(
 ) -> Iterator[str]:
     for id in catalog.duplicates:
         yield f"Two models of {app} have the id {id}, so requests for it fail; rename one."
-    if catalog.customised and config.app(app).openai == "auto":
+    # With direct streaming, the ingress is the model's own server.
+    is_direct = table.apps[app].ingress_router and not table.apps[app].fallback
+    if catalog.customised and config.app(app).openai == "auto" and not is_direct:
         finding = f"{app} has a customised OpenAI ingress, so its requests go through that"
         if (found := table.apps[app].llm) and found.reason:
             finding = f"{app} goes through its ingress, because {found.reason}"

@@ -19,6 +19,7 @@ from gateway.base.request import GRPC, Request
 from gateway.base.stream import Downstream, Upstream
 from gateway.config.schema import Config
 from gateway.control.messages import UNNAMED, ClusterState
+from gateway.proxy.ingress_router import is_routed, link_request
 from gateway.proxy.router import Fallback, Router, fallback_reason
 from gateway.proxy.table import Table
 from gateway.routing.pool import Pool, RejectReason
@@ -211,8 +212,10 @@ class Clusters:
         if place.fallback:
             fallback = place.cluster.fallback
             return fallback.connect(request, downstream, place.fallback, upstreams.buffers)
-        if len(places) == 1:
-            return UpstreamRequest(upstreams, place.pool, request, downstream, kind)
+        # A request that is left to one cluster's ingress router stays in that cluster.
+        table = place.cluster.table
+        if len(places) == 1 or is_routed(table, place.pool, request):
+            return link_request(upstreams, table, place.pool, request, downstream, kind)
         return ClusterRequest(upstreams, place, request, downstream, kind, places)
 
 
@@ -296,11 +299,12 @@ class ClusterRequest(UpstreamRequest):
             super()._resubmit()
 
     def _next_place(self) -> Place | None:
-        """Never Serve's proxy, because the request's body is buffered for the link."""
+        """Never Serve's proxy, because the body is buffered for the link, or an ingress router."""
         if self._place.keeps(self.request):
             return None
         others = (p for p in self._places if p is not self._place and not p.fallback)
-        return _draw(others, self.request.session_id)
+        plain = (p for p in others if not is_routed(p.cluster.table, p.pool, self.request))
+        return _draw(plain, self.request.session_id)
 
     def _move_to(self, place: Place) -> None:
         self._waited += monotonic() - self.submitted_at

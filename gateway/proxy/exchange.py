@@ -17,6 +17,7 @@ from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
 from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.headers import MCP_SESSION, with_tag
+from gateway.proxy.ingress_router import link_request
 from gateway.proxy.router import RouteConfig, Router
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext, UpstreamRequest
@@ -169,6 +170,9 @@ class Exchange:
             return clusters.to_ingress(self.upstreams, request, downstream, model)
         if reason := route.grpc_fallback if request.protocol == GRPC else route.http_fallback:
             return self.router.fallback.connect(request, downstream, reason, self.upstreams.buffers)
+        if route.app.record.ingress_router:
+            table = self.router.table
+            return link_request(self.upstreams, table, route.app.pool, request, downstream)
         return UpstreamRequest(self.upstreams, route.app.pool, request, downstream)
 
     # The request's body, and its dispatch

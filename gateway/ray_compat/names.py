@@ -83,6 +83,11 @@ def fallback_reason(autoscales: bool) -> str | None:
     return TABLE.lost or LINK.lost or (AUTOSCALING.lost if autoscales else None)
 
 
+def asks_ingress_routers() -> bool:
+    """The gateway asks them as the newest Ray does, and earlier releases have other rules."""
+    return not (IS_OLDER or INGRESS_ROUTERS.lost)
+
+
 def finds_models() -> bool:
     """Whether the bridge can tell which applications ray.serve.llm has built."""
     return not (TABLE.lost or LLM_APPS.lost)
@@ -249,6 +254,18 @@ RING = Feature(
     ray.serve.experimental.consistent_hash_router.ConsistentHashRouter _lookup_ranked_replicas(1)
     ray.serve.experimental.consistent_hash_router.ConsistentHashRouter _num_virtual_nodes
     ray.serve.experimental.consistent_hash_router.ConsistentHashRouter _num_fallback_replicas
+    """,
+)
+INGRESS_ROUTERS = Feature(
+    "applications with an ingress request router go through Serve's proxy",
+    """
+    constants SERVE_INGRESS_ROUTER_HEADER_PREFIX SERVE_INGRESS_ROUTER_REQUEST_PATH_HEADER
+    constants SERVE_ROUTER_APPLICATION_DIRECT_RESPONSE_HEADER
+    constants SERVE_ROUTER_APPLICATION_ORIGINAL_METHOD_HEADER
+    constants RAY_SERVE_INGRESS_REQUEST_ROUTER_OPT_HEADERS_FIELD
+    constants RAY_SERVE_INGRESS_REQUEST_ROUTER_FORWARD_BODY
+    constants RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S
+    constants RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE
     """,
 )
 POLLED_ROUTES = Feature(

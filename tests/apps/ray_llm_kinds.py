@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from tests.apps.ray_llm import ASLEEP, app, model
+from tests.apps.ray_llm import ADAPTERS, ASLEEP, app, model
 
+_STAND_INS = f"{Path(__file__).with_name('stand_ins')}:{os.environ.get('PYTHONPATH', '')}"
 # It stays at zero for as long as the gateway calls the servers itself.
 IDLE_INGRESS = {"autoscaling_config": ASLEEP, "ray_actor_options": {"num_cpus": 0}}
 
@@ -12,10 +13,9 @@ IDLE_INGRESS = {"autoscaling_config": ASLEEP, "ray_actor_options": {"num_cpus": 
 def sglang():
     from ray.llm._internal.serve.engines.sglang import SGLangServer
 
-    path = f"{Path(__file__).with_name('stand_ins')}:{os.environ.get('PYTHONPATH', '')}"
     config = model("m", server_cls=SGLangServer)
     config.placement_group_config = {"placement_group_bundles": [{"CPU": 1}]}
-    config.runtime_env = {"env_vars": {"PYTHONPATH": path}}
+    config.runtime_env = {"env_vars": {"PYTHONPATH": _STAND_INS}}
     return app(config, ingress=IDLE_INGRESS)
 
 
@@ -69,7 +69,25 @@ def unknown():
 
 
 def direct_streaming():
-    """On a cluster with that mode on."""
+    """Like those below, it needs a cluster with that mode on."""
     from ray.serve.llm import build_openai_app
 
-    return build_openai_app({"llm_configs": [model("m")]})
+    config = model("org/base", lora_config=ADAPTERS, deployment={"num_replicas": 2})
+    return build_openai_app({"llm_configs": [config]})
+
+
+def kv_aware():
+    from ray.serve.llm import build_openai_app
+
+    router = {"request_router_class": "ray.serve.llm.request_router.KVAwareRouter"}
+    config = model("kv", deployment={"num_replicas": 2, "request_router_config": router})
+    config.runtime_env["env_vars"]["PYTHONPATH"] = _STAND_INS
+    return build_openai_app({"llm_configs": [config]})
+
+
+def router_application():
+    from ray.llm._internal.serve.core.ingress.builder import build_openai_router_app
+
+    apps = {"org/base": "direct_streaming", "kv": "kv_aware"}
+    configs = [model(id) for id in apps]
+    return build_openai_router_app({"model_applications": apps, "llm_configs": configs})

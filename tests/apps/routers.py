@@ -1,11 +1,12 @@
-"""Deployments that the link cannot carry."""
+"""Deployments with routers of their own, and those that the link cannot carry."""
 
 import sys
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException, Request
 from ray import serve
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.responses import JSONResponse
 
 from tests.apps.probe import Probe, deployment, probe
 
@@ -13,6 +14,8 @@ try:
     from ray.serve.request_router import RequestRouter
 except ImportError:  # before Ray 2.47
     RequestRouter = object
+
+MODEL_ID = "serve_multiplexed_model_id"
 
 
 class FirstByNameRouter(RequestRouter):
@@ -49,7 +52,9 @@ def middlewares():
 
 
 def with_ingress_request_router():
-    """HAProxy asks the router about each POST, and it adds a header to show that."""
+    """Its router names the replica in `x-choose`, and passes on what it was asked."""
+    from ray.serve.config import RequestRouterConfig
+
     api = FastAPI()
 
     @serve.ingress(api)
@@ -58,10 +63,52 @@ def with_ingress_request_router():
             self.target = target
 
         @api.post("/internal/route")
-        async def route(self):
-            seen = await self.target.identity.remote()
-            replica = f"SERVE_REPLICA::{seen['app']}#Probe#{seen['replica']}"
-            return {"replica_id": replica, "request_headers": {"x-serve-router-asked": "yes"}}
+        async def route(self, request: Request):
+            if "x-choose" not in request.headers:
+                raise HTTPException(400)
+            asked = [
+                request.headers.get(name, "none")
+                for name in ("x-serve-router-request-path", "x-serve-router-forged", MODEL_ID)
+            ]
+            asked.append((await request.body()).decode())
+            replica = f"SERVE_REPLICA::{self.target.app_name}#Probe#{request.headers['x-choose']}"
+            headers = {"x-serve-router-asked": "|".join(asked)}
+            return {"replica_id": replica, "request_headers": headers}
 
-    target = probe()()
+    router = RequestRouterConfig(request_router_class=FirstByNameRouter)
+    target = probe(num_replicas=2, request_router_config=router)()
     return target._with_ingress_request_router(deployment(Chooser).bind(target))
+
+
+def multiplexed():
+    """In HAProxy mode, Serve gives it an ingress request router."""
+
+    class Multiplexed(Probe):
+        @serve.multiplexed(max_num_models_per_replica=4)
+        async def load(self, model_id):
+            return model_id
+
+        async def describe(self, request):
+            await self.load(serve.get_multiplexed_model_id())
+            return await super().describe(request)
+
+    return deployment(Multiplexed, num_replicas=2).bind("")
+
+
+def router_application():
+    """It names the replica of `routed` in the session's id, and answers other requests itself."""
+    api = FastAPI()
+
+    @serve._router_application
+    @serve.ingress(api)
+    class Front:
+        @api.post("/internal/route")
+        async def route(self, request: Request):
+            if chosen := request.headers.get("x-session-id"):
+                replica = f"SERVE_REPLICA::routed#Probe#{chosen}"
+                return {"application": "routed", "replica_id": replica}
+            names = ("x-serve-router-original-method", "x-serve-router-request-path", "cookie")
+            asked = [*map(request.headers.get, names), (await request.body()).decode()]
+            return JSONResponse(asked, headers={"x-serve-router-direct-response": "1"})
+
+    return deployment(Front).bind()

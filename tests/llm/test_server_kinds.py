@@ -4,13 +4,11 @@ import contextlib
 
 import pytest
 
-from tests.apps import ray_llm, ray_llm_kinds
+from tests.apps import ray_llm_kinds
 from tests.apps.scripted import text_of
-from tests.support.cluster import Cluster
+from tests.llm.conftest import llm_cluster
 from tests.support.gateways import Bridge, Gateway
-from tests.support.haproxy import HaproxyMode
 from tests.support.openai_client import chat, sdk, text
-from tests.support.process import eventually
 from tests.support.watch import metric, status
 
 pytestmark = [
@@ -20,12 +18,9 @@ pytestmark = [
 ]
 
 
-@contextlib.contextmanager
-def serving(env):
-    with (
-        Cluster(env=ray_llm.OFFLINE | env, arguments=["--num-cpus=32"]) as cluster,
-        Bridge(cluster.start_serve()) as bridge,
-    ):
+@pytest.fixture(scope="module")
+def served():
+    with llm_cluster({}) as cluster, Bridge(cluster.start_serve()) as bridge:
         yield cluster, bridge
 
 
@@ -53,22 +48,6 @@ def check_chats_are_served_and_metered(gateway, app):
     assert chat(client, "m").choices[0].message.content.strip() == text_of(3).strip()
     output = metric(gateway, "gen_ai_client_token_usage_sum", gen_ai_token_type="output")
     assert output == 6
-
-
-@pytest.mark.needs("haproxy")
-def test_direct_streaming_is_metered_and_named_in_the_status():
-    with contextlib.ExitStack() as stack:
-        env = HaproxyMode(stack).env | {"RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
-        served = stack.enter_context(serving(env))
-        gateway = stack.enter_context(deployed(*served, "direct_streaming"))
-        eventually(lambda: "direct streaming" in str(status(gateway)["warnings"]))
-        check_chats_are_served_and_metered(gateway, "direct_streaming")
-
-
-@pytest.fixture(scope="module")
-def served():
-    with serving({}) as served:
-        yield served
 
 
 @pytest.mark.parametrize("kind", ["sglang", "yielding", "data_parallel", "split_data_parallel"])

@@ -8,7 +8,6 @@ import pytest
 
 from tests.apps.fragile import QUICK_SCALING, fragile
 from tests.apps.probe import probe
-from tests.apps.routers import with_ingress_request_router
 from tests.support.cluster import Cluster, free_port, scratch_environment, scratch_home
 from tests.support.gateways import Gateway, status_of
 from tests.support.haproxy import HaproxyMode
@@ -69,15 +68,3 @@ def test_it_serves_and_scales_in_haproxy_mode():
         assert load.failures == []
         assert "through Serve's proxy" not in gateway.log
         cluster.wait_for_replicas("model", 0)
-
-
-@pytest.mark.needs("haproxy")
-def test_an_ingress_request_router_is_never_bypassed():
-    with ExitStack() as stack:
-        cluster = stack.enter_context(Cluster(HaproxyMode(stack).env, fork_workers=True))
-        cluster.start_serve(servicers=()).deploy(routed=with_ingress_request_router)
-        gateway = stack.enter_context(Gateway(cluster.home, cluster=cluster)).wait_until_ready()
-        gateway.wait_for_route("/routed")
-        client = stack.enter_context(httpx.Client(trust_env=False, timeout=60))
-        eventually(lambda: "x-serve-router-asked" in client.post(f"{gateway.url}/routed").text)
-        assert "it has an ingress request router" in gateway.log

@@ -76,6 +76,9 @@ class ServeOptions(NamedTuple):
     reflection: bool
     prefer_node: bool = True
     prefer_zone: bool = True
+    router_timeout: float = 5
+    router_body: bool = False
+    router_max_body: int = 8 * 1024 * 1024
 
 
 class ClusterDescription(NamedTuple):

@@ -114,6 +114,9 @@ def describe_options(
         "reflection": getattr(grpc_options, "enable_reflection", True),
         "prefer_node": _setting("RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING", True),
         "prefer_zone": _setting("RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING", True),
+        "router_timeout": _setting("RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S", 5),
+        "router_body": bool(_setting("RAY_SERVE_INGRESS_REQUEST_ROUTER_FORWARD_BODY", False)),
+        "router_max_body": _setting("RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE", 2**23),
     }
     return {
         "options": options,

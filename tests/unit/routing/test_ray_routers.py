@@ -52,7 +52,7 @@ def published(router, ids="abcdef", capacity=1, agentless="", models=None, **opt
     view = ClusterView(configs={KEY: config}, replicas={KEY: replicas})
     part = publish.deployment_part(view, KEY, agents)
     llm = LlmApp((DiscoveredModel("m", "Model", False),), customised=False)
-    part.apps["app"] = publish.app_record(Route("/"), "Model", part.deployments[KEY], False, llm)
+    part.apps["app"] = publish.app_record(Route("/"), "Model", part.deployments[KEY], None, llm)
     return part
 
 
