@@ -98,7 +98,8 @@ async def _serve(
         channel.flush()
         _exit(1)
     if raylet_ended.done():
-        logger.error("This Ray node has stopped.")
+        sender(channel)(GaveUp("This Ray node has stopped.", expected=not started.own_cluster))
+        channel.flush()
         _exit(1)
     if not serving.cancelled():
         logger.error("The bridge failed.", exc_info=serving.exception())

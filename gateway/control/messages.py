@@ -217,6 +217,7 @@ class Started(Message, tag="started"):
 class GaveUp(Message, tag="gave up"):
     message: str  # for the operator
     final: bool = False  # another try would fail too
+    expected: bool = False  # the cause is no fault, such as a Ray node that was stopped
 
 
 class Measurements(Struct):

@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _STABLE_SECONDS = 30.0  # a child that has run this long is restarted after the shortest pause
+# Kubernetes signals a sidecar only after Ray has exited. A new bridge waits for that signal.
+_EXPECTED_PAUSE = 5.0
 STOP_SECONDS = 20.0  # how long a bridge has to stop, which is enough for a local cluster too
 
 
@@ -78,14 +80,21 @@ class ChildProcess:
                 raise UserError(problem)
             if time.monotonic() - spawned_at > _STABLE_SECONDS:
                 pause = _FIRST_PAUSE
-            logger.error("%s Starting another in %g s.", problem, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            if self._gave_up and self._gave_up.expected:
+                logger.warning("%s", problem)
+                await asyncio.sleep(_EXPECTED_PAUSE)
+            else:
+                logger.error("%s Starting another in %g s.", problem, pause)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
             self.restarts += 1
+
+    def stop_replacing(self) -> None:
+        self._retiring = True
 
     async def retire(self, timeout: float, terminate: bool = False) -> None:
         """Let it exit for good, and kill it after `timeout` seconds."""
-        self._retiring = True
+        self.stop_replacing()
         if (process := self._process) is None:
             return
         try:

@@ -20,7 +20,8 @@ def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
     if config.has_guards and (places := _unguarded_ports(options.proxy)):
         yield (
             f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
-            "firewall it, or set proxy_location: Disabled."
+            "firewall it. Without KubeRay, which needs that proxy, you can also set "
+            "proxy_location: Disabled."
         )
     for key in config.keys:
         if (left := key.expires_at - time.time()) < _EXPIRY_NOTICE_SECONDS:

@@ -218,6 +218,8 @@ class ControlPlane:
 
     def drain(self) -> None:
         self.draining = True
+        if self._own_bridge is not None:
+            self._own_bridge.stop_replacing()
         self.broadcast(control.Drain())
 
     def on_message(self, number: int, message: control.FromChild) -> None:

@@ -174,7 +174,17 @@ async def _first_of(*jobs: Awaitable[Any]) -> None:
         job.result()
 
 
+def _require_temporary_folder() -> None:
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        raise UserError(
+            "There is no folder for temporary files; mount a writable /tmp, or set TMPDIR."
+        ) from None
+
+
 async def run_gateway(settings: Settings) -> None:
+    _require_temporary_folder()
     signals = Signals()
     listeners = Listeners(settings)
     admin = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
@@ -275,7 +285,7 @@ async def _announce(
     route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
     reach = "  (this machine only; --host 0.0.0.0 lets others in)" if listeners.is_local else ""
     click.echo(
-        f"HTTP    {url}{reach}\n"
+        f"HTTP    {scheme}://{addresses.join(settings.host, settings.port)}{reach}\n"
         f"gRPC    {listeners.describe_grpc()}\n"
         f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
         f"Try     curl {url}{route}",
@@ -284,6 +294,7 @@ async def _announce(
 
 
 async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
+    _require_temporary_folder()
     tokens = tokens_from_environment()
     if not tokens and not addresses.is_loopback(host):
         raise UserError(

@@ -1,5 +1,6 @@
 """A gateway that is there before its cluster, and still there after it."""
 
+import re
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -50,6 +51,8 @@ def test_it_waits_for_its_cluster_and_follows_the_next(tmp_path):
                 cluster.start_serve("Disabled").deploy(successor=probe())
                 gateway.wait_for(lambda: status_of(f"{gateway.url}/successor") == 200)
                 assert status_of(f"{gateway.url}/model") == 404
+                assert re.search("WARNING.*This Ray node has stopped", gateway.log)
+                assert "Starting another" not in gateway.log
 
 
 @pytest.mark.ci

@@ -1,7 +1,9 @@
 """Mistakes on the command line: each gets one sentence, with the remedy."""
 
+import asyncio
 import logging
 import socket
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -9,11 +11,29 @@ import pytest
 
 from gateway.base.errors import UserError
 from gateway.bridge.main import check_version
+from gateway.config.settings import Settings
+from gateway.supervisor.main import run_gateway
 from tests.support.cluster import free_port
 from tests.support.gateways import COMMAND, Gateway, last_words
 from tests.support.process import Process
+from tests.unit.stand_in import App, StandInCluster
 
 NOWHERE = f"127.0.0.1:{free_port()}"
+
+
+def test_no_folder_for_temporary_files(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", lambda: ["/proc"])
+    with pytest.raises(UserError, match="mount a writable /tmp, or set TMPDIR"):
+        asyncio.run(run_gateway(Settings(port=0, grpc_port=0, admin_port=0)))
+
+
+def test_the_banner_names_the_address_that_it_listens_on(tmp_path):
+    with (
+        StandInCluster([App("a", "/", None)]) as cluster,
+        Gateway(tmp_path, "--host=0.0.0.0", bridges=[cluster]) as gateway,
+    ):
+        gateway.wait_for(lambda: "HTTP    http://0.0.0.0:" in gateway.log)
 
 
 @pytest.mark.parametrize("option", ["--port", "--grpc-port", "--admin-port"])

@@ -7,9 +7,11 @@ import math
 import os
 import re
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,12 +19,13 @@ import ray
 from gateway.base import addresses, logs
 from gateway.base.errors import UserError
 from gateway.config.settings import ClusterSettings, DeploySettings
-from gateway.ray_compat import driver
+from gateway.ray_compat import driver, version
 
 logger = logging.getLogger(__name__)
 
 _ray_init = ray.init  # `Startup` replaces the public name
 _PRELOAD_VARIABLE = "RAY_preload_python_modules"
+_RAYLET_SECONDS = 5.0  # how long a raylet may take to start after its cluster answers
 _SETTINGS_FRAME = b"\x04"
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS_FRAME + bytes(5)
 
@@ -88,6 +91,7 @@ def join(settings: ClusterSettings, options: Mapping[str, Any] = {}) -> Any:
             "--cluster-timeout 0 to keep waiting."
         )
         if address := find_cluster(wanted):
+            _warn_if_raylet_is_hidden()
             try:
                 with deferred_output():
                     return _init(settings.deploy, {**options, "address": address})
@@ -104,6 +108,28 @@ def join(settings: ClusterSettings, options: Mapping[str, Any] = {}) -> Any:
             logger.info("Waiting for a Ray cluster %s.", place)
             announced = True
         time.sleep(0.5)
+
+
+def _warn_if_raylet_is_hidden() -> None:
+    """From Ray 2.55 a driver looks for its raylet among the processes, silently and for long."""
+    if version.release_of(version.installed()) < (2, 55) or sys.platform != "linux":
+        return
+    deadline = time.monotonic() + _RAYLET_SECONDS
+    while not any(map(_is_raylet, Path("/proc").glob("[0-9]*"))):
+        if time.monotonic() > deadline:
+            logger.warning(
+                "Ray answers, but no raylet is among the processes here, so the bridge cannot "
+                "join. Run it on a Ray node; in a pod, set shareProcessNamespace: true."
+            )
+            return
+        time.sleep(0.5)
+
+
+def _is_raylet(process: Path) -> bool:
+    try:
+        return (process / "comm").read_bytes() == b"raylet\n"
+    except OSError:
+        return False  # It has just ended.
 
 
 def wants_local(address: str) -> bool:

@@ -62,6 +62,14 @@ def test_a_change_of_the_file_replaces_the_pods_unless_they_reload_it():
     assert pod(1, reloadConfig=True) == pod(2, reloadConfig=True)
 
 
+def test_clusters_take_the_place_of_bridges():
+    clusters = [{"name": "a", "bridges": ["a:1", "b:2"]}, {"name": "c", "bridges": ["c:3"]}]
+    chart = render(config={"clusters": clusters}, **{"networkPolicy.linkPorts": "10-20"})
+    assert "GATEWAY_BRIDGE" not in str(pod_of(chart))
+    allowed = chart["NetworkPolicy"]["spec"]["egress"][1]["ports"]
+    assert [each["port"] for each in allowed] == [10, 1, 2, 3, 8000, 9000]
+
+
 def test_a_minimum_of_pods_service_labels_and_no_pods():
     values = {"podDisruptionBudget.minAvailable": "50%", "service.labels": {"lb": "inner"}}
     chart = render(replicas=0, **values)

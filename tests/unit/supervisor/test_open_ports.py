@@ -16,6 +16,7 @@ GUARDED = Config.model_validate({"keys": [{"name": "a", "sha256": "ab" * 32}]})
 def test_every_port_is_named():
     (warning,) = guard_warnings(GUARDED, ClusterOptions(proxy=PROXY))
     assert "0.0.0.0:8000 and [::]:9000 and [::]:31500-32500 and port 8001 of 10.0.0.2 " in warning
+    assert "Without KubeRay" in warning, "A RayService with no proxy is never ready."
 
 
 def test_there_is_no_warning_without_guards_or_without_ports():
