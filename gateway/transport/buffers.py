@@ -10,6 +10,7 @@ Output passes a `WriteBuffer`, which joins small writes and reports its size to 
 import asyncio
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from gateway.base.errors import Failure
 from gateway.transport import sockets
@@ -38,9 +39,11 @@ class InputBuffer:
     def prepend(self, data: bytes) -> None:
         self._replace(data + self._data[self._position :])
 
-    def take(self, size: int) -> bytes:
+    def take(self, size: int, as_view: bool = False) -> bytes:
+        """A view saves a copy, for a reader that joins what it takes."""
         start, self._position = self._position, self._position + size
-        piece = self._data[start : self._position]
+        data: Any = memoryview(self._data) if as_view else self._data
+        piece: bytes = data[start : self._position]
         if self._position >= self.size:
             self.clear()
         return piece

@@ -302,7 +302,7 @@ class HttpConnection(asyncio.Protocol):
             if self._websocket is not None:
                 self._websocket.data_received(self._input.take(size))
             else:
-                self._parser.feed(self._input.take(size))
+                self._parser.feed(self._input.take(size, as_view=self._parser.body_left > 0))
             if time.monotonic() > deadline:
                 break
         self._advance()
