@@ -28,7 +28,7 @@ class Certificate(NamedTuple):
 def server_context(cert: str, key: str, client_ca: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols(["h2", "http/1.1"])
     # Without a password, OpenSSL would ask for one on the terminal.
     context.load_cert_chain(cert, key, password="")
     if client_ca:

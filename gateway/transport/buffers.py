@@ -39,6 +39,9 @@ class InputBuffer:
     def prepend(self, data: bytes) -> None:
         self._replace(data + self._data[self._position :])
 
+    def peek(self, size: int) -> bytes:
+        return self._data[self._position : self._position + size]
+
     def take(self, size: int, as_view: bool = False) -> bytes:
         """A view saves a copy, for a reader that joins what it takes."""
         start, self._position = self._position, self._position + size

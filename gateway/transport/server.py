@@ -16,10 +16,12 @@ from email.utils import formatdate
 from typing import Protocol
 
 from gateway.base.errors import Failure
-from gateway.base.stream import Handler
-from gateway.transport.buffers import ParseQueue, WriteBatch
+from gateway.base.request import Address
+from gateway.base.stream import Handler, Headers
+from gateway.transport.buffers import ParseQueue, WriteBatch, WriteBuffer
 from gateway.transport.engines import Engine, UvloopEngine
 from gateway.transport.http1.connection import HttpConnection
+from gateway.transport.http2.connection import Http2Connection
 from gateway.transport.memory import BufferAccount
 
 logger = logging.getLogger(__name__)
@@ -74,7 +76,8 @@ class HttpServer:
         self.tls: ssl.SSLContext | None = None
         self.keep_alive = 90.0
         self.draining = False
-        self.common_lines = b""
+        self.common_headers: Headers = ()  # of every response
+        self.common_lines = b""  # the same, as HTTP/1.1 writes them
         self.connections: set[ClientConnection] = set()
         self._sock = sock
         self._engine = engine
@@ -113,6 +116,16 @@ class HttpServer:
             connection.shut_down()
         await asyncio.sleep(0.05)
 
+    def switch_to_http2(
+        self, old: ClientConnection, writer: WriteBuffer, ends: tuple[int, str, Address, Address]
+    ) -> Http2Connection:
+        """`ends` are the connection's descriptor, its scheme, and the client's and our address."""
+        connection = Http2Connection(self, writer, *ends)
+        writer.transport.set_protocol(connection)
+        self.connections.remove(old)
+        self.connections.add(connection)
+        return connection
+
     def forget(self, connection: ClientConnection) -> None:
         self.connections.discard(connection)
         if not self._accepting:
@@ -122,7 +135,8 @@ class HttpServer:
         if self._listening or self.connections:
             self._loop.call_later(_TICK_SECONDS, self._tick)
         date = formatdate(usegmt=True).encode()
-        self.common_lines = b"date: %s\r\nserver: serve-gateway\r\n" % date
+        self.common_headers = ((b"date", date), (b"server", b"serve-gateway"))
+        self.common_lines = b"".join(b"%s: %s\r\n" % header for header in self.common_headers)
         self._update_accepting()
         self._check(list(self.connections))
 

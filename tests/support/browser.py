@@ -11,13 +11,13 @@ from tests.support.process import Process, environment
 
 
 class Browser(Process):
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         profile = folder / "profile"
         command = [
             *("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
             *("--no-first-run", "--disable-background-networking", "--disable-component-update"),
             *("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-            *("--remote-debugging-port=0", f"--user-data-dir={profile}", "about:blank"),
+            *("--remote-debugging-port=0", f"--user-data-dir={profile}", *options, "about:blank"),
         ]
         super().__init__(command, folder / "chromium.log", environment(HOME=str(folder)))
         self.events = []

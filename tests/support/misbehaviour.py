@@ -1,4 +1,4 @@
-"""HTTP, WebSocket and model clients that misbehave at `tests.apps.target`, over loopback.
+"""HTTP, HTTP/2, WebSocket and model clients that misbehave at `tests.apps.target`, over loopback.
 
 Each blocks until it has done its part, and returns its socket. One that is still open is the
 gateway's to get rid of.
@@ -9,6 +9,8 @@ import socket
 import ssl
 import struct
 from typing import NamedTuple
+
+from tests.support import http2
 
 KIB, MIB = 2**10, 2**20
 UPGRADE = (
@@ -138,6 +140,59 @@ def _pipelined(target):
     with contextlib.suppress(TimeoutError):
         sock.recv(1)
     return sock
+
+
+class Http2:
+    def stall(target):
+        """It gives no credit."""
+        return http2.connect(target, http2.request(1, target.prefix + "/flood"))
+
+    def stall_with_an_open_window(target):
+        return http2.connect(target, http2.OPEN_WINDOWS, http2.request(1, target.prefix + "/flood"))
+
+    def stall_after_closing_its_side(target):
+        sock = Http2.stall_with_an_open_window(target)
+        http2.read_until(sock, http2.HEADERS)
+        socket.socket.shutdown(sock, socket.SHUT_WR)
+        return sock
+
+    def reset(target):
+        sock = http2.connect(target, http2.request(1, target.prefix + "/tokens"))
+        http2.read_until(sock, http2.HEADERS)
+        return reset(sock)
+
+    def reset_behind_an_unread_body(target):
+        return reset(_upload(target, "/deaf", 60))
+
+    def half_sent(target):
+        return _upload(target, "/echo", 32, ("content-length", str(MIB)))
+
+    def half_sent_head(target):
+        return http2.connect(target, http2.frame(http2.HEADERS, 1, b"\x82"))
+
+    def half_sent_head_beside_a_stream(target):
+        first = http2.request(1, target.prefix + "/deaf")
+        return http2.connect(target, first, http2.frame(http2.HEADERS, 3, b"\x82"))
+
+    def oversized(target):
+        return _upload(target, "/echo", 32, ("content-length", str(64 * MIB)))
+
+    def flood(target):
+        """Far more streams than it may open. It reads no answer."""
+        requests = (http2.request(n, target.prefix + "/echo") for n in range(1, 6000, 2))
+        return push(http2.connect(target), b"".join(requests))
+
+    def flood_of_tiny_chunks(target):
+        return push(_upload(target, "/echo", 0), http2.frame(http2.DATA, 1, b"x") * 50_000)
+
+
+def _upload(target, path, frames, *headers):
+    head = http2.request(1, target.prefix + path, *headers, method="POST", end=False)
+    sock = http2.connect(target, head)
+    http2.read_until(sock, http2.SETTINGS)
+    # Its acknowledgement opens the larger window that the settings offer.
+    sock.sendall(http2.SETTINGS_ACK)
+    return push(sock, http2.frame(http2.DATA, 1, bytes(16 * KIB)), frames)
 
 
 class WebSocket:

@@ -208,13 +208,13 @@ def use_proxy(plane, port):
 
 
 @contextlib.asynccontextmanager
-async def stack(engine="uvloop", config=None, via="link", app=target.app, certificate=None):
+async def stack(engine="uvloop", config=None, via="link", app=target.app, certificate=None, slots=16):
     """With `via="proxy"`, a second listener stands where Serve's proxy would."""
     config = config or {}
     policy = {"via": "proxy"} if via == "proxy" else {}
     plane = Plane({**config, "apps": {"app": config.get("apps", {}).get("app", {}) | policy}})
     async with contextlib.AsyncExitStack() as cleanup:
-        replica = await cleanup.enter_async_context(replica_of(app, 16, instance=target.Model()))
+        replica = await cleanup.enter_async_context(replica_of(app, slots, instance=target.Model()))
         cleanup.push_async_callback(plane.close)
         if via == "proxy":
             add_replica(proxy := Plane(), replica)

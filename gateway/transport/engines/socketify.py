@@ -220,6 +220,9 @@ class _Transport(asyncio.Transport):
             self._writing_paused = False
             self.protocol.resume_writing()
 
+    def set_protocol(self, protocol: Any) -> None:
+        self.protocol = protocol
+
     def get_write_buffer_size(self) -> int:
         return self._backlog_size
 

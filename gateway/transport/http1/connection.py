@@ -24,6 +24,8 @@ _LINGER_SECONDS = 5.0
 # An ordinary head is part of a connection's fixed cost, so the memory account ignores it.
 _UNCOUNTED = 4 * 1024
 
+_HTTP2_START = b"PRI "
+
 _SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
 
 
@@ -70,6 +72,7 @@ class HttpConnection(asyncio.Protocol):
         self._server = server
         self._descriptor = descriptor
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
+        self._ends = (descriptor, scheme, client, local)
         self._input = InputBuffer()
         self._writer: WriteBuffer
         self._phase = OPENING
@@ -96,7 +99,7 @@ class HttpConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        if self._phase is LINGERING:
+        if self._phase is LINGERING or (self._phase is NEW and self._may_be_http2(data)):
             return
         # A large read is parsed in slices, unless all of it belongs to a declared body.
         if self._input.size or SLICE < len(data) > self._parser.body_left:
@@ -252,6 +255,21 @@ class HttpConnection(asyncio.Protocol):
             self._websocket.going_away()
         elif self._phase not in (OPENING, CLOSED):
             self._writer.reset()
+
+    def _may_be_http2(self, data: bytes) -> bool:
+        """With or without ALPN, HTTP/2 begins with a preface. Bytes that could start it wait."""
+        if self._received > len(data) + self._input.size:
+            return False  # The parser has had the first bytes.
+        start = self._input.peek(len(_HTTP2_START)) + data[: len(_HTTP2_START)]
+        if not _HTTP2_START.startswith(start[: len(_HTTP2_START)]):
+            return False
+        self._input.append(data)
+        if len(start) >= len(_HTTP2_START):
+            data = self._input.take(self._input.size)
+            self._drop_input()
+            self._phase = CLOSED
+            self._server.switch_to_http2(self, self._writer, self._ends).data_received(data)
+        return True
 
     def _check_client_left(self) -> None:
         """Ask the kernel, as an engine sees no close while it is paused or has more to write."""

@@ -16,7 +16,7 @@ _FIELD_OVERHEAD = len(b": \r\n")
 # The memory that Python spends on a header and on a request, beside their bytes.
 _FIELD_COST, _REQUEST_COST = 128, 1024
 # These would let a Host change the path or the user of a URL that is built from it.
-_BAD_HOST = re.compile(rb"[\s/?#@\\]")
+BAD_HOST = re.compile(rb"[\s/?#@\\]")
 _NOTED = frozenset({b"content-length", b"host", b"expect", b"transfer-encoding"})
 # These are integers, because `in` finds one many times faster than a bytes object.
 _SLASH, _HASH = b"/#"
@@ -31,6 +31,16 @@ class ParsedRequest(Struct, eq=False):
     cost: int  # the memory that its head takes
     body: list[bytes] = []
     complete: bool = False
+
+
+def head_cost(size: int, fields: int, target: bytes) -> int:
+    """The memory that a request's head takes. Its target is kept raw, split and decoded."""
+    return size + 2 * len(target) + _FIELD_COST * fields + _REQUEST_COST
+
+
+def head_too_large(max_bytes: int, max_fields: int) -> Failure:
+    message = f"The request's head is over the limit of {max_bytes} bytes and {max_fields} fields."
+    return Failure(Reason.HEAD_TOO_LARGE, message)
 
 
 class _Refused(Exception):
@@ -127,7 +137,7 @@ class RequestParser:
                 self._refuse(MALFORMED)
             self._has_host = True
             if value != self._good_host:
-                if _BAD_HOST.search(value):
+                if BAD_HOST.search(value):
                     self._refuse(MALFORMED)
                 self._good_host = value[:256]
         elif name == b"content-length":
@@ -165,8 +175,7 @@ class RequestParser:
         if version == "1.0" and request.header(b"transfer-encoding"):
             self._refuse(MALFORMED)
         keep_alive = version == "1.1" and parser.should_keep_alive()
-        # The target is kept raw, split and decoded.
-        cost = size + 2 * len(target) + _FIELD_COST * fields + _REQUEST_COST
+        cost = head_cost(size, fields, target)
         self.heads_cost += cost
         self._headers, self._target = [], b""
         self._parsed = parsed = ParsedRequest(
@@ -227,11 +236,7 @@ class RequestParser:
         return b""
 
     def _too_large(self) -> Failure:
-        return Failure(
-            Reason.HEAD_TOO_LARGE,
-            f"The request's head is over the limit of {self._max_bytes} bytes "
-            f"and {self._max_fields} fields.",
-        )
+        return head_too_large(self._max_bytes, self._max_fields)
 
     def _refuse(self, failure: Failure) -> NoReturn:
         self.failure = failure

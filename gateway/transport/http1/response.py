@@ -33,6 +33,14 @@ def header_line(name: bytes, value: bytes) -> bytes:
     return b"%s: %s\r\n" % (name, value)
 
 
+def content_length(value: bytes, earlier: int | None) -> int:
+    """`earlier` is what another Content-Length of the same response has said."""
+    length = int(value) if value.strip().isdigit() and len(value) < 20 else None
+    if length is None or earlier not in (None, length):
+        raise BadResponse("the Content-Length is not one number")
+    return length
+
+
 def is_event_stream(name: bytes, value: bytes) -> bool:
     return name == b"content-type" and value.lower().startswith(b"text/event-stream")
 
@@ -130,10 +138,7 @@ class ResponseEncoder:
 
     def _note_framing(self, name: bytes, value: bytes) -> None:
         if name == b"content-length":
-            length = int(value) if value.strip().isdigit() and len(value) < 20 else None
-            if length is None or self._remaining not in (None, length):
-                raise BadResponse("the Content-Length is not one number")
-            self._remaining = length
+            self._remaining = content_length(value, self._remaining)
         elif name == b"connection" and b"close" in value.lower():
             self.keep_alive = False
 

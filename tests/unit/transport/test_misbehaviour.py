@@ -15,6 +15,8 @@ from gateway.agent import http_call
 from gateway.transport import asgi, server
 from gateway.transport.grpc import clients
 from gateway.transport.http1 import connection
+from gateway.transport.http2 import connection as http2_connection
+from gateway.transport.http2 import stream as http2_stream
 from gateway.transport.serve_proxy import http
 from tests.apps.echo_pb2 import Note
 from tests.support import grpc_misbehaviour, misbehaviour
@@ -26,6 +28,7 @@ PATIENT = {"stall_timeout": 600, "header_timeout": 600, "response_buffer": "64Ki
 STRICT = PATIENT | {"stall_timeout": 0.2, "header_timeout": 5, "keep_alive": 0.2}
 PROTOCOLS = {
     "http": misbehaviour.Http,
+    "http2": misbehaviour.Http2,
     "websocket": misbehaviour.WebSocket,
     "model": misbehaviour.Model,
 }
@@ -34,8 +37,13 @@ GRPC = ["stop_reading", "stop_sending", "reset", "half_send", "oversize", "flood
 SERVERS_OWN = {
     "http": ("half_sent_head", "reset_behind", "close_behind"),
     "websocket": ("half_sent", "half_sent_in_fragments", "flood"),
+    "http2": ("",),  # uvicorn has no HTTP/2
     "model": (),
 }
+
+
+def is_link_only(protocol, engine):
+    return protocol == "model" or (protocol == "http2" and engine != "uvloop")
 
 
 def cases():
@@ -44,7 +52,7 @@ def cases():
             for engine in ENGINES:
                 if engine == "asgi" and name.startswith(SERVERS_OWN[protocol]):
                     continue
-                for via in ("link",) if protocol == "model" else ("link", "proxy"):
+                for via in ("link",) if is_link_only(protocol, engine) else ("link", "proxy"):
                     yield protocol, name, engine, via
 
 
@@ -53,6 +61,8 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(server, "_TICK_SECONDS", 0.03)
     monkeypatch.setattr(asgi, "_TICK_SECONDS", 0.03)
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
+    monkeypatch.setattr(http2_connection, "_LINGER_SECONDS", 0.05)
+    monkeypatch.setattr(http2_stream, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(http, "_IDLE_SECONDS", 0.05)
     monkeypatch.setattr(http, "_CLOSE_SECONDS", 0.05)
     monkeypatch.setattr(clients, "_SAMPLE_SECONDS", 0.03)
@@ -88,7 +98,7 @@ async def bystander(target):
 async def test_everything_is_released(protocol, name, engine, via, certificate, caplog):
     # An end must be noticed, and not merely outwaited.
     limits = PATIENT if name.startswith(("reset", "close")) else STRICT
-    if name == "half_sent_head":
+    if name.startswith("half_sent_head"):
         limits = limits | {"header_timeout": 1}
     config = {"limits": limits, "apps": {"app": {"max_body": "32MiB"}}}
     if protocol == "model":
