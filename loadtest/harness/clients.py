@@ -152,6 +152,40 @@ class Http:
         return parse_wrk(output, self.connections)
 
 
+def _run_h2load(
+    url: str, body: bytes, headers: Sequence[str], shape: tuple[int, int], size: int, seconds: int
+) -> Sample:
+    """`shape` is the connections and the streams on each, and `size` that of a right answer."""
+    connections, streams = shape
+    with tempfile.TemporaryDirectory() as folder:
+        file, log = Path(folder, "body"), Path(folder, "log")
+        file.write_bytes(body)
+        log.touch()
+        command = [
+            *("h2load", f"-c{connections}", f"-m{streams}", f"-D{seconds}"),
+            *("-d", file, f"--log-file={log}", url),
+        ]
+        output = _output_of(command, headers, seconds)
+        return parse_h2load(output, log.read_text(), connections * streams, size)
+
+
+@dataclass(frozen=True)
+class Http2:
+    """The POST of `like`, by prior knowledge. h2load checks only an answer's status and size."""
+
+    like: Http
+
+    @property
+    def apps(self) -> tuple[str, ...]:
+        return self.like.apps
+
+    def run(self, address: Address, seconds: int) -> Sample:
+        like = self.like
+        url, headers = address.urls[like.app] + like.path, (*like.headers, *address.headers)
+        shape = (like.connections, 1)
+        return _run_h2load(url, like.body or b"", headers, shape, len(like.answer), seconds)
+
+
 @dataclass(frozen=True)
 class Grpc:
     connections: int
@@ -162,17 +196,8 @@ class Grpc:
         method, message = "/gatewaytest.Echo/Unary", Note(text="hello").SerializeToString()
         frame = struct.pack(">BI", 0, len(message)) + message
         headers = ("content-type: application/grpc", "te: trailers", "application: plain")
-        with tempfile.TemporaryDirectory() as folder:
-            body, log = Path(folder, "body"), Path(folder, "log")
-            body.write_bytes(frame)
-            log.touch()
-            command = [
-                *("h2load", f"-c{self.connections}", f"-m{self.calls_each}", f"-D{seconds}"),
-                *("-d", body, f"--log-file={log}", f"http://{address.grpc}{method}"),
-            ]
-            output = _output_of(command, (*headers, *address.headers), seconds)
-            concurrency = self.connections * self.calls_each
-            sample = parse_h2load(output, log.read_text(), concurrency, len(frame))
+        url, shape = f"http://{address.grpc}{method}", (self.connections, self.calls_each)
+        sample = _run_h2load(url, frame, (*headers, *address.headers), shape, len(frame), seconds)
         with grpc.insecure_channel(address.grpc) as channel:
             call = channel.unary_unary(method)
             echo = call(message, metadata=[("application", "plain")], timeout=60)

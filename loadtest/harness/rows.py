@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from loadtest.harness.clients import CatBoost, Grpc, Http, Load
+from loadtest.harness.clients import CatBoost, Grpc, Http, Http2, Load
 from loadtest.harness.contenders import LABELS
 from loadtest.harness.handlers import EVENTS, TOKENS
 from loadtest.harness.ratios import Metric, Target
@@ -38,6 +38,9 @@ _UPLOAD = Http("plain", "/upload", 8, b"1000000", bytes(1_000_000))
 
 ROWS = {
     "fastapi-defaults": Row("FastAPI JSON, 32 connections", _invoice("defaults", 32), _ALL),
+    "fastapi-http2": Row(
+        "FastAPI JSON over HTTP/2, 32 connections", Http2(_invoice("defaults", 32)), ENGINES
+    ),
     "fastapi-latency": Row("FastAPI JSON, 1 connection", _invoice("defaults", 1), _ALL, "p50_ms"),
     "catboost": Row("CatBoost, 1 client", CatBoost(), _GRPC, "p50_ms"),
     "catboost-streams": Row("CatBoost beside 64 token streams", CatBoost(_TOKENS), _GRPC, "p99_ms"),
@@ -77,5 +80,7 @@ def targets(rows: Mapping[str, Row]) -> Iterator[Target]:
             yield Target(LABELS["haproxy"], "p99_ms", ours, (name, "haproxy"), 1)
         yield Target(LABELS["uvloop"], row.metric, ours, (name, "uvloop"), 0.85, 1 / 0.85)
         yield Target("Keys and limits against none", "rate", (name, "keys"), ours, 0.9)
+        if name == "fastapi-http2":
+            yield Target("HTTP/1.1", "rate", ours, ("fastapi-defaults", "gateway"), 0.7)
         if name.startswith("noop-"):
             yield Target("64 connections", "rate", ours, ("noop", "gateway"), 0.85)

@@ -174,11 +174,18 @@ async def test_guards_and_limits_answer_one_stream_and_spare_the_connection():
             ({"content": undeclared()}, 413),
             ({"headers": {"a": "b" * 70_000}}, 431),
             ({"headers": {f"a{n}": "b" for n in range(201)}}, 431),
-            ({"headers": {"host": "user@a"}}, 400),
             ({}, 200),
         ]:
             assert (await client.post("/describe", **options)).status_code == status
         assert served.connections == {connection}
+
+
+@pytest.mark.parametrize(("path", "headers"), [("/app/é", []), ("/app/echo", [("host", "other")])])
+@on_uvloop
+async def test_a_head_that_http1_refuses_is_refused(path, headers):
+    async with stack() as served:
+        with http2.connect(served.target, http2.request(1, path, *headers)) as sock:
+            assert (await asyncio.to_thread(http2.read_until, sock, HEADERS)).status == 400
 
 
 @on_uvloop
