@@ -208,7 +208,9 @@ def use_proxy(plane, port):
 
 
 @contextlib.asynccontextmanager
-async def stack(engine="uvloop", config=None, via="link", app=target.app, certificate=None, slots=16):
+async def stack(
+    engine="uvloop", config=None, via="link", app=target.app, certificate=None, slots=16
+):
     """With `via="proxy"`, a second listener stands where Serve's proxy would."""
     config = config or {}
     policy = {"via": "proxy"} if via == "proxy" else {}

@@ -285,11 +285,9 @@ class Http2Connection(asyncio.Protocol):
                 if stream := streams.get(event.stream_id):
                     stream.on_data(b"", True)  # ASGI has no place for the trailers themselves.
                     arrived[stream] = None
-            elif type(event) is ngh2.StreamClosed:
-                if stream := streams.pop(event.stream_id, None):
-                    stream.on_closed()
-                    if not streams:
-                        self._since = time.monotonic()
+            elif type(event) is ngh2.StreamClosed and event.stream_id in streams:
+                streams.pop(event.stream_id).on_closed()
+                self._since = time.monotonic()
             if self.closed:
                 return
         for stream in arrived:
