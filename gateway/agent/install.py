@@ -5,6 +5,7 @@ import concurrent.futures
 import contextvars
 import dataclasses
 import errno
+import inspect
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -23,10 +24,10 @@ _agents: dict[tuple[bool, tuple[int, int] | None], Agent] = {}
 _switches: dict[int, Switch] = {}  # by actor, of which a process has one
 
 
-def install(actor: Any, bootstrap: Mapping[str, Any]) -> int:
-    """Returns the agent's port. Raises if this replica cannot have one."""
+def install(actor: Any, bootstrap: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the agent's port, and the gRPC methods that it has. Raises if it cannot start."""
     loop = system_loop_of(actor)
-    result: concurrent.futures.Future[int] = concurrent.futures.Future()
+    result: concurrent.futures.Future[dict[str, Any]] = concurrent.futures.Future()
 
     def on_system_loop() -> None:
         try:
@@ -43,7 +44,7 @@ def install(actor: Any, bootstrap: Mapping[str, Any]) -> int:
     return result.result()
 
 
-def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
+def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> dict[str, Any]:
     variant = (bootstrap.identity is not None, bootstrap.ports)
     agent = _agents.get(variant)
     if agent is None or agent.removed:
@@ -60,7 +61,14 @@ def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> int:
         _switches[id(actor)].turn_on(agent, encrypted, all_traffic)
     else:
         hook.turn_off_any(actor)
-    return agent.port
+    # Serve calls the method that has the last part of the path as its name.
+    instance = agent.context.adapter.user_code.instance
+    paths = [
+        path
+        for path in bootstrap.grpc_methods
+        if inspect.getattr_static(instance, path.rpartition("/")[2], None) is not None
+    ]
+    return {"port": agent.port, "grpc_methods": paths}
 
 
 def _with_carried_children(adapter: ReplicaAdapter, actor: Any) -> ReplicaAdapter:

@@ -47,6 +47,7 @@ class Installation:
     task: asyncio.Task[None] | None = None
     port: int | None = None
     error: str | None = None
+    grpc_methods: tuple[str, ...] | None = None  # the paths of those that the deployment has
 
 
 class Installer:
@@ -128,9 +129,9 @@ class Installer:
         replica_id = installation.replica.id
         reachable = True
         while True:
-            port = problem = None
+            port = problem = methods = None
             try:
-                port = await self._install(key, installation)
+                port, methods = await self._install(key, installation)
             except RemoteError as error:
                 problem = str(error)
             except CallError as error:
@@ -143,14 +144,18 @@ class Installer:
             except Exception as error:
                 problem = repr(error)
             reachable = True
-            if (port, problem) != (installation.port, installation.error):
+            known = (installation.port, installation.error, installation.grpc_methods)
+            if (port, problem, methods) != known:
                 installation.port, installation.error = port, problem
+                installation.grpc_methods = methods
                 if problem:
                     logger.warning("No agent in replica %s: %s", replica_id, problem)
                 self._on_change(key)
             await asyncio.sleep(_RETRY_SECONDS if problem else _RENEW_SECONDS)
 
-    async def _install(self, key: DeploymentKey, installation: Installation) -> int:
+    async def _install(
+        self, key: DeploymentKey, installation: Installation
+    ) -> tuple[int, tuple[str, ...]]:
         replica = installation.replica
         package, sources = agent_package()
         is_renewal = installation.port is not None

@@ -5,6 +5,8 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from gateway.bridge.controller import ClusterView, ControllerWatch
 from gateway.bridge.installer import Installation, Installer
 from gateway.config.settings import ClusterSettings
@@ -145,6 +147,14 @@ def app_record(
     difference = None if deployment.balance == "prefix" else deployment.router_difference
     asked = router[0] if router else None
     return AppRecord(route.prefix, ingress, patterns, fallback, llm, difference, asked)
+
+
+def grpc_methods(agents: Iterable[Installation], last: AppRecord | None) -> tuple[str, ...] | None:
+    """Those that any replica of an ingress has. While none runs, what the last ones had."""
+    reports = [agent.grpc_methods for agent in agents if agent.grpc_methods is not None]
+    if not reports:
+        return last.grpc_methods if last else None
+    return tuple(sorted({path for paths in reports for path in paths}))
 
 
 def cluster_options(
@@ -435,9 +445,11 @@ class TableBuilder:
             if router_key is not None:
                 its_part = deployment_part(view, router_key, agents.get(router_key, {}))
                 router = (router_key[1], its_part.deployments[router_key])
-            part.apps[app] = app_record(
+            record = app_record(
                 view.routes[key], name, part.deployments[key], router, self._llm.apps.get(app)
             )
+            methods = grpc_methods(agents.get(key, {}).values(), self.snapshot.apps.get(app))
+            part.apps[app] = replace(record, grpc_methods=methods)
         return part
 
 

@@ -491,6 +491,7 @@ class App(Section):
     max_per_replica: OrOff[Count] = None
     openai: Literal["auto", "gateway", "ingress"] = "auto"
     sticky: OrOff[Sticky] = None
+    compress: bool = False
     cors: Cors | None = None
     split: dict[str, Percent] = {}
     split_header: Name | None = None

@@ -144,6 +144,7 @@ class AppRecord(Record, frozen=True):
     router_difference: str | None = None  # that of its ingress
     # The deployment that names each request's replica. In a router application it is the ingress.
     ingress_router: str | None = None
+    grpc_methods: tuple[str, ...] | None = None  # their paths; None until a replica has run
 
     @property
     def is_router(self) -> bool:

@@ -14,7 +14,8 @@ from time import monotonic
 
 from gateway.base.errors import HANDLER_FAILED, Failure, Reason
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
-from gateway.base.stream import BadResponse, Downstream, Headers, Upstream
+from gateway.base.stream import BadResponse, ClientStream, Downstream, Headers, Upstream
+from gateway.proxy.compression import Compression
 from gateway.proxy.filter import FilterChain, FilterFactory
 from gateway.proxy.headers import MCP_SESSION, with_tag
 from gateway.proxy.ingress_router import link_request
@@ -53,16 +54,19 @@ def handle(
     recorder: Recorder,
     request: Request,
     client: Downstream,
-) -> "Exchange":
+) -> ClientStream:
+    route, compression = router.match(request), None
+    if (route.compress if route else router.compress_unmatched) and request.protocol == HTTP:
+        steps = router.compression_steps
+        client = compression = Compression(request, client, upstreams.buffers, steps)
     exchange = Exchange(router, upstreams, recorder, request, client)
-    route = router.match(request)
     if route is None:
         exchange.begin(None, router.unmatched)
-        return exchange
-    if request.protocol == HTTP:
-        exchange.max_body = route.max_body
-    exchange.begin(route, route.session_filters if request.has_mcp_session else route.filters)
-    return exchange
+    else:
+        if request.protocol == HTTP:
+            exchange.max_body = route.max_body
+        exchange.begin(route, route.session_filters if request.has_mcp_session else route.filters)
+    return exchange if compression is None else compression.attach(exchange, exchange.max_body)
 
 
 class Exchange:

@@ -19,6 +19,7 @@ from gateway.proxy.filter import FilterFactory
 from gateway.proxy.headers import HeaderReader, host_name
 from gateway.proxy.table import OWN_PATHS, AppEntry, Table
 from gateway.routing.pool import Pool
+from gateway.transport.buffers import ParseQueue
 from gateway.transport.memory import BufferAccount
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class RouteConfig:
         self.settings = own = config.app(app.name)
         self.guarded = config.has_callers and own.auth != "none"
         self.max_body = own.max_body
+        self.compress = own.compress
         self.http_fallback = fallback_reason(app.name, app.record, options, config)
         self.grpc_fallback = fallback_reason(app.name, app.record, options, config, grpc=True)
         # worker/chains.py fills in the next five.
@@ -137,11 +139,13 @@ class Router:
         self.table = table
         self.fallback = Fallback(table)
         self.clusters: Clusters | None = None  # set if the configuration names clusters
+        self.compression_steps = ParseQueue()
         self.generation = 0  # rises whenever a route may have changed
         self._routes: dict[str, RouteConfig] = {}
         self._url_routes: dict[str, RouteConfig] = {}  # of applications that no cluster has
         # Most requests repeat a few paths, so each raw path's decoded form and route are cached.
         self._known_paths: dict[bytes, tuple[str, RouteConfig]] = {}
+        self._known_methods: dict[str, str] = {}  # the application of each gRPC method
 
     def configure(self, config: Config, chains: ChainBuilder) -> None:
         """Also called when the cluster's options change."""
@@ -153,11 +157,14 @@ class Router:
             proxies = TrustedProxies(config.trusted_proxies, is_configured=True)
         self.headers = HeaderReader(options.session_header, proxies)
         self._hosts = {host: name for name, app in config.apps.items() for host in app.hosts}
+        # Under /v1 at the root, the application is unknown until the body has been decoded.
+        self.compress_unmatched = any(app.compress for app in config.apps.values())
         self._config, self._chains = config, chains
         self.unmatched = chains.for_unmatched()
         self._routes.clear()
         self._url_routes.clear()
         self._known_paths.clear()
+        self._known_methods.clear()
         self.generation += 1
 
     def forget(self, apps: Iterable[str]) -> None:
@@ -165,6 +172,7 @@ class Router:
         for name in apps:
             self._routes.pop(name, None)
             self._known_paths.clear()
+            self._known_methods.clear()
             self.generation += 1
 
     def match(self, request: Request) -> RouteConfig | None:
@@ -176,6 +184,8 @@ class Router:
             if route is None and len(self.table.apps) == 1:
                 # As in Serve, a lone application answers to any name.
                 route = self.route(next(iter(self.table.apps)))
+            elif route is None and not (request.grpc_app or hosted):
+                route = self._match_method(request.method)
         elif hosted is None and (known := self._known_paths.get(request.raw_path)):
             request.path, route = known
         else:
@@ -183,6 +193,19 @@ class Router:
         if route is not None:
             route.label(request)
         return route
+
+    def _match_method(self, method: str) -> RouteConfig | None:
+        """The one application that has this gRPC method. Its canaries and mirrors do not count."""
+        if method not in self._known_methods:
+            names = set(self.table.apps_with(method))
+            for name in list(names):
+                own = self._config.app(name)
+                names -= {*own.split, *own.mirror} - {name}
+            if len(names) != 1:
+                return None
+            # The listener takes calls only of the cluster's methods, so this stays small.
+            self._known_methods[method] = names.pop()
+        return self.route(self._known_methods[method])
 
     def _match_path(self, request: Request, hosted: str | None) -> RouteConfig | None:
         path = request.raw_path.decode()

@@ -103,6 +103,12 @@ class Table:
             path = path.rpartition("/")[0]
         return app
 
+    def apps_with(self, grpc_method: str) -> list[str]:
+        """If none is known to have the method, those whose methods no replica has reported yet."""
+        methods = {name: app.record.grpc_methods for name, app in self.apps.items()}
+        known = [name for name, paths in methods.items() if grpc_method in (paths or ())]
+        return known or [name for name, paths in methods.items() if paths is None]
+
     def not_found(self, request: Request) -> Failure:
         """What Serve's proxy says to a request that matches no application."""
         if not self.populated:
@@ -116,6 +122,10 @@ class Table:
                 f"Application '{name}' not found." if name else "Application metadata not set."
             )
             hint = "Ping /ray.serve.RayServeAPIService/ListApplications for available applications."
+            if not name:
+                count = "More than one application may have"
+                count = count if self.apps_with(request.method) else "No application has"
+                hint += f" {count} the method {request.method[:256]}."
         return Failure(Reason.NOT_FOUND, f"{problem} {hint}")
 
     def pool(self, app: str, deployment: str) -> Pool:

@@ -272,3 +272,12 @@ def test_a_worker_loads_neither_ray_nor_the_users_generated_code(start_gateway, 
         (tmp_path / f"{package}.py").write_text("raise SystemExit('imported')")
     gateway = start_gateway(env={"PYTHONPATH": f"{tmp_path}:{ROOT}", "PYTHONSAFEPATH": "1"})
     assert outcome(gateway.grpc, "Unary", Note(text="a"), PROBE)[0] == [Note(text="a")]
+
+
+@pytest.mark.smoke
+def test_a_call_that_names_no_application_finds_the_one_with_its_method(start_gateway):
+    """`api` lacks the method. `single` has it too, but as a canary it does not count."""
+    gateway = start_gateway(config={"apps": {"probe": {"split": {"probe": 100, "single": 0}}}})
+    unnamed = outcome(gateway.grpc, "ServerStream", Note(count=3), [])
+    assert unnamed[1] == "OK"
+    assert unnamed[0] == outcome(gateway.grpc, "ServerStream", Note(count=3), PROBE)[0]

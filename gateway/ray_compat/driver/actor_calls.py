@@ -67,13 +67,13 @@ class ReplicaActor:
 
     async def install_agent(
         self, package: str, sources: Mapping[str, str], bootstrap: Mapping[str, Any]
-    ) -> int:
-        """Start or renew the agent, and return its port. `RemoteError` if it cannot run there."""
+    ) -> tuple[int, tuple[str, ...]]:
+        """Start or renew the agent. Returns its port and gRPC methods, or raises `RemoteError`."""
         actor = await self._find()
         result = await run_in_actor(actor, in_actors.install_agent, package, sources, bootstrap)
         if "error" in result:
             raise RemoteError(result["error"])
-        return int(result["port"])
+        return int(result["port"]), tuple(result["grpc_methods"])
 
     async def call_shipped(
         self, package: str, sources: Mapping[str, str], function: str, *arguments: Any

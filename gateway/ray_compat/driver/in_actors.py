@@ -18,7 +18,7 @@ def install_agent(
 ) -> dict[str, Any]:
     """Import the agent from `sources`, by module name, and start it. A renewal needs none."""
     try:
-        return {"port": import_shipped(package, sources, "agent.install").install(actor, bootstrap)}
+        return dict(import_shipped(package, sources, "agent.install").install(actor, bootstrap))
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
 

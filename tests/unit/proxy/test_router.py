@@ -1,5 +1,6 @@
 """The router remembers paths, and nobody can tell."""
 
+from gateway.base.request import GRPC
 from gateway.control.messages import ConfigUpdate
 from gateway.control.records import AppRecord
 from gateway.proxy.router import LONGEST_KNOWN_PATH, MAX_KNOWN_PATHS
@@ -48,3 +49,40 @@ async def test_clients_cannot_make_it_remember_much():
     for number in range(MAX_KNOWN_PATHS + 1):
         assert matched(plane, f"/app/{number}")[0] == "app"
         assert len(known) <= MAX_KNOWN_PATHS
+
+
+def having(name, *methods):
+    return ("app", name, AppRecord(f"/{name}", "Model", grpc_methods=methods))
+
+
+def called(plane, method, headers=()):
+    client = plane.open(method, method, headers, GRPC)
+    client.stream.on_client_gone()
+    return client.failure.message if client.failure else client.request.info.app
+
+
+@on_a_loop
+async def test_a_grpc_call_without_a_name_goes_to_the_one_application_with_its_method():
+    plane = Plane(apps=("a", "b"))
+    plane.change([having("a", "/s/One", "/s/Both"), having("b", "/s/Both")])
+    assert called(plane, "/s/One") == "a"
+    assert "More than one application may have the method /s/Both." in called(plane, "/s/Both")
+    assert "No application has the method /s/None." in called(plane, "/s/None")
+    assert called(plane, "/s/One", [(b"application", b"b")]) == "b"
+    assert "'c' not found" in called(plane, "/s/One", [(b"application", b"c")])
+    plane.change([having("a"), having("b", "/s/One")])
+    assert called(plane, "/s/One") == "b"
+
+
+@on_a_loop
+async def test_an_application_that_has_never_run_gets_the_methods_that_no_other_has():
+    plane = Plane(apps=("a", "asleep"))
+    plane.change([having("a", "/s/One")])
+    assert [called(plane, "/s/One"), called(plane, "/s/Other")] == ["a", "asleep"]
+
+
+@on_a_loop
+async def test_a_canary_does_not_make_a_method_ambiguous():
+    plane = Plane({"apps": {"a": {"split": {"canary": 100}}}}, apps=("a", "canary"))
+    plane.change([having("a", "/s/One"), having("canary", "/s/One")])
+    assert called(plane, "/s/One") == "canary"
