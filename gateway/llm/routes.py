@@ -177,11 +177,11 @@ class RootRoutes:
 
     def takes_over(self, router: Router, route: RouteConfig, path: str) -> bool:
         """Whether the root serves `path`, although the application of `route` is at /."""
-        if (usual := usual_path(path)) is None or not template_of(usual):
+        has_others = any(app != route.app.name for app in self._current(router).apps)
+        if not has_others or (usual := usual_path(path)) is None or not template_of(usual):
             return False
         own = route.models.catalog if route.models else None
-        has_others = any(app != route.app.name for app in self._current(router).apps)
-        return has_others and not keeps_route(own, route.app.templates, usual)
+        return not keeps_route(own, route.app.templates, usual)
 
     def claim(self, exchange: Exchange) -> Filter | None:
         """Gives 404 outside /v1, and also under /v1 while the cluster has no model."""

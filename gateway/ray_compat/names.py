@@ -515,6 +515,11 @@ LLM_SERVERS = Feature(
     """,
     checked_by_bridge=False,
 )
+TOKENIZING = Feature(
+    "the servers of ray.serve.llm cannot be asked to tokenize",
+    "ray.llm._internal.serve.core.configs.openai_api_models TokenizeRequest",
+    checked_by_bridge=False,
+)
 PREFILL_SERVERS = Feature(
     "the agent does not start in servers that call prefill themselves",
     "ray.llm._internal.serve.serving_patterns.prefill_decode.pd_server.PDOrchestratorMixin _get_connector_backend()",

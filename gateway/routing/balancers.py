@@ -24,6 +24,8 @@ _BUSY_MARGIN = 16
 # The load bound for prefixes is tighter than for sessions: one system prompt may be all traffic.
 _LOAD_FACTOR = 1.15
 _SLACK = 1.5
+# An agent's session has a long prompt in its replica's cache, so it never leaves one this quiet.
+_QUIET_LOAD = 6
 _RECENT = 32  # requests that are remembered, for each replica
 _POPULAR = 48  # a prefix is popular if more of the remembered requests than this have it
 
@@ -166,12 +168,12 @@ class PrefixAffinity:
                 del self._counts[oldest]
 
 
-def pick_by_prefix(ring: Ring, keys: Sequence[bytes]) -> Replica | None:
+def pick_by_prefix(ring: Ring, keys: Sequence[bytes], quiet_load: int = 0) -> Replica | None:
     usable = [replica for replica in ring.replicas if replica.usable]
     if not usable:
         return None
     mean = sum(replica.load for replica in usable) / len(usable)
-    bound = max(_LOAD_FACTOR * mean, mean + _SLACK)
+    bound = max(_LOAD_FACTOR * mean, mean + _SLACK, quiet_load)
     home = next(ring.walk(keys[0]))
     if home.inflight < home.limit and home.load < bound:
         return home
@@ -229,7 +231,7 @@ class Picker:
 
     def pick(self, hints: Hints) -> Replica | None:
         if self._sticky and hints.session_id:
-            return self._ring.pick(hints.session_id.encode())
+            return self._pick_for_session(hints)
         if hints.model_id:
             round_robin = self._balance == "round-robin"
             return self._multiplexer.pick(self._replicas, hints.model_id, round_robin)
@@ -237,8 +239,14 @@ class Picker:
             return self._prefixes.pick(hints.affinity)
         # Only a request for a model has both, and its session's prompt is in one replica's cache.
         if hints.affinity and hints.session_id and self._balance == "least-load":
-            return self._ring.pick(hints.session_id.encode())
+            return self._pick_for_session(hints)
         return self._spread()
+
+    def _pick_for_session(self, hints: Hints) -> Replica | None:
+        key = hints.session_id.encode()
+        if hints.affinity:
+            return pick_by_prefix(self._ring, (key,), _QUIET_LOAD)
+        return self._ring.pick(key)
 
     @cached_property
     def _prefixes(self) -> PrefixAffinity:

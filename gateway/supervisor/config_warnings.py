@@ -57,7 +57,7 @@ def misnamed(config: Config, table: Snapshot) -> dict[str, str]:
 
     A mistyped name under `apps` would otherwise leave the application without its guards.
     """
-    unused = config.apps.keys() - table.apps.keys() - table.states.keys() - {"*"}
+    unused = config.apps.keys() - table.apps.keys() - table.states.keys() - {"*", *config.url_apps}
     return {
         name: entry
         for entry in sorted(unused)

@@ -11,6 +11,7 @@ from tests.support.cluster import free_port
 from tests.support.conversations import anthropic_sdk, openai_sdk
 from tests.support.gateways import Gateway, status_of
 from tests.support.process import Process, environment, eventually
+from tests.support.watch import status
 
 pytestmark = pytest.mark.needs("llama-server")
 
@@ -105,6 +106,7 @@ def test_a_stream_that_asks_for_no_usage_is_counted_exactly(gateway):
     assert all(chunk.choices and not chunk.usage for chunk in create(**chat, stream=True))
     eventually(lambda: counted("gateway_model_tokens_total") == 2 * usage.total_tokens)
     assert not counted("gateway_model_estimated_tokens_total")
+    assert "metered" in [model["name"] for model in status(gateway)["models"]]
 
 
 def test_its_other_routes_and_its_errors_pass(gateway):

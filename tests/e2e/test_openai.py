@@ -237,6 +237,7 @@ def test_both_legs_get_what_they_need(client, post, journal):
     both = {"model": "split", "messages": HELLO, "script": script, "request_id": "one"}
     assert prefill.pop("kv_transfer_params")["remote_host"] is None
     assert prefill == {**both, "stream": False, "max_tokens": 1, "max_completion_tokens": 1}
+    options["stream_options"] = {"include_usage": True}
     assert decode == {**both, **options, "kv_transfer_params": scripted.HANDOFF}
 
 
@@ -263,7 +264,8 @@ def test_tokens_are_counted_with_and_without_usage(client, front):
     chat(client, "org/small", {"tokens": 5})
     text(chat(client, "org/small", {"tokens": 20}, stream=True))
     text(chat(client, "org/small", {"tokens": 100, "usage": False}, stream=True))
-    assert counted() == [read + 2 * scripted.PROMPT_TOKENS, written + 125]
+    estimate = 2  # of "Hello", for the stream that reports no usage
+    assert counted() == [read + 2 * scripted.PROMPT_TOKENS + estimate, written + 125]
 
 
 def test_the_status_shows_models_and_callers(client, front):
