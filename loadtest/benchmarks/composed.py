@@ -1,8 +1,10 @@
 """Composed applications with no option set, against Serve's proxy and its HAProxy mode."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import click
 
@@ -18,7 +20,11 @@ from tests.support.cluster import Cluster
 
 _CONTENDERS = ("gateway", "stock", "haproxy")
 _ALL = (*_CONTENDERS, "gateway-tuned")
-_APPS = {"steps": "loadtest.harness.composed_apps:app", "recommender": "examples.recommender:app"}
+_APPS = {
+    "steps": "loadtest.harness.composed_apps:app",
+    "images": "loadtest.harness.composed_apps:images",
+    "recommender": "examples.recommender:app",
+}
 # Worked out from the example's seeds with NumPy alone.
 _RECOMMENDED = b'{"items":[11982,24657,17277,44697,27050]}'
 
@@ -30,6 +36,16 @@ def _array(size: int, connections: int) -> Http:
 _steps = partial(Http, "steps", "/steps", answer=b"2")
 _items = Http("steps", "/items", 8, "".join(ITEMS).encode())
 _recommend = partial(Http, "recommender", "/recommend?user=7", answer=_RECOMMENDED)
+_image = Http("images", "/classify", 8, b"class 999", bytes(1_999_999) + b"\1")
+_embed = partial(
+    Http,
+    "embeddings",
+    "/embed",
+    answer=b'{"topic":"sports","vector":[',
+    body=b'{"text":"Football and tennis draw the largest crowds of athletes and fans."}',
+    headers=("content-type: application/json",),
+    whole_answer=False,
+)
 
 ROWS = {
     "steps": Row("Two trivial steps, 32 connections", _steps(32), _ALL),
@@ -37,6 +53,11 @@ ROWS = {
     "stream": Row("200 items from a child, 8 connections", _items, _CONTENDERS),
     "array": Row("A 100 kB array and back, 8 connections", _array(100_000, 8), _CONTENDERS),
     "large-array": Row("A 20 MB array and back, 2 connections", _array(20_000_000, 2), _CONTENDERS),
+    "images": Row("A 2 MB image and three steps, 8 connections", _image, _ALL),
+    "embeddings": Row("Embeddings, 32 connections", _embed(32), _CONTENDERS),
+    "embeddings-latency": Row(
+        "Sentence embeddings, 1 connection", _embed(1), _CONTENDERS, "p50_ms"
+    ),
     "recommender": Row("Recommender, 32 connections", _recommend(32), _CONTENDERS),
     "recommender-latency": Row("Recommender, 1 connection", _recommend(1), _CONTENDERS, "p50_ms"),
 }
@@ -47,8 +68,17 @@ _FLOORS: dict[str, tuple[float, float]] = {
     "stream": (8, 3),
     "array": (8, 2),
     "large-array": (1, 1),
+    "images": (3, 1.8),
 }
 _TUNED_FLOORS = {"steps": 4}
+
+
+def _builder(app: str) -> Callable[[], Any]:
+    if app in _APPS:
+        return partial(apps.imported, _APPS[app])
+    from loadtest.harness import embeddings  # Only these rows need its libraries and its model.
+
+    return partial(embeddings.build, embeddings.download())
 
 
 def _count_calls(cluster: Cluster, app_names: list[str]) -> Counter[str]:
@@ -72,7 +102,7 @@ def main(rows: list[str], names: list[str], rounds: int, seconds: int) -> None:
     clients.require("wrk")
     chosen = {name: ROWS[name] for name in rows}
     needed = {app for row in chosen.values() for app in row.load.apps}
-    builders = {app: partial(apps.imported, _APPS[app]) for app in sorted(needed)}
+    builders = {app: _builder(app) for app in sorted(needed)}
     method = f"Medians of {rounds} rounds of {seconds} s."
     with ExitStack() as stack:
         arena = Arena(stack, builders, stock_proxy="stock" in names)
