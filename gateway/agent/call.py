@@ -156,6 +156,7 @@ class Call:
     _consumed: int = 0  # request bytes that the handler has read
     _response_head: ResponseHead | None = None
     _output: list[bytes] = field(default_factory=list)
+    _attachments: deque[bytes] | None = None  # each is added before the output that refers to it
     _credit: int = WINDOW
     _queue: WriteQueue | None = None  # only while a write waits for credit
     _finished_at: float | None = None  # when the response's last byte joined the output
@@ -330,6 +331,8 @@ class Call:
             channel.add(frames.encode(frames.Credit(self.stream, credit)))
         if self.unsendable:
             return
+        while self._attachments:
+            channel.attach(self.stream, self._attachments.popleft())
         if len(chunks) > 1:
             if not self.keeps_chunks:
                 chunks = [b"".join(chunks)]

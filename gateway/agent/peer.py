@@ -83,6 +83,8 @@ class Peer:
         frame = frames.decode(array)
         if type(frame) is frames.Open:
             self._open(frame)
+        elif type(frame) is frames.Attachment:
+            self._attach(frame)
         elif type(frame) is frames.Want:
             if not self._stopped:
                 self._admission.join_line(self)
@@ -108,6 +110,9 @@ class Peer:
             self._agent.on_user_loop(call.hang_up, frame.interrupt)
         elif type(frame) is frames.Idle and (call := self.calls.get(frame.stream)):
             self._agent.free_slot(call)
+
+    def _attach(self, frame: frames.Attachment) -> None:
+        raise frames.ProtocolError("only a handle call has attachments")
 
     def _open(self, frame: frames.Open) -> None:
         if self._stopped:

@@ -324,6 +324,9 @@ class UpstreamRequest:
             if self._unacked_bytes >= WINDOW // 4 and downstream.is_writable():
                 self.resume_writing()
 
+    def on_attachment(self, data: bytes) -> None:
+        raise frames.ProtocolError("only a handle call has attachments")
+
     def on_end(self) -> None:
         self._release()
         if self._downstream is not None:

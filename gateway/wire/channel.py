@@ -5,9 +5,14 @@ Frames travel in blocks. A block is a 4-byte length, then a msgpack array of fra
 A large piece of a request's body gets a bulk block of its own, which saves copying it through
 msgpack. A bulk block is a length with its top bit set, the stream id, whether more follows, and
 the bytes. The reader sees it as `Data` frames.
+
+An attachment is a bulk block with the second bit set too. The kernel writes it straight into the
+`bytes` object that the reader gets, in one `Attachment` frame.
 """
 
 import asyncio
+import functools
+import io
 import logging
 import struct
 import threading
@@ -16,7 +21,7 @@ from typing import Any, Final, cast
 
 import msgpack
 
-from .frames import BULK_PIECE, NUMBERS, PIECE, Data, ProtocolError, encode
+from .frames import BULK_PIECE, NUMBERS, PIECE, Attachment, Data, ProtocolError, encode
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +35,8 @@ _BLOCK_START = struct.Struct(">IBI")
 _MSGPACK_ARRAY32 = 0xDD
 _BULK_START = struct.Struct(">IQ?")
 _BULK_BIT = 1 << 31
+_ATTACHMENT_BITS = 3 << 30
+_DATA, _ATTACHMENT = NUMBERS[Data], NUMBERS[Attachment]
 _ARRAY_START = 5  # bytes of a msgpack array's type and length
 
 # Flow control keeps the unsent bytes for a working peer far below this.
@@ -37,6 +44,9 @@ _MAX_UNSENT = 1024 * 1024 * 1024
 # Writing in several parts lets the peer work on the first frames while we make the rest.
 _FRAMES_PER_WRITE = 32
 _READ_SIZE = 1024 * 1024
+# What comes with an attachment's start must be copied, so links that have them read less at once.
+_SHORT_READ_SIZE = 64 * 1024
+_REUSED_MEMORY = 16 * 1024 * 1024
 
 Pack = Callable[[Any], bytes]
 
@@ -53,6 +63,20 @@ def encode_bulk_start(stream: int, size: int, more: bool) -> bytes:
     return _BULK_START.pack(_BULK_BIT | size, stream, more)
 
 
+def encode_attachment_start(stream: int, size: int) -> bytes:
+    return _BULK_START.pack(_ATTACHMENT_BITS | size, stream, False)
+
+
+@functools.cache
+def _reuse_freed_memory() -> None:
+    """Keeps glibc from returning each large body's pages to the kernel, to fault them in again.
+
+    It reuses memory up to the size of the largest block that was ever freed, unless the process has
+    settings of its own. This block's pages are never touched.
+    """
+    bytes(_REUSED_MEMORY)
+
+
 class BlockDecoder:
     """Turns bytes, however they are split, back into frames."""
 
@@ -62,6 +86,23 @@ class BlockDecoder:
         self._missing = 0
         self._bulk_left = 0
         self._bulk_of = (0, False)
+        self.takes_attachments = False
+        self.attachment: io.BytesIO | None = None  # one that has come up to its position
+
+    def room_in_attachment(self) -> memoryview | None:
+        """Where to read to, in place of `feed`. Tell `filled` how much was read.
+
+        The last byte is left to `feed`. A transport holds this view until it has reported its
+        read, and `getvalue` makes a copy while there is a view.
+        """
+        if self.attachment is None or self._bulk_left == 1:
+            return None
+        return self.attachment.getbuffer()[-self._bulk_left : -1]
+
+    def filled(self, size: int) -> None:
+        assert self.attachment is not None
+        self.attachment.seek(size, io.SEEK_CUR)
+        self._bulk_left -= size
 
     def feed(self, data: memoryview) -> list[Any]:
         """Keeps no reference to `data`."""
@@ -77,15 +118,22 @@ class BlockDecoder:
         position, end = 0, len(data)
         while position < end:
             if self._bulk_left:
-                piece = bytes(data[position : position + self._bulk_left])
+                piece = data[position : position + self._bulk_left]
                 position += len(piece)
                 self._bulk_left -= len(piece)
                 stream, more = self._bulk_of
-                frames.append((NUMBERS[Data], stream, piece, more or self._bulk_left > 0))
+                if self.attachment is None:
+                    frames.append((_DATA, stream, bytes(piece), more or self._bulk_left > 0))
+                    continue
+                self.attachment.write(piece)
+                if not self._bulk_left:
+                    frames.append((_ATTACHMENT, stream, self.attachment.getvalue()))
+                    self.attachment = None
                 continue
             length = _LENGTH.unpack_from(data, position)[0] if end - position >= 4 else 0
-            size = length & ~_BULK_BIT
-            if size > self._max_block:
+            is_attachment = length > _ATTACHMENT_BITS and self.takes_attachments
+            size = length & ~(_ATTACHMENT_BITS if is_attachment else _BULK_BIT)
+            if size > self._max_block and not is_attachment:
                 raise ProtocolError(f"a block of {size} bytes is over the limit")
             stop = position + (4 + size if size == length else _BULK_START.size)
             if stop > end:
@@ -96,6 +144,9 @@ class BlockDecoder:
                 frames += _unpack(data[position + 4 : stop])
             else:
                 self._bulk_left, self._bulk_of = size, _BULK_START.unpack_from(data, position)[1:]
+                _reuse_freed_memory()
+                if is_attachment:
+                    self.attachment = io.BytesIO(bytes(size))
             position = stop
         return frames
 
@@ -136,6 +187,8 @@ class Channel(asyncio.BufferedProtocol):
         self._max_frame = max_block - _ARRAY_START
         self._outgoing: list[bytes] = []
         self._outgoing_size = 0
+        self._max_unsent: float = _MAX_UNSENT
+        self._reads_in_place = False
         self._early = bytearray()
         self._early_arrived = asyncio.Event()
         self._on_frame: Callable[[Any], None] | None = None
@@ -183,17 +236,29 @@ class Channel(asyncio.BufferedProtocol):
         self._outgoing_size = size
         if size >= PIECE or len(self._outgoing) >= _FRAMES_PER_WRITE:
             self.flush()
-            if not self.closed and self.transport.get_write_buffer_size() > _MAX_UNSENT:
+            if not self.closed and self.transport.get_write_buffer_size() > self._max_unsent:
                 logger.warning("Dropped a peer that stopped reading.")
                 self.abort()
 
     def send_data(self, stream: int, data: bytes, more: bool) -> None:
         if len(data) < BULK_PIECE:
             self.send(encode(Data(stream, data, more)))
-            return
+        else:
+            self._write_bulk(encode_bulk_start(stream, len(data), more), data)
+
+    def allow_attachments(self) -> None:
+        """For handle calls. No window bounds their attachments, but the callee's slots do."""
+        self._decoder.takes_attachments, self._max_unsent = True, float("inf")
+        self._buffer = self._buffer[:_SHORT_READ_SIZE]
+
+    def attach(self, stream: int, data: bytes) -> None:
+        _reuse_freed_memory()
+        self._write_bulk(encode_attachment_start(stream, len(data)), data)
+
+    def _write_bulk(self, start: bytes, data: bytes) -> None:
         self.flush()
         if not self.closed and not self.transport.is_closing():
-            self.transport.writelines((encode_bulk_start(stream, len(data), more), data))
+            self.transport.writelines((start, data))
 
     def flush(self) -> None:
         if not self._outgoing:
@@ -216,10 +281,15 @@ class Channel(asyncio.BufferedProtocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
+        room = self._decoder.attachment and self._decoder.room_in_attachment()
+        self._reads_in_place = room is not None
+        return room or self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._received(self._buffer[:nbytes])
+        if self._reads_in_place:
+            self._decoder.filled(nbytes)
+        else:
+            self._received(self._buffer[:nbytes])
 
     def _received(self, data: memoryview) -> None:
         on_frame = self._on_frame

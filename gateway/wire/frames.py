@@ -138,6 +138,13 @@ class Standby(NamedTuple):
     places: int
 
 
+class Attachment(NamedTuple):
+    """A large part of a handle call's value. It comes whole, before the frame that refers to it."""
+
+    stream: int
+    data: bytes
+
+
 # Agent to worker. `load` is the number of the replica's slots that are taken, by any caller.
 
 
@@ -174,7 +181,7 @@ class Stats(NamedTuple):
 
 # A type's number is its place here, so add new ones at the end.
 Frame = (Open | Data | Cancel | Want | Return | Credit | Reply) | (
-    Refused | Grant | Stopping | Stats | Standby | Receipts | Idle | Limit
+    Refused | Grant | Stopping | Stats | Standby | Receipts | Idle | Limit | Attachment
 )
 
 NUMBERS: Final[dict[type[Frame], int]] = {cls: n for n, cls in enumerate(get_args(Frame), 1)}

@@ -48,6 +48,9 @@ class Stream(Protocol):
 
     def on_reply(self, reply: frames.Reply) -> None: ...
 
+    def on_attachment(self, data: bytes) -> None:
+        """Only on a channel that allows them."""
+
     def on_end(self) -> None: ...
 
     def on_refused(self) -> None:
@@ -237,6 +240,8 @@ class Link:
                 stream.on_end()
         elif type(frame) is frames.Credit:
             self._streams[frame.stream].on_credit(frame.size)
+        elif type(frame) is frames.Attachment:
+            self._streams[frame.stream].on_attachment(frame.data)
         elif type(frame) is frames.Refused:
             replica.others = max(0, frame.load - replica.inflight + 1)
             self.pool.refused(replica)

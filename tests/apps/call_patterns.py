@@ -236,7 +236,7 @@ def on_leaf(method, value):
 
 # A handler that cancels itself trips Serve up. docs/handles.md lists it.
 SAME_ERRORS = sorted(ERRORS.keys() - {"cancelled"})
-KINDS_OF_RESULT = ["large", "reference", "unpicklable", "error"]
+KINDS_OF_RESULT = ["attached", "large", "reference", "unpicklable", "error"]
 WAYS = [
     awaited,
     awaited_twice,
@@ -260,6 +260,12 @@ CARRIED = {
     "errors": [(way, on_leaf("fail", kind)) for way in WAYS[1:4] for kind in SAME_ERRORS],
     "results": [(way, on_leaf("make", kind)) for way in WAYS[1:4] for kind in KINDS_OF_RESULT],
     "chained": [(awaited, echo("response", echo("response", echo("value", 1))))],
+    "large values": [
+        (awaited, echo("response", echo("array", 200_000))),
+        (awaited, ("middle", "relay", (("value", "echo"), ("value", b"ab" * 1_000_000)))),
+        (copied, numpy.arange(20_000)),
+        (streamed, "count", [numpy.full(70_000, n) for n in range(6)] + [b"end"], "own", "async"),
+    ],
     "misuse": [(misused, how) for how in MISUSES],
     "interrupted": [(interrupted, n, how) for n in (1, 2) for how in INTERRUPTIONS],
     "streams": [

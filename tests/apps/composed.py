@@ -18,6 +18,9 @@ import ray
 from ray import cloudpickle, serve
 from starlette.responses import Response
 
+# An array of this many goes through the object store.
+TOO_MANY_NUMBERS = 2**21 + 1
+
 
 class Refusal(ValueError):
     def __init__(self, code):
@@ -73,7 +76,8 @@ class Steps:
 
         self.events[tag].append("make")
         return {
-            "large": lambda: numpy.arange(400_000),
+            "attached": lambda: [numpy.arange(400_000), bytes(100_000)],
+            "large": lambda: numpy.arange(TOO_MANY_NUMBERS),
             "reference": lambda: {"inner": ray.put([1, 2, 3])},
             "unpicklable": threading.Lock,
             "error": lambda: KeyError("returned"),

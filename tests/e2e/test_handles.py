@@ -29,7 +29,7 @@ from gateway.wire import frames
 from gateway.wire.handshake import HandshakeError, bridge_key, dial, link_key
 from tests.apps import call_patterns as patterns
 from tests.apps.call_patterns import CARRIED, KINDS_OF_RESULT, READERS, WAYS, echo, on_leaf
-from tests.apps.composed import Steps, composed, tally, until
+from tests.apps.composed import TOO_MANY_NUMBERS, Steps, composed, tally, until
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
 from tests.support.gateways import TOKEN
@@ -156,7 +156,7 @@ def test_a_timeout_keeps_its_remote_traceback(linked):
     [
         ("object_ref", ("ref", 1)),
         ("object_ref", ("nested ref", 1)),
-        ("large", ("array", 100_000)),
+        ("large", ("array", TOO_MANY_NUMBERS // 2 + 1)),
         ("unpicklable", ("lock", None)),
         ("response_argument", ("response", on_leaf("fail", "own"))),
         ("response_argument", ("response", on_leaf("make", "large"))),
@@ -165,6 +165,18 @@ def test_a_timeout_keeps_its_remote_traceback(linked):
 def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, argument):
     counts = compare(urls, [(patterns.awaited, echo(*argument))])
     assert counts - Counter(carried=counts["carried"]) == {reason: 1}
+
+
+async def after_serves_router(front, tag):
+    """Serve's router takes the first at once, and the second once its argument has come."""
+    at_once = front.leaf.echo.remote(tag, ray.put(numpy.arange(3)))
+    later = front.leaf.fetch.remote(tag, front.leaf.make.remote(tag, "reference"))
+    return await patterns.outcome(front.middle.remote(at_once, name=later))
+
+
+def test_a_call_whose_argument_came_back_through_ray_takes_the_link_again(urls):
+    counts = compare(urls, [(after_serves_router,)])
+    assert counts - Counter(carried=counts["carried"]) == {"object_ref": 1, "response_argument": 1}
 
 
 @pytest.mark.smoke
@@ -244,7 +256,7 @@ def test_a_callee_that_cannot_be_reached_is_named_and_no_call_waits_for_it(
 # What only the link could get wrong
 
 
-@pytest.mark.parametrize("size", [200_000, 3_000_000])
+@pytest.mark.parametrize("size", [200_000, 3_000_000, 8 * TOO_MANY_NUMBERS])
 def test_large_items_of_a_stream_arrive_as_references(linked, size):
     async def program(front):
         async def read():

@@ -49,6 +49,8 @@ def can_be_compared(mode, pattern):
     on_one_loop = patterns.needs_a_router_thread(pattern) or patterns.is_cancelled_unawaited(
         pattern
     )
+    if "('value', 'large')" in repr(arguments):  # This transport has no object store.
+        return False
     return not by_reference and not (mode == "throughput mode" and on_one_loop)
 
 

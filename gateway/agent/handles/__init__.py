@@ -13,3 +13,4 @@ KIND: Final = "handle"
 VALUE: Final = 16
 ERROR: Final = 17
 TICKET: Final = 18  # for a value that the caller must fetch through Ray
+LARGE_VALUE: Final = 19  # how many attachments it has, in four bytes, and then its outline

@@ -24,6 +24,7 @@ from ...routing.pool import Pool, PoolConfig
 from ...routing.replica import Endpoint, Locality, Replica, RoutingContext
 from ...wire.channel import Channel
 from ...wire.link import Links, dial_replica
+from ...wire.receipts import ReceiptReader
 from ..call import logger
 from ..stats import by_callee, count_not_carried
 from ..threads import Mailbox
@@ -181,6 +182,11 @@ class CalleeLinks(Links):
 
     def secrets_for(self, replica: Replica) -> list[str]:
         return [self.secret_by_id.get(replica.id, "")]
+
+    async def dial(self, replica: Replica) -> tuple[Channel, ReceiptReader]:
+        channel, receipts = await super().dial(replica)
+        channel.allow_attachments()
+        return channel, receipts
 
 
 class Callee:

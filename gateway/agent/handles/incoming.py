@@ -1,22 +1,24 @@
 """The callee's end: the only kind of call that unpickles, and the only peer that may open one."""
 
 import asyncio
+from collections import deque
 from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgpack
 
+from ...ray_compat.handles import values
 from ...ray_compat.handles.grpc_transport import grpc_transport_of
 from ...ray_compat.handles.replica import LocalReplica
-from ...ray_compat.handles.values import NotCarried, decode, encode
+from ...ray_compat.handles.values import Large, NotCarried
 from ...wire import messages
 from ...wire.channel import Channel
-from ...wire.frames import HandleDetails
-from ..call import Call
+from ...wire.frames import Attachment, HandleDetails
+from ..call import AgentContext, Call
 from ..peer import Peer
 from ..threads import iterate_in_thread
-from . import ERROR, KIND, TICKET, VALUE
+from . import ERROR, KIND, LARGE_VALUE, TICKET, VALUE
 
 if TYPE_CHECKING:
     from ..agent import Agent
@@ -27,8 +29,9 @@ _UNLIMITED = 1 << 62
 class IncomingCall(Call):
     kind: ClassVar[Any] = KIND
 
-    def __init__(self, replica: LocalReplica, *arguments: Any) -> None:
+    def __init__(self, replica: LocalReplica, attached: list[bytes], *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._attached = attached  # to its arguments
         self._methods = replica.methods
         self._pending = replica.pending_results
         self._details = HandleDetails(*self.head.details or ())
@@ -64,12 +67,19 @@ class IncomingCall(Call):
         self.hang_up(self.is_streaming or self.more_input)
 
     def _decode_arguments(self, body: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        positional, keywords, *passed_on = msgpack.unpackb(body)
+        fields, attached, self._attached = msgpack.unpackb(body), self._attached, []
+        attachments = iter(attached)
         if (grpc := self._grpc) is None:
+            decode: Any = values.decode
+            if attached:
+                decode = partial(values.decode_outline, attachments=attachments)
+            positional, keywords = fields
             return tuple(map(decode, positional)), {n: decode(v) for n, v in keywords.items()}
+        places, *parts = fields
+        positional, keywords, *results = [values.restore(part, attachments) for part in parts]
         positional = list(grpc.decode_arguments(positional))
         keywords = grpc.decode_arguments(keywords)
-        for place, result in zip(*passed_on, strict=True):
+        for place, result in zip(places, results, strict=True):
             (keywords if isinstance(place, str) else positional)[place] = grpc.decode(result)
         return tuple(positional), keywords
 
@@ -86,11 +96,26 @@ class IncomingCall(Call):
 
     async def _send(self, value: Any, more: bool) -> None:
         try:
-            message = messages.encode(VALUE, (self._grpc.encode if self._grpc else encode)(value))
+            encoded = self._grpc.encode(value) if self._grpc else values.encode(value)
         except NotCarried:
             await self._send_through_ray(value)
-            message = b""
-        await self.write(message, more)
+            await self.write(b"", more)
+        else:
+            if isinstance(encoded, Large):
+                await self._send_large(encoded, more)
+            else:
+                await self.write(messages.encode(VALUE, encoded), more)
+
+    async def _send_large(self, value: Large, more: bool) -> None:
+        """Attachments leave whole, so they may overdraw the credit. The next value then waits."""
+        while self._credit <= 0 and not self.client_left:
+            await self.changed()
+        if self._attachments is None:
+            self._attachments = deque()
+        self._attachments += value.attachments
+        count = len(value.attachments).to_bytes(4, "big")
+        await self.write(messages.encode(LARGE_VALUE, count + value.outline), more)
+        self._credit -= sum(map(len, value.attachments))
 
     async def _send_through_ray(self, value: Any) -> None:
         """The call keeps its slot until the value is fetched, so the replica cannot stop first."""
@@ -130,8 +155,18 @@ class HandlePeer(Peer):
     def __init__(
         self, replica: LocalReplica, agent: "Agent", channel: Channel, stopped: bool
     ) -> None:
-        self.kinds = {KIND: partial(IncomingCall, replica)}
+        self.kinds = {KIND: self._make_call}
+        self._replica = replica
+        self._attached: dict[int, list[bytes]] = {}  # for the one stream that is about to open
+        channel.allow_attachments()
         super().__init__(agent, channel, stopped)
+
+    def _attach(self, frame: Attachment) -> None:
+        self._attached = {frame.stream: [*self._attached.get(frame.stream, ()), frame.data]}
+
+    def _make_call(self, context: AgentContext, stream: int, *arguments: Any) -> Call:
+        attached = self._attached.pop(stream, [])
+        return IncomingCall(self._replica, attached, context, stream, *arguments)
 
     def _abandon(self, call: Call) -> None:
         assert isinstance(call, IncomingCall)

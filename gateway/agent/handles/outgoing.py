@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles import values
 from ...ray_compat.handles.grpc_transport import GrpcTransport
-from ...ray_compat.handles.result import RESPONSES, Inbox, Raised, cancelled, inbox_of
+from ...ray_compat.handles.result import (
+    RESPONSES,
+    Inbox,
+    Raised,
+    cancelled,
+    fetch_from_ray,
+    inbox_of,
+)
 from ...ray_compat.handles.router import (
     CalleeReplica,
     HandleRequest,
@@ -19,7 +26,7 @@ from ...ray_compat.handles.router import (
     is_fetched,
     log_fault,
 )
-from ...ray_compat.handles.values import MAX_INLINE, NotCarried
+from ...ray_compat.handles.values import MIN_ATTACHMENT, Encoded, Large, NotCarried
 from ...routing.pool import RejectReason
 from ...routing.queue import NORMAL
 from ...routing.replica import Replica
@@ -36,13 +43,14 @@ from ...wire.frames import (
 )
 from ...wire.messages import MessageDecoder
 from ..stats import count_carried, count_not_carried
-from . import KIND, TICKET, VALUE
+from . import KIND, LARGE_VALUE, TICKET, VALUE
 
 if TYPE_CHECKING:
     from .client import Callee, HandleClient
 
 _MAX_HEAD = 64 * 1024
 _ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
+_REFERENCE_SIZE = 1024 * 1024  # what an item in the object store counts as, among the unread
 # The rest of a `RequestHead`, between its headers and its `details`.
 _NOT_HTTP = (None, None, "", "", "", "", b"", b"")
 
@@ -50,26 +58,36 @@ _NOT_HTTP = (None, None, "", "", "", "", b"", b"")
 class Arguments:
     """A call's arguments as bytes. Other calls' results are added once they have come."""
 
-    __slots__ = ("_keywords", "_positional", "_size", "awaited")
+    __slots__ = ("_fetched", "_keywords", "_positional", "_size", "awaited")
 
     def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Raises `NotCarried`."""
         self.awaited: list[Inbox] = []
+        self._fetched: dict[Inbox, Encoded | None] = {}
         self._size = 0
         self._positional = [self._encode(value) for value in arguments]
         self._keywords = {name: self._encode(value) for name, value in keywords.items()}
 
-    def join(self) -> bytes:
+    def needs_ray(self) -> bool:
+        """Whether `fetch` must come before `join`. Call it once each of `awaited` is readable."""
+        return not self._fetched and any(inbox.is_in_ray() for inbox in self.awaited)
+
+    async def fetch(self) -> None:
+        for inbox in filter(Inbox.is_in_ray, self.awaited):
+            self._fetched[inbox] = result = await fetch_from_ray(inbox)
+            if result is None:
+                return
+
+    def join(self, attachments: list[bytes]) -> bytes:
         """Call it once each of `awaited` is readable. Raises `NotCarried`."""
         positional, keywords = self._positional, self._keywords
-        self._positional, self._keywords = [], {}
-        if self.awaited:
-            self.awaited = []
-            positional = [_resolve(value) for value in positional]
-            keywords = {name: _resolve(value) for name, value in keywords.items()}
-        return values.pack((positional, keywords))
+        if not self.awaited and self._size < MIN_ATTACHMENT:
+            return values.pack((positional, keywords))
+        outlines = [self._outline(value, attachments) for value in positional]
+        named = {name: self._outline(value, attachments) for name, value in keywords.items()}
+        return values.pack((outlines, named))
 
-    def _encode(self, value: Any) -> bytes | Inbox:
+    def _encode(self, value: Any) -> Encoded | Inbox:
         if isinstance(value, RESPONSES):
             if (inbox := inbox_of(value)).grpc is not None:
                 raise NotCarried("response_argument")
@@ -77,16 +95,22 @@ class Arguments:
             return inbox
         encoded = values.encode(value)
         self._size += len(encoded)
-        if self._size > MAX_INLINE:
+        if self._size > values.MAX_INLINE:
             raise NotCarried("large")
         return encoded
 
+    def _outline(self, value: Encoded | Inbox, attachments: list[bytes]) -> bytes:
+        if isinstance(value, Inbox):
+            value = self._fetched.get(value) or _result_of(value)
+        if isinstance(value, bytes):
+            return value
+        attachments += value.attachments
+        return value.outline
 
-def _resolve(value: bytes | Inbox) -> bytes:
+
+def _result_of(inbox: Inbox) -> Encoded:
     """Only a plain result is passed on. Serve has its own ways with errors and references."""
-    if isinstance(value, bytes):
-        return value
-    if value.items and type(item := value.items[0][0]) is bytes:
+    if inbox.items and isinstance(item := inbox.items[0][0], (bytes, Large)):
         return item
     raise NotCarried("response_argument")
 
@@ -107,12 +131,12 @@ class GrpcArguments:
         named = {name: self._set_aside(name, value) for name, value in keywords.items()}
         self._encoded = grpc.encode_arguments(positional, named)
 
-    def join(self) -> bytes:
+    def join(self, attachments: list[bytes]) -> bytes:
         """Call it once each of `awaited` is readable. Raises `NotCarried`."""
-        encoded, results = self._encoded, list(map(_resolve, self.awaited))
-        self._encoded, self.awaited = [], []
-        self._grpc.check_size(sum(map(len, encoded + results)))
-        return values.pack((*encoded, self._places, results))
+        results = map(_result_of, self.awaited)
+        parts = self._encoded + [r if isinstance(r, bytes) else r.attachments[0] for r in results]
+        self._grpc.check_size(sum(map(len, parts)))
+        return values.pack((self._places, *[values.detach(part, attachments) for part in parts]))
 
     def _set_aside(self, place: int | str, value: Any) -> Any:
         if not isinstance(value, RESPONSES):
@@ -182,7 +206,9 @@ class OutgoingCall:
         self._client = client
         self._router = router
         self._request = request
-        self._arguments = arguments
+        self._arguments: Arguments | GrpcArguments | None = arguments  # until the call has ended
+        self._to_attach: list[bytes] = []  # kept, because a refusal sends them again
+        self._attached: list[bytes] = []  # to results that are still to come
         self._body = SendBuffer()
         self._decoder = MessageDecoder()
 
@@ -262,6 +288,8 @@ class OutgoingCall:
         self._queue_seconds = monotonic() - self.submitted_at
         body = self._body
         head = (*self._names, self._request.headers, *_NOT_HTTP, self._details)
+        for attachment in self._to_attach:
+            channel.attach(stream_id, attachment)
         data = body.take_first()
         frame = encode_open(stream_id, granted, KIND, head, data, not body.end_sent)
         try:
@@ -282,6 +310,11 @@ class OutgoingCall:
             self._body.add_credit(size)
             self._send_body(self._channel)
 
+    def on_attachment(self, data: bytes) -> None:
+        if not self.inbox.ended:
+            self._attached.append(data)
+            self._unacked_bytes += len(data)
+
     def on_reply(self, reply: Reply) -> None:
         inbox = self.inbox
         if inbox.ended:
@@ -289,6 +322,12 @@ class OutgoingCall:
         for kind, payload in self._decoder.feed(reply.data):
             if kind == TICKET:
                 self._ticket = payload.decode()
+            elif kind == LARGE_VALUE:
+                count = int.from_bytes(payload[:4], "big")
+                large = Large(payload[4:], self._attached[:count])
+                del self._attached[:count]
+                if not self._discarding:
+                    inbox.add(large, len(large))
             elif not self._discarding:
                 item = payload if kind == VALUE else Raised(payload)
                 inbox.add(item, len(payload) + _ITEM_OVERHEAD)
@@ -323,18 +362,22 @@ class OutgoingCall:
             self._client.run(self._fail_as_lost())
 
     def _submit(self) -> None:
-        if self._state is not NEW:
+        arguments = self._arguments
+        if self._state is not NEW or arguments is None:
             return
-        for inbox in self._arguments.awaited:
+        for inbox in arguments.awaited:
             if not inbox.is_readable():
                 inbox.when(Inbox.is_readable, partial(self._client.post, self._submit))
                 return
+        if arguments.awaited and isinstance(arguments, Arguments) and arguments.needs_ray():
+            self._client.run(self._fetch_and_submit(arguments))
+            return
         try:
             if reason := self._callee.why_unusable():
                 raise NotCarried(reason)
             if not self._router.is_available:
                 raise NotCarried("no_replica")
-            self._body.add(self._arguments.join(), True)
+            self._body.add(arguments.join(self._to_attach), True)
             queue_is_full = self._router.check_queue(self._request)
             if queue_is_full is None:
                 self._request.trace()
@@ -349,6 +392,10 @@ class OutgoingCall:
             self._state = QUEUED
             self._callee.pool.submit(self)
             self._set_queued(self._state is QUEUED)
+
+    async def _fetch_and_submit(self, arguments: Arguments) -> None:
+        await arguments.fetch()
+        self._submit()
 
     def _give_up(self) -> None:
         """Our own code has raised before the call was sent."""
@@ -373,7 +420,7 @@ class OutgoingCall:
             if self._ticket:
                 ref, self._ticket = self._info.fetch(self._ticket), ""
                 if not self._discarding:
-                    inbox.add(ref, MAX_INLINE)
+                    inbox.add(ref, _REFERENCE_SIZE)
                 self._client.run(self._cancel_unless_fetched(ref))
         inbox.notify()
 
@@ -437,6 +484,7 @@ class OutgoingCall:
         self._client.replica.open_calls.remove(self._request.parent, self)
         self._request.forget_arguments()
         self._body.clear()
+        self._arguments, self._to_attach, self._attached = None, [], []
         if carried:
             self._router.count_routed(self._route)
             self._client.counters.add_wait(self._router, self._queue_seconds)

@@ -14,7 +14,7 @@ from ray.exceptions import RayTaskError
 from ray.serve._private import constants
 from ray.serve._private.serialization import RPCSerializer
 
-from .values import NotCarried
+from .values import Encoded, Large, NotCarried, detach
 
 _MAX_MESSAGE = constants.RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
 # The first byte of an error says whether the handler's exception follows, or a failure of gRPC.
@@ -50,14 +50,15 @@ class GrpcTransport:
         if size > _MAX_MESSAGE >= 0:
             raise NotCarried("large")
 
-    def encode(self, result: Any) -> bytes:
+    def encode(self, result: Any) -> Encoded:
         encoded: bytes = self._serializer.dumps_response(result)
         if len(encoded) > _MAX_MESSAGE >= 0:
             raise _TooLarge(
                 f"A result of {len(encoded)} bytes is over "
                 f"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH ({_MAX_MESSAGE})."
             )
-        return encoded
+        attachments: list[bytes] = []
+        return Large(b"", attachments) if detach(encoded, attachments) is None else encoded
 
     def encode_error(self, error: BaseException) -> bytes:
         if isinstance(error, _TooLarge):

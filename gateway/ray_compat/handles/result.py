@@ -15,13 +15,15 @@ from typing import Any, Final, NamedTuple, NoReturn, Protocol
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError, TaskCancelledError
+from ray.experimental import get_local_object_locations
 from ray.serve._private.replica_result import ActorReplicaResult
 from ray.serve.exceptions import RequestCancelledError
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
+from . import values
 from .grpc_transport import GrpcTransport
 from .replica import LocalReplica, fetch
-from .values import NotCarried, decode, decode_error
+from .values import Encoded, Large, NotCarried, decode, decode_error, encode
 
 # The callee's generator is paused while this many bytes of its stream are unread.
 _MAX_UNREAD: Final = 4 * 1024 * 1024
@@ -101,6 +103,12 @@ class Inbox:
     def is_readable(self) -> bool:
         return self.ended or bool(self.items)
 
+    def is_in_ray(self) -> bool:
+        """Whether its result is with Serve's router or in the object store."""
+        if self.items:
+            return isinstance(self.items[0][0], ray.ObjectRef)
+        return self.routed is not None
+
     def take(self) -> Any:
         """Raises `IndexError` if there is nothing."""
         item, size = self.items.popleft()
@@ -175,9 +183,26 @@ def cancelled() -> BaseException:
 def inbox_of(response: Any) -> Inbox:
     """The inbox of a response that is passed to another call. Raises `NotCarried`."""
     result = response._replica_result_future
-    if type(result) is not UnaryResult:
+    if type(result) is UnaryResult:
+        return result._inbox
+    if not isinstance(response, DeploymentResponse):
         raise NotCarried("response_argument")
-    return result._inbox
+    inbox = Inbox(None)
+    inbox.routed, inbox.ended = response, True
+    return inbox
+
+
+async def fetch_from_ray(inbox: Inbox) -> Encoded | None:
+    """A result that came through Ray, or None if it failed or the link cannot carry it."""
+    try:
+        ref = await inbox.routed._to_object_ref() if inbox.routed else inbox.items[0][0]
+        # Where Ray can wait without fetching, a value that is too large stays on its node.
+        await (ref._ready() if hasattr(ref, "_ready") else ref)
+        if (get_local_object_locations([ref])[ref]["object_size"] or 0) > values.MAX_INLINE:
+            return None
+        return encode(await ref)
+    except (Exception, asyncio.CancelledError):  # Serve's router then gives the caller the error.
+        return None
 
 
 class _Result:
@@ -218,6 +243,8 @@ class _Result:
         grpc = self._inbox.grpc
         if type(item) is bytes:
             return grpc.decode(item) if grpc else decode(item)
+        if type(item) is Large:
+            return grpc.decode(item.attachments[0]) if grpc else decode(item)
         if item is not None:
             raise grpc.decode_error(item.encoded) if grpc else decode_error(item.encoded)
         assert self._inbox.failure is not None

@@ -6,8 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.wire import messages
-from gateway.wire.channel import BlockDecoder, encode_block, encode_bulk_start
-from gateway.wire.frames import NUMBERS, Data, ProtocolError
+from gateway.wire.channel import (
+    BlockDecoder,
+    encode_attachment_start,
+    encode_block,
+    encode_bulk_start,
+)
+from gateway.wire.frames import NUMBERS, Attachment, Data, ProtocolError
 from tests.unit.splits import splits
 
 fields = st.none() | st.booleans() | st.integers(0, 2**63) | st.text() | st.binary()
@@ -43,6 +48,26 @@ def test_a_bulk_block_reads_as_data_frames_under_any_split(body, more, data):
     assert {frame[:2] for frame in middle} == {(NUMBERS[Data], 2**40)}
     assert b"".join(frame[2] for frame in middle) == body
     assert [frame[3] for frame in middle] == [True] * (len(middle) - 1) + [more]
+
+
+@given(st.lists(st.binary(min_size=1), max_size=3), st.data())
+def test_attachments_arrive_whole_whether_read_in_place_or_fed(sent, data):
+    decoder, decoded = BlockDecoder(64), []
+    decoder.takes_attachments = True
+    stream = b"".join(encode_attachment_start(7, len(each)) + each for each in sent)
+    for piece in data.draw(splits(stream + block([("after",)]))):
+        if room := decoder.room_in_attachment():
+            with room:
+                size = min(len(room), len(piece))
+                room[:size], piece = piece[:size], piece[size:]
+                decoder.filled(size)
+        decoded += decoder.feed(memoryview(piece))
+    assert decoded == [*((NUMBERS[Attachment], 7, each) for each in sent), ("after",)]
+
+
+def test_only_a_link_for_handle_calls_takes_attachments():
+    with pytest.raises(ProtocolError, match="over the limit"):
+        decode([encode_attachment_start(1, 1)])
 
 
 @given(st.binary(min_size=1, max_size=64))

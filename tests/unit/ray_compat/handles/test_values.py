@@ -12,6 +12,8 @@ from ray.serve._private.common import RequestMetadata, RequestProtocol
 
 from gateway.ray_compat.handles import values
 
+LARGE = values.MIN_ATTACHMENT
+
 arrays = npst.arrays(
     npst.scalar_dtypes() | npst.unicode_string_dtypes(max_len=2),
     npst.array_shapes(min_dims=0, min_side=0, max_side=3),
@@ -91,6 +93,52 @@ def test_arrays_count_towards_the_limit(wrap):
     with pytest.raises(values.NotCarried) as raised:
         values.encode(wrap(numpy.zeros(values.MAX_INLINE // 8)))
     assert raised.value.reason == "large"
+
+
+large_leaves = st.sampled_from([0, 1, 2]).flatmap(
+    lambda n: st.sampled_from(
+        [bytes([n]) * LARGE, str(n) * LARGE, numpy.full(LARGE, n), numpy.full((LARGE, 2), n).T, n]
+    )
+)
+
+
+@given(
+    st.lists(
+        large_leaves | st.lists(large_leaves, max_size=3) | st.tuples(large_leaves), max_size=3
+    )
+)
+def test_large_values_share_one_list_of_attachments(sent):
+    encoded = [values.encode(value) for value in sent]
+    attachments = (part for each in encoded for part in getattr(each, "attachments", ()))
+    arrived = [values.decode_outline(getattr(e, "outline", e), attachments) for e in encoded]
+    assert describe(arrived) == describe([through_ray(value) for value in sent])
+
+
+def test_large_bytes_and_arrays_that_came_on_the_link_are_not_copied():
+    data = bytes(LARGE)
+    assert on_link(data) is on_link({"id": 1, "image": data})["image"] is on_link([data])[0] is data
+    array = on_link(numpy.arange(LARGE))
+    assert numpy.shares_memory(on_link({"x": array})["x"], array)
+    assert on_link(array[1:])[0] == 1
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_large_array_is_sent_as_it_was_when_the_call_was_made(protocol):
+    """Under protocol 4, NumPy gives a writable array whose memory is a `bytes` object."""
+    array = pickle.loads(pickle.dumps(numpy.zeros(LARGE), protocol))
+    encoded = values.encode(array)
+    array[0] = 1
+    assert values.decode(encoded)[0] == 0
+
+
+def test_values_go_through_ray_while_too_many_bytes_wait(monkeypatch):
+    array = numpy.zeros(2**18)
+    monkeypatch.setattr(values, "_MAX_HELD", 2.5 * array.nbytes)
+    waiting = [values.encode(array), values.encode(array)]
+    with pytest.raises(values.NotCarried):
+        values.encode(array)
+    waiting.pop()
+    assert on_link(array).shape == array.shape
 
 
 def test_a_calls_metadata_arrives_whole():
