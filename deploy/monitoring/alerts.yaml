@@ -80,7 +80,7 @@ groups:
           summary: "The queue for {{ $labels.application }} is full, and requests are refused."
 
       - alert: GatewayServiceSlow
-        expr: max by (application, kind) (gateway_diagnosis{kind!~"too_few_clients|gateway_saturated|slow_deployment|handle_calls"}) == 1
+        expr: max by (application, kind) (gateway_diagnosis{kind!~"failing|too_few_clients|gateway_saturated|slow_deployment|handle_calls"}) == 1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -157,7 +157,11 @@ class Agent:
                 ended_calls.append((call, peer))
                 if self.standby.waiting:
                     self.standby.fill()
-                end = (self._slots.load, call.has_failed())
+                end = (
+                    self._slots.load,
+                    call.has_failed(),
+                    None if call.finished else call.log_fields,
+                )
             try:
                 call.send_output(channel, end)
             except (ValueError, TypeError, OverflowError) as error:

@@ -19,7 +19,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from ..ray_compat.replica.adapter import INTERNAL_ID_PREFIX, CallKind, ReplicaAdapter, ServeRequest
 from ..wire import frames
 from ..wire.channel import Channel
-from ..wire.frames import BULK_PIECE, PIECE, WINDOW, End, Header, RequestHead, ResponseHead
+from ..wire.frames import (
+    BULK_PIECE,
+    EXCEPTION,
+    PIECE,
+    WINDOW,
+    End,
+    Header,
+    RequestHead,
+    ResponseHead,
+)
 from ..wire.messages import MessageDecoder
 
 if TYPE_CHECKING:
@@ -297,6 +306,10 @@ class Call:
                 self._flushed_at = now
                 flush()
 
+    def note_exception(self, error: BaseException) -> None:
+        """Only its type leaves the replica, because its text may hold users' data."""
+        self.log_fields = {**(self.log_fields or {}), EXCEPTION: type(error).__name__}
+
     def changed(self) -> asyncio.Future[None]:
         """Done at the next input, credit, hang-up or end of the response."""
         waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -364,6 +377,7 @@ class Call:
         except BaseException as error:
             # Even SystemExit stops here: it would end the loop that all requests share.
             self.error = error
+            self.note_exception(error)
             logger.exception("Request failed.")
         self._task = None
         while self._queue is not None:

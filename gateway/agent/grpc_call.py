@@ -122,6 +122,7 @@ class GrpcCall(Call):
             else:
                 await self._call(method)
         except Exception as error:
+            self.note_exception(error)
             code, details = self.context.adapter.grpc.explain(self.serve_request, error)
             await self._finish(code, details, failed=True)
             raise

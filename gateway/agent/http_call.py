@@ -1,6 +1,7 @@
 """HTTP and WebSocket requests, as the ASGI messages that Serve's entry point expects."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -84,6 +85,9 @@ class HttpCall(Call):
             status = int(message["status"])
             if not 200 <= status <= 599:
                 raise RuntimeError(f"Invalid HTTP status {status}.")
+            # Serve and FastAPI write the answer to an exception while they are handling it.
+            if status >= 500 and (error := sys.exc_info()[1]):
+                self.note_exception(error)
             self.respond(status, _headers(message.get("headers", ())))
             self.status = str(status)
 
@@ -131,7 +135,8 @@ class WebSocketCall(HttpCall):
         except (ClientLeft, WebSocketDisconnect):
             if not (self.client_left or self.finished or not self.more_input):
                 raise
-        except Exception:
+        except Exception as error:
+            self.note_exception(error)
             await self._close_if_open(_INTERNAL_ERROR)
             raise
         await self._close_if_open(1000)
@@ -160,6 +165,8 @@ class WebSocketCall(HttpCall):
             await self._close_if_open(message.get("code") or 1000, message.get("reason") or "")
         elif kind != "websocket.send":
             if "status" in message:  # Serve or FastAPI answers an exception as if over HTTP.
+                if error := sys.exc_info()[1]:
+                    self.note_exception(error)
                 await self._close_if_open(_INTERNAL_ERROR)
         elif self.client_left or self.finished or self._disconnect is not None:
             await self._drop()

@@ -310,6 +310,8 @@ class LlmCall(Call):
                     await self._answer(items, leg)
         except Exception as error:
             explained = error if isinstance(error, ModelError) else model.explain(error, request_id)
+            if explained.status >= 500:
+                self.note_exception(error)
             await self._send_error(explained)
             if explained.status >= 500:
                 raise

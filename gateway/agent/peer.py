@@ -77,7 +77,9 @@ class Peer:
 
     def fail(self, stream: int) -> None:
         """End a stream that holds no slot, as if its handler had raised."""
-        self.channel.send(frames.encode_reply(stream, None, [], None, (self._slots.load, True)))
+        self.channel.send(
+            frames.encode_reply(stream, None, [], None, (self._slots.load, True, None))
+        )
 
     def _on_frame(self, array: Sequence[Any]) -> None:
         frame = frames.decode(array)

@@ -54,6 +54,7 @@ def count_not_carried(callee: DeploymentKey, reason: str) -> None:
 class ReplicaStats:
     def __init__(self, adapter: ReplicaAdapter) -> None:
         self._adapter = adapter
+        self._decorators = adapter.follow_decorators() if adapter.follow_decorators else None
         self._thread: int | None = None  # the user loop's
         self._load_seconds = self._blocked_seconds = 0.0
         self._probed_at = time.monotonic()
@@ -75,10 +76,13 @@ class ReplicaStats:
             change.get("node_busy", 0) / (change.get("node_total") or 1),
             change.get("limit_used", 0) / seconds,
         )
-        return {name: v if name in ("load", "cpu") else min(v, 1.0) for name, v in stats.items()}
+        stats = {name: v if name in ("load", "cpu") else min(v, 1.0) for name, v in stats.items()}
+        return stats | self._decorators.read() if self._decorators else stats
 
     def close(self) -> None:
         self._timer.cancel()
+        if self._decorators:
+            self._decorators.close()
 
     def _find_thread(self) -> None:
         self._thread = threading.get_native_id()

@@ -68,6 +68,8 @@ class StreamInfo:
     queue_seconds: float = 0.0
     replica_seconds: float | None = None
     log_fields: dict[str, Any] | None = None
+    source_app: str = ""  # the application that the client asked for, if a split chose another
+    sent_path: bytes = b""  # as the client sent it, if the request's own has been changed
     used_all_time: bool = False  # it timed out, and not by a shorter timeout of its client's
     cluster: str = ""  # if the configuration names clusters
 

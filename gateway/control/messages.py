@@ -220,14 +220,24 @@ class GaveUp(Message, tag="gave up"):
     expected: bool = False  # the cause is no fault, such as a Ray node that was stopped
 
 
+class FailedRequest(Struct):
+    application: str
+    time: float  # seconds since 1970
+    request_id: str
+    status: str
+    replica: str
+    exception: str  # its type; the text stays in the replica's log
+    reason: str  # if the gateway itself ended the request
+
+
 class Measurements(Struct):
     """What a worker recorded since its last report. Names are keys of `telemetry.METRICS`."""
 
     counts: Sequence[tuple[str, Labels, float]] = ()
     histograms: Sequence[tuple[str, Labels, Sequence[int], float]] = ()  # bucket counts, and a sum
-    errors: dict[str, int] = {}  # by application
     # By application, its latest requests: when each ended, and how long it took.
     intervals: dict[str, Sequence[tuple[float, float]]] = {}
+    last_errors: Sequence[FailedRequest] = ()
 
 
 class Report(Message, tag="report"):

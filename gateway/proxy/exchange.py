@@ -125,6 +125,8 @@ class Exchange:
         """For a filter: have another application serve the request, if its guards admit it."""
         assert self._chain is not None
         self.source, self.route = self.route, target
+        info = self.request.info
+        info.source_app, info.sent_path = info.app, info.sent_path or self.request.raw_path
         target.take_over(self.request)
         self._chain.replace_rest(target.handlers)
 

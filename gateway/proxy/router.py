@@ -235,6 +235,7 @@ class Router:
         prefix = route.app.prefix
         if not (route.http_fallback and (request.path + "/").startswith(prefix + "/")):
             request.by_host, request.path = True, prefix + request.path
+            request.info.sent_path = request.raw_path
             request.raw_path = quote(prefix).encode() + request.raw_path
         return route
 

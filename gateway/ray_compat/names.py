@@ -320,7 +320,7 @@ STATES = Feature(
     """
     ray.actor.ActorClass __ray_call__
     controller.ServeController application_state_manager deployment_state_manager
-    controller.ServeController cluster_node_info_cache _controller_node_id
+    controller.ServeController cluster_node_info_cache _controller_node_id gcs_client
     application_state.ApplicationStateManager list_app_statuses() get_route_prefix(1)
     application_state.ApplicationStateManager get_ingress_deployment_name(1)
     application_state.ApplicationStatusInfo status message
@@ -432,6 +432,14 @@ RAY_TASKS = Feature(
     """
     ray.remote_function.RemoteFunction *_remote
     ray.actor.ActorHandle *_actor_method_call _ray_actor_creation_function_descriptor
+    """,
+)
+DECORATORS = Feature(
+    "the status shows neither batch sizes nor multiplexed models",
+    """
+    ray.serve.batching._BatchQueue *wait_for_batch *max_batch_size _function_name
+    ray.serve.multiplex._ModelMultiplexWrapper *load_model *unload_model_lru *models
+    ray.serve.multiplex._ModelMultiplexWrapper *max_num_models_per_replica
     """,
 )
 CALL_TIMING = Feature(

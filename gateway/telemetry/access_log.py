@@ -99,7 +99,7 @@ def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[s
         method, path = "GRPC", request.method
     else:
         method = "WS" if request.protocol == WEBSOCKET else request.method
-        path = request.raw_path.decode("latin-1")
+        path = (request.info.sent_path or request.raw_path).decode("latin-1")
     fields: dict[str, Any] = {
         "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         "method": printable(method, 32),
@@ -110,6 +110,7 @@ def _fields(request: Request, seconds: float, failure: Failure | None) -> dict[s
     trace = _TRACEPARENT.match(request.header(b"traceparent") or b"")
     texts = {
         "application": request.info.app,
+        "split_from": request.info.source_app,
         "route": request.info.route,
         "cluster": request.info.cluster,
         "replica": request.info.replica_id,

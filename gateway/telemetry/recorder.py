@@ -6,22 +6,36 @@ counts and histograms twice a second.
 
 import asyncio
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
 from gateway.base.errors import Failure
+from gateway.base.logs import printable
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.settings import Settings
-from gateway.control.messages import Measurements
+from gateway.control.messages import FailedRequest, Measurements
 from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.metrics import METRICS, Labels, fold
+from gateway.wire.frames import EXCEPTION
 
 _SPAN_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _CLEAN_CLOSES = ("101", "1000", "1001")
+# The outcomes of a request whose client went away.
+_LEFT = frozenset({"499", "CANCELLED", "1006"})
+_CLIENTS_FAULTS = frozenset(
+    {
+        # The gRPC codes that correspond to HTTP's 4xx.
+        *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "ABORTED"),
+        *("RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "OUT_OF_RANGE", "UNAUTHENTICATED"),
+        # Close codes: the client broke the protocol or a policy, or used a code of its own.
+        *("1002", "1003", "1005", "1007", "1008", "1009", "other"),
+    }
+)
+LAST_ERRORS = 5  # that are kept for each application
 # A report has the times of an application's latest requests, which show how many ran at once.
 _INTERVALS_PER_REPORT = 32
 
@@ -86,6 +100,14 @@ def is_error(protocol: str, outcome: str) -> bool:
     return outcome.startswith(("4", "5"))
 
 
+def kind_of_error(outcome: str) -> str:
+    """For an outcome that `is_error`: the name of its count in the status."""
+    if outcome in _LEFT:
+        return "clients_left"
+    is_clients = outcome.startswith("4") or outcome in _CLIENTS_FAULTS
+    return "client_errors" if is_clients else "server_errors"
+
+
 class Tracer(Protocol):
     def start(self, request: Request) -> Callable[[Request], None]:
         """Open a span and rewrite `traceparent`. The result ends the span."""
@@ -109,6 +131,9 @@ class Recorder:
         # For each request: its total, queue and replica seconds, and when it ended. The list is
         # flat, because the garbage collector would have to track a tuple for each request.
         self._timings: defaultdict[Labels, list[Any]] = defaultdict(list)
+        self._last_errors = defaultdict[str, deque[FailedRequest]](
+            lambda: deque(maxlen=LAST_ERRORS)
+        )
 
     def finished(self, request: Request, seconds: float, failure: Failure | None) -> None:
         """Called exactly once for every request."""
@@ -116,6 +141,8 @@ class Recorder:
         self.ongoing[protocol] -= 1
         key = (protocol, info.app, info.deployment, info.route, request.method, info.outcome)
         self._timings[key].extend((seconds, info.queue_seconds, info.replica_seconds, monotonic()))
+        if info.outcome != "200" and info.outcome != "OK":
+            self._keep_if_failed(request, failure)
         if info.cluster:
             self._counts["cluster_requests", (info.app, info.cluster, info.outcome)] += 1
         if failure is not None:
@@ -145,15 +172,12 @@ class Recorder:
         self.loop_monitor.sample()
         if self._log is not None and (dropped := self._log.flush()):
             self.count("log_dropped", (), dropped)
-        errors = Counter[str]()
         intervals: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for key, timings in self._timings.items():
-            protocol, app, outcome = key[0], key[1], key[-1]
+            protocol, app = key[:2]
             # Sorted here, once, as two histograms need that.
             seconds = sorted(timings[::4])
             self._add_serve_metrics(key, seconds)
-            if app and is_error(protocol, outcome):
-                errors[app] += len(timings) // 4
             # A WebSocket's length says nothing about the service's speed.
             if app and protocol != WEBSOCKET:
                 self._values["total", (app,)] += seconds
@@ -166,9 +190,10 @@ class Recorder:
                 (name, labels, *fold(values, METRICS[name].buckets))
                 for (name, labels), values in self._values.items()
             ],
-            errors=dict(errors),
             intervals={app: sorted(i)[-_INTERVALS_PER_REPORT:] for app, i in intervals.items()},
+            last_errors=[error for each in self._last_errors.values() for error in each],
         )
+        self._last_errors.clear()
         self._timings.clear()
         self._counts.clear()
         self._values.clear()
@@ -180,6 +205,23 @@ class Recorder:
             self._log.close()
         if self.tracer is not None:
             self.tracer.close()
+
+    def _keep_if_failed(self, request: Request, failure: Failure | None) -> None:
+        info = request.info
+        is_failure = is_error(request.protocol, info.outcome)
+        if info.app and is_failure and kind_of_error(info.outcome) == "server_errors":
+            exception = str((info.log_fields or {}).get(EXCEPTION, ""))
+            self._last_errors[info.app].append(
+                FailedRequest(
+                    application=info.app,
+                    time=time.time(),
+                    request_id=printable(request.id, 128),
+                    status=info.outcome,
+                    replica=info.replica_id,
+                    exception=printable(exception, 128),
+                    reason=failure.reason.name.lower() if failure else "",
+                )
+            )
 
     def _add_serve_metrics(self, key: Labels, seconds: list[float]) -> None:
         protocol, app, deployment, route, method, outcome = key

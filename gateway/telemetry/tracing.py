@@ -9,6 +9,7 @@ from collections.abc import Callable
 from gateway.base.errors import UserError
 from gateway.base.logs import printable
 from gateway.base.request import GRPC, Request
+from gateway.wire.frames import EXCEPTION
 
 try:
     from opentelemetry import trace
@@ -75,6 +76,8 @@ def _end(span: trace.Span, request: Request) -> None:
         span.set_attributes(_rpc(request) if request.protocol == GRPC else _http(request))
         span.set_attribute("gateway.application", request.info.app)
         span.set_attribute("gateway.request_id", printable(request.id, 128))
+        if request.info.source_app:
+            span.set_attribute("gateway.split_from", request.info.source_app)
         if request.info.cluster:
             span.set_attribute("gateway.cluster", request.info.cluster)
         if request.info.replica_id:
@@ -82,6 +85,8 @@ def _end(span: trace.Span, request: Request) -> None:
             span.set_attribute("gateway.queue_ms", request.info.queue_seconds * 1000)
         if request.info.replica_seconds is not None:
             span.set_attribute("gateway.replica_ms", request.info.replica_seconds * 1000)
+        if exception := (request.info.log_fields or {}).get(EXCEPTION):
+            span.set_attribute("exception.type", printable(str(exception), 128))
         if outcome.startswith("5") or outcome in _GRPC_FAULTS:
             span.set_attribute("error.type", outcome)
             span.set_status(trace.StatusCode.ERROR)
@@ -101,7 +106,7 @@ def _http(request: Request) -> dict[str, str | int]:
     attributes: dict[str, str | int] = {
         "http.request.method": method or "_OTHER",
         "http.route": request.info.route,
-        "url.path": printable(request.raw_path.decode("latin-1"), 1024),
+        "url.path": printable((request.info.sent_path or request.raw_path).decode("latin-1"), 1024),
         "url.scheme": request.scheme,
     }
     if not method:

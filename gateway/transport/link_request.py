@@ -277,7 +277,9 @@ class UpstreamRequest:
             self._status, _ = head
         # Only the end says whether the handler failed, and it may come after the response.
         if end is not None and (downstream is not None or self._finished):
-            _, failed = end
+            _, failed, log_fields = end
+            if log_fields and downstream is not None:
+                self.request.info.log_fields = log_fields
             self._pool.outliers.record(replica, failed or self._status >= 500)
         if downstream is None:
             return

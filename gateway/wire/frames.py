@@ -25,7 +25,8 @@ Address = tuple[str, int]
 # The parts of a `Reply`. They are plain tuples, which cost less, so readers unpack them by name.
 ResponseHead = tuple[int, Sequence[Header]]  # status, headers
 Finish = tuple[float, float, dict[str, Any] | None]  # handler_seconds, standby_seconds, log_fields
-End = tuple[int, bool]  # load, failed
+End = tuple[int, bool, dict[str, Any] | None]  # load, failed, log_fields if there was no `Finish`
+EXCEPTION: Final = "exception"  # the log field with the type of what the handler raised
 
 
 class ProtocolError(Exception):

@@ -234,7 +234,7 @@ class Link:
             stream.on_reply(frame)
             if end is not None:
                 del self._streams[stream_id]
-                load, _ = end
+                load, _, _ = end
                 others = load - replica.inflight + 1
                 replica.others = others if others > 0 else 0
                 stream.on_end()

@@ -117,6 +117,24 @@ def test_applications_that_cannot_serve_are_shown_and_hold_up_no_other(cluster):
     cluster.delete("broken", "slow", "gpu", "inner")
 
 
+@pytest.mark.ci
+def test_a_replica_whose_process_starts_slowly_is_not_waiting_for_resources(cluster, tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 60\n")
+    python.chmod(0o755)
+    # Its own reservation leaves fewer of the node's 16 CPUs free than it asks for.
+    options = {"num_cpus": 10, "runtime_env": {"py_executable": str(python)}}
+    greedy = probe(ray_actor_options={"num_cpus": 17})
+    cluster.deploy(good=probe())
+    cluster.deploy(wait=False, late=probe(ray_actor_options=options))
+    eventually(lambda: cluster.replicas("late", "STARTING"))
+    cluster.deploy(wait=False, greedy=greedy)
+    with Gateway(cluster.home, cluster=cluster) as gateway:
+        gateway.wait_until_ready()
+        eventually(lambda: application(gateway, "greedy")["state"] == "waiting_for_resources")
+        assert application(gateway, "late")["state"] == "starting"
+    cluster.delete("late", "greedy")
+
+
 def test_a_sidecar_on_a_draining_node_fails_its_health_check(cluster, tmp_path):
     cluster.deploy(good=probe())
     cluster.add_node(arguments=['--resources={"second": 1}'])

@@ -249,13 +249,13 @@ def read_states(controller: Any) -> dict[str, Any]:
     free = list(nodes.get_available_resources_per_node().values())
     for id, state in controller.deployment_state_manager._deployment_states.items():
         if id.app_name in apps and state.target_info is not None:
-            apps[id.app_name]["deployments"][id.name] = _deployment(state, free)
+            apps[id.app_name]["deployments"][id.name] = _deployment(controller, state, free)
     # Serve never drains the proxy on its controller's node.
     draining = set(nodes.get_draining_nodes()) - {controller._controller_node_id}
     return {"apps": apps, "draining_nodes": draining}
 
 
-def _deployment(state: Any, free: list[dict[str, float]]) -> dict[str, Any]:
+def _deployment(controller: Any, state: Any, free: list[dict[str, float]]) -> dict[str, Any]:
     from ray.serve._private.common import ReplicaState
 
     replicas = state._replicas
@@ -273,12 +273,12 @@ def _deployment(state: Any, free: list[dict[str, float]]) -> dict[str, Any]:
         "running": replicas.count() - replicas.count(states=not_started),
         "target": state.target_num_replicas,
         "has_no_capacity": state.target_info.target_capacity == 0,
-        "lacks": next(filter(None, (_lacks(replica, free) for replica in starting)), {}),
+        "lacks": next(filter(None, (_lacks(controller, each, free) for each in starting)), {}),
         "callees": tuple(sorted(callees)),
     }
 
 
-def _lacks(replica: Any, free: list[dict[str, float]]) -> dict[str, float]:
+def _lacks(controller: Any, replica: Any, free: list[dict[str, float]]) -> dict[str, float]:
     """What a replica asks for, if it has no node and no node has that much free."""
     import time
 
@@ -286,7 +286,23 @@ def _lacks(replica: Any, free: list[dict[str, float]]) -> dict[str, float]:
         return {}
     asked = {name: n for name, n in (replica._actor.actor_resources or {}).items() if n}
     fits = any(all(node.get(name, 0) >= n for name, n in asked.items()) for node in free)
-    return {} if fits else asked
+    return {} if fits or _is_placed(controller, asked) else asked
+
+
+def _is_placed(controller: Any, asked: dict[str, float]) -> bool:
+    """Whether Ray has reserved these resources, for a process that is slow to start.
+
+    They are then no longer free, so the replica would seem to wait for what it already has.
+    """
+    try:
+        usage = controller.gcs_client.get_all_resource_usage(timeout=1).resource_usage_data
+        return any(
+            asked.items() <= dict(demand.shape).items()
+            and not (demand.num_ready_requests_queued or demand.num_infeasible_requests_queued)
+            for demand in usage.resource_load_by_shape.resource_demands
+        )
+    except Exception:
+        return False  # Without Ray's answer, the free resources alone decide.
 
 
 # In the controller: the gRPC servicers

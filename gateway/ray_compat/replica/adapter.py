@@ -8,7 +8,10 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NewType, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NewType, Protocol
+
+if TYPE_CHECKING:
+    from .decorators import DecoratorStats
 
 # Serve's description of one request. The agent only hands it back to the adapter.
 ServeRequest = NewType("ServeRequest", object)
@@ -194,3 +197,4 @@ class ReplicaAdapter:
     report_load: Callable[[Callable[[], float]], None]
     # The route that Serve's logs and metrics give a request. None if that is the head's own.
     find_route: Callable[[CallKind, Head], str] | None = None
+    follow_decorators: Callable[[], "DecoratorStats"] | None = None

@@ -46,6 +46,21 @@ class Hooks:
 
         self.replace(owner, name, hook)
 
+    def observe_result(self, owner: Any, name: str, observer: Observer) -> None:
+        """`observe` for an async method, whose observer gets the awaited result."""
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        async def hook(*arguments: Any, **keywords: Any) -> Any:
+            result = await method(*arguments, **keywords)
+            try:
+                observer(arguments, keywords, result)
+            except Exception:
+                self.report_failure(name)
+            return result
+
+        self.replace(owner, name, hook)
+
     def surround(
         self, owner: Any, name: str, context: Callable[[], AbstractContextManager[None]]
     ) -> None:

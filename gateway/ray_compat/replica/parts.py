@@ -16,6 +16,7 @@ from .. import names, version
 from ..load_report import LoadReporter, autoscaling_window
 from . import older
 from .adapter import LlmServer, ReplicaAdapter, SlotWatcher
+from .decorators import DecoratorStats
 from .hooks import Hooks
 from .metrics import ReplicaMetrics
 
@@ -50,6 +51,7 @@ def adapt(actor: Any) -> ReplicaAdapter:
         cancel_children=_child_canceller(),
         report_load=_do_nothing if names.AUTOSCALING.lost else _ReplicaLoad(replica).report,
         find_route=older.route_finder(replica) if names.IS_OLDER else None,
+        follow_decorators=DecoratorStats,
     )
 
 

@@ -1,4 +1,4 @@
-"""Explains a slow service in a sentence. docs/troubleshooting.md gives each rule's reasons."""
+"""Explains a slow or failing service in a sentence. docs/troubleshooting.md has the rules."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,12 +16,14 @@ _BLOCKED, _NOTICEABLE_SECONDS = 0.6, 0.005
 _QUEUE_SHARE, _SPARE_CPU = 0.25, 0.5
 _MIN_REQUESTS, _MIN_SECONDS = 10, 4.0
 _HANDLE_SHARE, _MIN_CALLS_PER_SECOND = 0.5, 4.0
+_FAILING_SHARE, _MIN_FAILURES = 0.2, 3
 _SLOW_SHARE, _SLOW_MS = 0.6, 250
 
 
 class Finding(NamedTuple):
     kind: str
     message: str
+    node: str = ""  # if the cause is a node's, and so the same for all that runs there
 
 
 def find(
@@ -30,12 +32,40 @@ def find(
     """At most one for each deployment, the most basic cause first."""
     found = [("", "", finding) for finding in _saturated_workers(workers)]
     for app in applications:
-        by_deployment = _of_application(app, recent.get(app["name"]) or Traffic())
-        found += [(app["name"], name, finding) for name, finding in by_deployment.items()]
+        traffic = recent.get(app["name"]) or Traffic()
+        if is_failing(traffic):
+            found.insert(0, (app["name"], "", _failures(app, traffic, applications)))
+        for name, finding in _of_application(app, traffic).items():
+            if not finding.node or all(finding.node != other.node for _, _, other in found):
+                found.append((app["name"], name, finding))
     return [
         {"kind": kind, "application": app, "deployment": deployment, "message": text}
-        for app, deployment, (kind, text) in found
+        for app, deployment, (kind, text, _) in found
     ]
+
+
+def is_failing(traffic: Traffic) -> bool:
+    failures = traffic.server_errors
+    return failures >= max(_FAILING_SHARE * traffic.requests, _MIN_FAILURES)
+
+
+def _failures(app: Plain, traffic: Traffic, applications: Sequence[Plain]) -> Finding:
+    name, errors = app["name"], app["last_errors"]
+    sources = [each["name"] for each in applications if name in each["split"] and each is not app]
+    subject = f"{name}, which gets a share of {' and '.join(sources)}," if sources else name
+    last = next((error for error in errors if error["exception"]), None)
+    if last is not None:
+        log = f"Ray's {last['log']}" if last["log"] else "its replica's log"
+        cause = f", lately with {last['exception']}; the traceback is in {log}"
+    elif errors and errors[0]["reason"]:
+        cause = f"; the gateway ended the last one with the reason {errors[0]['reason']}"
+    else:
+        cause = f", lately with the status {errors[0]['status']}" if errors else ""
+    # WebSockets count among the failures, but not among the timed requests.
+    whole = max(traffic.requests, traffic.server_errors)
+    return Finding(
+        "failing", f"{subject} failed {traffic.server_errors} of its last {whole} requests{cause}."
+    )
 
 
 def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
@@ -45,7 +75,7 @@ def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
         found[""] = finding
     # Downstream deployments first: more slots in front of a slow one would only move the queue.
     for deployment in reversed(app["deployments"]):
-        kinds = {kind for kind, _ in found.values()}
+        kinds = {kind for kind, *_ in found.values()}
         if finding := _Symptoms(app, deployment, traffic).finding(kinds):
             found[deployment["name"]] = finding
     return found
@@ -145,6 +175,8 @@ class _Symptoms:
             return None
         if finding := None if "node_out_of_cpu" in others else self._node_full():
             return finding
+        if finding := self._small_batches():
+            return finding
         if not self._is_linked:
             return self._loop_blocked() or self._slots_full() or self._slow()
         # Serve's router shares the interpreter with the handler, and so makes its loop late.
@@ -162,6 +194,21 @@ class _Symptoms:
                     f"The node {replica['host']} is out of CPU, and a replica of {self._name} "
                     f"spends {vitals['starved']:.0%} of its time waiting for one; add CPUs or "
                     "nodes, since more replicas on this node cannot help.",
+                    replica["host"],
+                )
+        return None
+
+    def _small_batches(self) -> Finding | None:
+        """This comes before a blocked loop, because a batch is meant to block while it computes."""
+        slots = self._heard[0]["capacity"]
+        if not self._queued or self._sum("load") < SLOTS_FULL * slots * len(self._heard):
+            return None
+        for batch in self._deployment["batches"]:
+            if batch["largest_size"] <= slots < (limit := int(batch["max_batch_size"])):
+                return Finding(
+                    "small_batches",
+                    f"Batches of {self._name} are capped at {slots} of {limit} by "
+                    f"max_ongoing_requests, while requests queue; raise it to at least {limit}.",
                 )
         return None
 

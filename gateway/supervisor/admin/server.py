@@ -130,7 +130,7 @@ class Admin:
         return overview, document | self._models.summary()
 
     async def _log_diagnoses(self) -> None:
-        """Log each cause of slowness, for an operator who looks only after the load has ended."""
+        """Log each diagnosis, for an operator who looks only after the load has ended."""
         await asyncio.sleep(_REVIEW_SECONDS)
         _overview, document = await self._look()
         now = time.monotonic()

@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from gateway import __version__
 from gateway.base import addresses
 from gateway.config.schema import Config
-from gateway.control.messages import LinkState, WorkerState
+from gateway.control.messages import FailedRequest, LinkState, WorkerState
 from gateway.control.records import (
     RUNNING,
     UNHEALTHY,
@@ -21,7 +23,13 @@ from gateway.control.records import (
 )
 from gateway.supervisor.admin import diagnoses
 from gateway.supervisor.admin.diagnoses import SLOTS_FULL
-from gateway.supervisor.admin.traffic import ERROR_METRICS, Totals, Traffic, is_client_error
+from gateway.supervisor.admin.traffic import (
+    ERROR_KINDS,
+    ERROR_METRICS,
+    Totals,
+    Traffic,
+    count_errors,
+)
 
 # If workers see a replica's link in different states, the one that is later here is shown.
 LINK_STATES = ("idle", "open", "unreachable", "stopping")
@@ -152,6 +160,7 @@ class Deployments:
         self._table = table = overview.table
         # The last table stays in force without a bridge, but its last seconds would mislead.
         self._activity = table.activity if overview.bridge else {}
+        self._workers = overview.workers
         self._times = TimeShares(self._activity)
         self._queued = Counter[DeploymentKey]()
         for worker in overview.workers:
@@ -183,23 +192,38 @@ class Deployments:
         state = app.deployments.get(key[1]) if app else None
         replicas = self._replicas[key]
         heard = [replica["vitals"]["load"] for replica in replicas if replica["vitals"]]
-        return {
-            "name": key[1],
-            "linked": key in self._table.deployments,
-            "state": state and state.state,
-            "message": state.message if state else "",
-            "running_replicas": state.running if state else len(replicas),
-            "target_replicas": state and state.target,
-            "queued": self._queued[key],
-            "handle_queued": round(self._times.queued_for(key), 3),
-            "time_share": _rounded(shares.get(key)),
-            "load": round(sum(heard), 3) if heard else None,
-            "capacity": sum(replica["capacity"] for replica in replicas) or None,
-            **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
-            "replicas": replicas,
-            "sampled_replicas": [],
-            "calls": self._calls(key, state, shares),
-        } | self._measured(key)
+        return (
+            {
+                "name": key[1],
+                "linked": key in self._table.deployments,
+                "state": state and state.state,
+                "message": state.message if state else "",
+                "running_replicas": state.running if state else len(replicas),
+                "target_replicas": state and state.target,
+                "queued": self._queued[key],
+                "handle_queued": round(self._times.queued_for(key), 3),
+                "time_share": _rounded(shares.get(key)),
+                "load": round(sum(heard), 3) if heard else None,
+                "capacity": sum(replica["capacity"] for replica in replicas) or None,
+                **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
+                "replicas": replicas,
+                "sampled_replicas": [],
+                "calls": self._calls(key, state, shares),
+            }
+            | self._measured(key)
+            | _decorators(self._stats_of(key))
+        )
+
+    def _stats_of(self, key: DeploymentKey) -> list[Mapping[str, float]]:
+        """One reading for each replica that a worker hears, or else for each sampled one."""
+        heard = {
+            replica["id"]: link.stats
+            for replica in self._replicas[key]
+            for worker in self._workers
+            if (link := worker.links.get(replica["id"])) and link.stats
+        }
+        activity = self._activity.get(key)
+        return [*heard.values()] or [each.stats for each in (activity.sample if activity else ())]
 
     def _measured(self, key: DeploymentKey) -> Plain:
         activity = self._activity.get(key)
@@ -247,6 +271,32 @@ class Deployments:
         return entries
 
 
+def _decorators(readings: Sequence[Mapping[str, float]]) -> Plain:
+    """A deployment's `batches` and `multiplexed`, from the stats of its replicas."""
+    figures = defaultdict[str, list[float]](list)
+    for stats in readings:
+        for name, figure in stats.items():
+            figures[name].append(figure)
+    methods = [name.partition(" ")[2] for name in figures if name.startswith("batch_mean ")]
+    batches = [
+        {
+            "method": method,
+            "mean_size": round(fmean(figures[f"batch_mean {method}"]), 1),
+            "largest_size": max(figures[f"batch_largest {method}"]),
+            "max_batch_size": max(figures[f"batch_limit {method}"]),
+        }
+        for method in sorted(methods)
+    ]
+    models, evictions = sum(figures["models"]), sum(figures["model_evictions"])
+    multiplexed = {
+        "models": models,
+        "capacity": sum(figures["model_limit"]),
+        "loads": models + evictions,
+        "evictions": evictions,
+    }
+    return {"batches": batches, "multiplexed": multiplexed if figures["models"] else None}
+
+
 def _alone(traffic: Traffic) -> Plain:
     """The bridge does not sample an application of one deployment, so use our own figures."""
     mean = traffic.phases["replica"].mean
@@ -269,6 +319,7 @@ def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> 
         "ejected": next(filter(None, (link.ejected for link in links)), None),
         "ongoing": sum(link.ongoing for link in links),
         "capacity": record.capacity,
+        "models": list(record.models),
         "vitals": stats and _vitals(stats),
     }
 
@@ -353,11 +404,7 @@ def _clusters(overview: Overview, totals: Totals, applications: list[Plain]) -> 
 def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> list[Plain]:
     table, deployments = overview.table, Deployments(overview)
     requests = totals.by_application("http_requests", "grpc_requests")
-    errors = totals.by_application(*ERROR_METRICS)
-    client_errors = Counter[str]()
-    for metric in ERROR_METRICS:
-        for labels, count in totals.series[metric].items():
-            client_errors[labels[0]] += count * is_client_error(labels)
+    errors = count_errors(each for name in ERROR_METRICS for each in totals.series[name].items())
     entries = []
     for name in sorted(table.apps.keys() | table.states.keys()):
         traffic, config = recent.get(name) or Traffic(), overview.config.app(name)
@@ -368,9 +415,9 @@ def _applications(overview: Overview, totals: Totals, recent: Mapping[str, Traff
                 "split": config.split,
                 "mirror": config.mirror,
                 "requests": requests[name],
-                "errors": errors[name],
-                "client_errors": client_errors[name],
-                "server_errors": errors[name] - client_errors[name],
+                **_error_counts(errors.get(name) or Counter()),
+                "failing": diagnoses.is_failing(traffic),
+                "last_errors": [_failed(table, e) for e in totals.last_errors.get(name, ())][::-1],
                 "recent": _summary(traffic),
                 **deployments.of(name, traffic),
             }
@@ -405,14 +452,29 @@ def _reaches_proxy(overview: Overview) -> bool:
     return False
 
 
+def _error_counts(errors: Counter[str]) -> dict[str, int]:
+    return {"errors": errors.total(), **{kind: errors[kind] for kind in ERROR_KINDS}}
+
+
+def _failed(table: Snapshot, error: FailedRequest) -> Plain:
+    log = None
+    if replica := table.replicas.get(error.replica):
+        app, deployment = replica.deployment
+        log = f"logs/serve/replica_{app}_{deployment}_{error.replica}.log on {replica.host}"
+    return {
+        "time": datetime.fromtimestamp(error.time, timezone.utc).isoformat(timespec="seconds"),
+        "request_id": error.request_id,
+        "status": error.status,
+        "replica": error.replica or None,
+        "exception": error.exception or None,
+        "reason": error.reason or None,
+        "log": log,
+    }
+
+
 def _summary(traffic: Traffic) -> Plain:
     phases = traffic.phases
-    counts = {
-        "requests": traffic.requests,
-        "errors": traffic.errors,
-        "client_errors": traffic.client_errors,
-        "server_errors": traffic.server_errors,
-    }
+    counts = {"requests": traffic.requests, **_error_counts(traffic.errors)}
     seconds = {
         "p50_ms": phases["total"].quantile(0.5),
         "p99_ms": phases["total"].quantile(0.99),

@@ -12,6 +12,7 @@ from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.logs import without_controls
 from gateway.config.changes import listed
+from gateway.supervisor.admin.traffic import ERROR_KINDS
 
 Plain = Mapping[str, Any]
 
@@ -19,7 +20,8 @@ _TIMEOUT_SECONDS = 10.0
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MESSAGE_LINES = 12
 _APPLICATIONS = (
-    *("APPLICATION", "ROUTE", "VIA", "STATE", "QUEUED", "REQ/S", "4XX/S", "5XX/S", "ERRORS"),
+    *("APPLICATION", "ROUTE", "VIA", "STATE", "QUEUED", "REQ/S", "4XX/S", "5XX/S", "LEFT/S"),
+    "ERRORS",
     *("P50 MS", "P99 MS", "QUEUE MS", "REPLICA MS", "GATEWAY MS"),
 )
 _DEPLOYMENTS = (
@@ -35,6 +37,8 @@ _REPLICAS = (
     *("REQUESTS", "CPU", "LOOP BLOCKED"),
 )
 _CLUSTERS = ("CLUSTER", "BRIDGE", "RAY", "APPLICATION", "STATE", "WEIGHT", "REPLICAS", "REQUESTS")
+_LAST_ERRORS = ("APPLICATION", "FAILED AT", "STATUS", "CAUSE", "REQUEST", "REPLICA")
+_LABELS = {"failing": "Failing"}
 _RATES = ("REQ/S", "TOKENS IN/S", "TOKENS OUT/S")
 _MODELS = ("APPLICATION", "MODEL", *_RATES, "FIRST TOKEN P50 MS", "P99 MS")
 
@@ -76,12 +80,14 @@ def render(status: Plain) -> str:
         _table(_DEPLOYMENTS, [row for app in apps for row in _deployments(app)], texts=3),
         _table(_CALLS, [row for app in apps for row in _calls(app)], texts=4),
         _table(_REPLICAS, [row for app in apps for row in _replicas(app)], texts=5),
+        [line for app in apps for line in _decorators(app)],
+        _table(_LAST_ERRORS, [row for app in apps for row in _last_errors(app)], texts=6),
         _table(_MODELS, [_model(model) for model in status.get("models", ())], texts=2),
         _table(("TOP CALLER", *_RATES), callers, texts=1),
         [line for app in apps for line in _messages(app)],
         [f"Warning: {warning}" for warning in status["warnings"]],
         [f"The last reload loosened {listed(loosened)}."] if loosened else [],
-        [f"Slow: {found['message']}" for found in status["diagnoses"]],
+        [f"{_LABELS.get(d['kind'], 'Slow')}: {d['message']}" for d in status["diagnoses"]],
     ]
     return "\n\n".join("\n".join(map(without_controls, lines)) for lines in sections if lines)
 
@@ -113,8 +119,8 @@ def _application(app: Plain) -> list[str]:
     recent = app["recent"]
     figures = [
         sum(deployment["queued"] for deployment in app["deployments"]),
-        *(recent[f"{n}_per_second"] for n in ("requests", "client_errors", "server_errors")),
-        app["errors"],
+        *(recent[f"{n}_per_second"] for n in ("requests", *ERROR_KINDS)),
+        app["client_errors"] + app["server_errors"],
         *(recent[f"{name}_ms"] for name in ("p50", "p99", "queue", "replica", "overhead")),
     ]
     return [app["name"], app["route"] or "-", app["via"], _state(app), *map(_number, figures)]
@@ -168,6 +174,34 @@ def _replicas(app: Plain) -> Iterator[list[str]]:
             ]
 
 
+def _decorators(app: Plain) -> Iterator[str]:
+    for deployment in app["deployments"]:
+        name = f"{deployment['name']} in {app['name']}"
+        for batch in deployment["batches"]:
+            yield (
+                f"Batches: {batch['method'] or 'a method'} of {name} gets {batch['mean_size']:g} "
+                f"on average and {batch['largest_size']:g} at most, of {batch['max_batch_size']:g}"
+            )
+        if each := deployment["multiplexed"]:
+            yield (
+                f"Multiplexed: {name} holds {each['models']:.0f} of {each['capacity']:.0f} models, "
+                f"after {each['loads']:.0f} loads and {each['evictions']:.0f} evictions"
+            )
+
+
+def _last_errors(app: Plain) -> Iterator[list[str]]:
+    for error in app["last_errors"]:
+        cause = error["exception"] or error["reason"] or "-"
+        yield [
+            app["name"],
+            error["time"],
+            error["status"],
+            cause,
+            error["request_id"],
+            error["replica"] or "-",
+        ]
+
+
 def _model(model: Plain) -> list[str]:
     waits = (_number(model[f"first_token_{p}_ms"]) for p in ("p50", "p99"))
     return [model["application"], model["name"], *_rates(model), *waits]
@@ -204,7 +238,7 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], texts: int) -> 
 
 
 def _state(entry: Plain) -> str:
-    return str(entry["state"] or "-").replace("_", " ")
+    return "failing" if entry.get("failing") else str(entry["state"] or "-").replace("_", " ")
 
 
 def _of(part: float | None, whole: float | None) -> str:

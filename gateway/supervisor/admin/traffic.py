@@ -2,11 +2,11 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from gateway.control.messages import Measurements
+from gateway.control.messages import FailedRequest, Measurements
 from gateway.telemetry.metrics import (
     CALLER_REQUESTS,
     CALLER_TOKENS,
@@ -15,6 +15,7 @@ from gateway.telemetry.metrics import (
     Histogram,
     Labels,
 )
+from gateway.telemetry.recorder import LAST_ERRORS, kind_of_error
 
 WINDOW_SECONDS = 10.0
 _SHORTEST_SPAN = 2.0
@@ -28,19 +29,15 @@ _RATES = ("requests", "input_tokens", "output_tokens")
 
 ERROR_METRICS = ("http_errors", "grpc_errors")
 
-# The gRPC codes that correspond to HTTP's 4xx.
-_GRPC = (
-    *("CANCELLED", "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED"),
-    *("RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNAUTHENTICATED"),
-)
-# Close codes: the client broke the protocol or a policy, vanished, or used a code of its own.
-_WEBSOCKET = ("1002", "1003", "1005", "1006", "1007", "1008", "1009", "other")
-_CLIENTS = frozenset((*_GRPC, *_WEBSOCKET))
+ERROR_KINDS = ("client_errors", "server_errors", "clients_left")
 
 
-def is_client_error(labels: Labels) -> bool:
-    """`labels` are of one of `ERROR_METRICS`, and end with the code."""
-    return labels[-1].startswith("4") or labels[-1] in _CLIENTS
+def count_errors(series: Iterable[tuple[Labels, float]]) -> dict[str, Counter[str]]:
+    """By application and kind, from series of `ERROR_METRICS`, whose labels end with the code."""
+    errors: dict[str, Counter[str]] = {}
+    for labels, count in series:
+        errors.setdefault(labels[0], Counter())[kind_of_error(labels[-1])] += int(count)
+    return errors
 
 
 class Totals:
@@ -48,10 +45,13 @@ class Totals:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.series: dict[str, dict[Labels, Any]] = {name: {} for name in METRICS}
+        self.last_errors = defaultdict[str, deque[FailedRequest]](lambda: deque(maxlen=LAST_ERRORS))
         self._clock = clock
         self._changed_at: dict[str, dict[Labels, float]] = {name: {} for name in METRICS}
 
     def add(self, report: Measurements) -> None:
+        for error in report.last_errors:
+            self.last_errors[error.application].append(error)
         for name, labels, amount in report.counts:
             labels = self._place(name, labels)
             self.series[name][labels] = self.series[name].get(labels, 0) + amount
@@ -92,7 +92,7 @@ class Traffic:
 
     def __init__(self, seconds: float = WINDOW_SECONDS) -> None:
         self.seconds = seconds  # shorter than the window if the traffic has just begun
-        self.errors = self.client_errors = 0
+        self.errors = Counter[str]()  # by their kind, of `ERROR_KINDS`
         self.phases = {name: Histogram(METRICS[name].buckets) for name in PHASES}
         self.intervals: list[tuple[float, float]] = []  # a sample: when it ended, how long it took
 
@@ -102,7 +102,7 @@ class Traffic:
 
     @property
     def server_errors(self) -> int:
-        return self.errors - self.client_errors
+        return self.errors["server_errors"]
 
     @property
     def mean_at_once(self) -> float:
@@ -117,8 +117,7 @@ class Traffic:
 class _Report(NamedTuple):
     at: float
     phases: list[Any]
-    errors: dict[str, int]
-    client_errors: Counter[str]
+    errors: dict[str, Counter[str]]
     intervals: Any
 
 
@@ -132,13 +131,12 @@ class Recent:
 
     def add(self, report: Measurements) -> None:
         phases = [entry for entry in report.histograms if entry[0] in PHASES]
-        clients = Counter[str]()
-        for name, labels, count in report.counts:
-            if name in ERROR_METRICS and is_client_error(labels):
-                clients[labels[0]] += int(count)
-        if phases or report.errors:
+        errors = count_errors(
+            (labels, n) for name, labels, n in report.counts if name in ERROR_METRICS
+        )
+        if phases or errors:
             now = self._clock()
-            self._reports.append(_Report(now, phases, report.errors, clients, report.intervals))
+            self._reports.append(_Report(now, phases, errors, report.intervals))
             self._seen_at.update(dict.fromkeys(report.intervals, now))
         self._expire()
 
@@ -152,14 +150,13 @@ class Recent:
         self._expire()
         now = self._clock()
         found: dict[str, Traffic] = {}
-        for at, phases, errors, client_errors, intervals in self._reports:
+        for at, phases, errors, intervals in self._reports:
             for app in {*errors, *(labels[0] for _, labels, _, _ in phases)} - found.keys():
                 found[app] = Traffic(span_of(now - at))
             for name, (app,), counts, total in phases:
                 found[app].phases[name].add(counts, total)
-            for app, count in errors.items():
-                found[app].errors += count
-                found[app].client_errors += client_errors[app]
+            for app, kinds in errors.items():
+                found[app].errors += kinds
             for app, sample in intervals.items():
                 found[app].intervals += sample
         return found

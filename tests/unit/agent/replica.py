@@ -255,7 +255,7 @@ class Worker:
         """Waits until the stream has ended."""
         await until(lambda: any(reply.end for reply in self.replies(stream)))
         first, last = self.replies(stream)[0], self.replies(stream)[-1]
-        _, failed = last.end
+        _, failed, _ = last.end
         return SimpleNamespace(
             status=first.head and first.head[0],
             body=self.body(stream),

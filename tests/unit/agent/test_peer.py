@@ -31,7 +31,7 @@ async def test_a_small_request_is_answered_in_one_frame():
         worker.open(1, b"hello")
         await worker.response(1)
         (reply,) = worker.replies(1)
-        assert (reply.head, reply.data, reply.end) == ((200, ()), b"hello", (0, False))
+        assert (reply.head, reply.data, reply.end) == ((200, ()), b"hello", (0, False, None))
         assert reply.finish is not None
 
 

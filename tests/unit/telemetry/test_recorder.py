@@ -58,7 +58,7 @@ def test_only_requests_that_a_replica_answered_are_split_into_phases():
     traffic = recent.by_application()["app"]
     means = {name: histogram.mean for name, histogram in traffic.phases.items()}
     assert means == {"total": 3, "queue": 0.25, "replica": 0.5, "overhead": 0.25}
-    assert (traffic.requests, traffic.errors) == (3, 1)
+    assert (traffic.requests, traffic.errors.total()) == (3, 1)
     now[0] = 11
     assert recent.by_application() == {}
 

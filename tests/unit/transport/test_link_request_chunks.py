@@ -7,7 +7,7 @@ from tests.unit.agent.replica import on_a_loop, replica_of
 from tests.unit.rig import Client
 from tests.unit.transport.test_link_request_bodies import Rig
 
-HEAD, FINISH, END = (200, ()), (0.1, 0.0, None), (0, False)
+HEAD, FINISH, END = (200, ()), (0.1, 0.0, None), (0, False, None)
 
 
 class Reader(Client):

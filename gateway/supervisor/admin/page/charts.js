@@ -42,7 +42,8 @@ function charts(history) {
   return make("div", "charts",
     lineChart("Per second", [
       ["requests", "requests_per_second", "blue"],
-      ["4xx", "client_errors_per_second", "amber"], ["5xx", "server_errors_per_second", "red"],
+      ["client errors", "client_errors_per_second", "amber"],
+      ["server errors", "server_errors_per_second", "red"],
     ], history),
     lineChart("Latency, ms", [["p50", "p50_ms", "blue"], ["p99", "p99_ms", "violet"]], history),
     lineChart("Load", [["in replicas", "ongoing", "blue"], ["queued", "queued", "amber"]], history),

@@ -29,6 +29,7 @@ const words = (state) => state.replaceAll("_", " ");
 
 const STATE_COLOURS = {
   running: "green", scaled_to_zero: "quiet", deleting: "quiet", unhealthy: "red", failed: "red",
+  failing: "red",
 };
 const stateColour = (state) => STATE_COLOURS[state] ?? "amber";
 const stateTag = (state) => (state ? make("span", `tag ${stateColour(state)}`, words(state)) : "");

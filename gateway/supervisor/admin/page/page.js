@@ -70,14 +70,36 @@ function notCarried(app) {
   }));
 }
 
+function decorators(app) {
+  return app.deployments.flatMap(({ name, batches, multiplexed: cache }) => [
+    ...batches.map((batch) => `Batches of ${name}${batch.method && "."}${batch.method}: ` +
+      `${number(batch.mean_size)} on average and ${number(batch.largest_size)} at most, ` +
+      `of ${number(batch.max_batch_size)}.`),
+    ...(cache ? [`${name} holds ${number(cache.models)} of ${plural(cache.capacity, "model")}, ` +
+      `after ${plural(cache.loads, "load")} and ${plural(cache.evictions, "eviction")}.`] : []),
+  ]).map((text) => make("p", "quiet", text));
+}
+
+function lastErrors({ last_errors: errors }) {
+  const log = errors.find((error) => error.exception && error.log)?.log;
+  return [table([
+    ["Last errors", "name"], ["Status", "wide"], ["Time", ""], ["Replica", "wide"], ["Request", "wide"],
+  ], errors.map((error) => [
+    make("span", "red", error.exception ?? words(error.reason ?? "no exception")), error.status,
+    new Date(error.time).toLocaleTimeString(), error.replica ?? "–", error.request_id,
+  ])), log ? make("p", "quiet", `The latest traceback is in Ray's ${log}.`) : ""];
+}
+
 function heading(app, tag) {
   const counts = [plural(app.requests, "request")];
-  if (app.client_errors) counts.push(`${number(app.client_errors)} 4xx`);
-  if (app.server_errors) counts.push(`${number(app.server_errors)} 5xx`);
+  if (app.server_errors) counts.push(plural(app.server_errors, "server error"));
+  if (app.client_errors) counts.push(plural(app.client_errors, "client error"));
+  if (app.clients_left) counts.push(`${plural(app.clients_left, "client")} left`);
   return make(tag, "",
-    make("h2", "", app.name), make("span", "quiet", app.route || "no route"), stateTag(app.state),
+    make("h2", "", app.name), make("span", "quiet", app.route || "no route"),
+    stateTag(app.failing ? "failing" : app.state),
     app.via === "fallback" ? make("span", "tag amber", "fallback") : "",
-    make("span", "quiet", counts.join(", ")));
+    make("span", "quiet", counts.join(" · ")));
 }
 
 function body(app) {
@@ -89,6 +111,7 @@ function body(app) {
     app.requests || isAtWork(app) ? charts(histories.get(app.name)) : "",
     isComposed ? graph(app) : "", ...notCarried(app),
     isComposed ? deploymentTable(app) : "", replicaTable(app),
+    ...decorators(app), ...lastErrors(app),
   ];
 }
 
@@ -184,7 +207,8 @@ function show(status) {
   document.getElementById("facts").textContent = facts(status);
   const loosened = status.config.loosened.join(", ");
   document.getElementById("notes").replaceChildren(
-    ...status.diagnoses.map((d) => make("p", "note diagnosis", make("b", "red", "Slow"), d.message)),
+    ...status.diagnoses.map((d) => make("p", "note diagnosis",
+      make("b", "red", d.kind === "failing" ? "Failing" : "Slow"), d.message)),
     ...status.warnings.map((text) => make("p", "note", make("b", "amber", "Warning"), text)),
     ...(loosened ? [make("p", "note", make("b", "amber", "Loosened by the last reload"), loosened)] : []));
   const focused = document.activeElement.dataset.name;

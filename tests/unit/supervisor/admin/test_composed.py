@@ -157,14 +157,15 @@ def test_a_clients_errors_are_told_from_the_servers_and_splits_are_shown():
     codes = {"404": 1, "499": 2, "1009": 4, "500": 10, "1011": 20}
     counts = [("http_errors", ("app", "/", "GET", code), n) for code, n in codes.items()]
     counts += [("grpc_errors", ("app", "", "m", c), 100) for c in ("NOT_FOUND", "INTERNAL")]
-    report, totals, recent = Measurements(counts, errors={"app": 237}), Totals(), Recent(lambda: 0)
+    report, totals, recent = Measurements(counts), Totals(), Recent(lambda: 0)
     totals.add(report)
     recent.add(report)
     config = Config.model_validate({"apps": {"app": {"split": {"app": "90%", "next": "10%"}}}})
     seen = dataclasses.replace(overview(), config=config)
     document = status.build(seen, totals, recent.by_application())
     [app] = document["applications"]
-    assert (app["errors"], app["client_errors"], app["server_errors"]) == (237, 107, 130)
-    assert app["recent"]["client_errors_per_second"] == 107 / 2
+    assert (app["errors"], app["client_errors"], app["server_errors"]) == (237, 105, 130)
+    assert app["clients_left"] == 2
+    assert app["recent"]["client_errors_per_second"] == 105 / 2
     assert app["recent"]["server_errors_per_second"] == 130 / 2
     assert "Split: app sends 90% to app, 10% to next" in status_command.render(document)

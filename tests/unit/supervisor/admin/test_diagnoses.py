@@ -35,7 +35,7 @@ def at_random(rate, work, seed):
 def kinds(seen, replicas=1, capacity=100, queued=0, **vitals):
     replica = {"host": "node", "ongoing": 0, "capacity": capacity, "vitals": CALM | vitals}
     deployment = {"name": "Model", "queued": queued, "replicas": [replica] * replicas}
-    deployment |= {"linked": True, "calls": []}
+    deployment |= {"linked": True, "calls": [], "batches": []}
     app = {"name": "app", "handle_time_share": None, "deployments": [deployment]}
     found = diagnoses.find([app], [], {"app": seen})
     return [finding["kind"] for finding in found]
@@ -45,6 +45,18 @@ def kinds(seen, replicas=1, capacity=100, queued=0, **vitals):
 def test_spare_replicas_under_random_arrivals_are_no_fault(rate, work):
     for seed in range(20):
         assert kinds(at_random(rate, work, seed), replicas=20) == []
+
+
+def test_a_full_node_is_named_once_for_all_its_applications():
+    vitals = CALM | {"node_cpu": 1.0, "starved": 0.5}
+
+    def app(name, host):
+        replica = {"host": host, "ongoing": 1, "capacity": 5, "vitals": vitals}
+        deployment = {"name": "M", "queued": 0, "replicas": [replica], "linked": True, "calls": []}
+        return {"name": name, "handle_time_share": None, "deployments": [deployment]}
+
+    found = diagnoses.find([app("a", "one"), app("b", "one"), app("c", "two")], [], {})
+    assert [each["message"][:12] for each in found] == ["The node one", "The node two"]
 
 
 def test_few_clients_matter_only_if_they_are_all_there_is():

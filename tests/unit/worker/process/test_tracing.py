@@ -66,6 +66,7 @@ def test_a_failed_grpc_call_marks_its_span(tracing, collector, trace):
     attributes = {attribute.key: attribute.value.string_value for attribute in span.attributes}
     assert (attributes["rpc.system.name"], attributes["rpc.method"]) == ("grpc", span.name)
     assert attributes["rpc.status_code"] == attributes["error.type"] == "INTERNAL"
+    assert attributes["exception.type"] == "ValueError"
     assert span.status.code == span.status.STATUS_CODE_ERROR
 
 
