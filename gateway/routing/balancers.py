@@ -26,6 +26,8 @@ _LOAD_FACTOR = 1.15
 _SLACK = 1.5
 # An agent's session has a long prompt in its replica's cache, so it never leaves one this quiet.
 _QUIET_LOAD = 6
+# Sessions are long, so a few too many overload a replica for longer. They get less of a margin.
+_SESSION_NOISE = 0.75
 _RECENT = 32  # requests that are remembered, for each replica
 _POPULAR = 48  # a prefix is popular if more of the remembered requests than this have it
 
@@ -168,17 +170,18 @@ class PrefixAffinity:
                 del self._counts[oldest]
 
 
-def pick_by_prefix(ring: Ring, keys: Sequence[bytes], quiet_load: int = 0) -> Replica | None:
+def pick_by_prefix(ring: Ring, keys: Sequence[bytes], is_session: bool = False) -> Replica | None:
     usable = [replica for replica in ring.replicas if replica.usable]
     if not usable:
         return None
     mean = sum(replica.load for replica in usable) / len(usable)
-    bound = max(_LOAD_FACTOR * mean, mean + _SLACK, quiet_load)
+    bound = max(_LOAD_FACTOR * mean, mean + _SLACK, _QUIET_LOAD if is_session else 0)
     home = next(ring.walk(keys[0]))
     if home.inflight < home.limit and home.load < bound:
         return home
     # Other workers' load is stale and noisy. This keeps the noise from moving a conversation.
-    bound += math.sqrt(sum(replica.others for replica in usable) / len(usable))
+    noise = math.sqrt(sum(replica.others for replica in usable) / len(usable))
+    bound += _SESSION_NOISE * noise if is_session else noise
     for replica in ring.walk(keys[-1]):
         if replica.inflight < replica.limit and replica.load < bound:
             return replica
@@ -245,7 +248,7 @@ class Picker:
     def _pick_for_session(self, hints: Hints) -> Replica | None:
         key = hints.session_id.encode()
         if hints.affinity:
-            return pick_by_prefix(self._ring, (key,), _QUIET_LOAD)
+            return pick_by_prefix(self._ring, (key,), is_session=True)
         return self._ring.pick(key)
 
     @cached_property
