@@ -7,6 +7,7 @@ Telemetry is off. The session has two questions, so the second carries the first
 import asyncio
 import base64
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -23,6 +24,8 @@ from tests.unit.llm.rig import key, serving
 from tests.unit.rig import on_uvloop
 
 pytestmark = pytest.mark.agents
+# A session starts its client twice, and opencode takes long to start on a busy machine.
+patiently = functools.partial(on_uvloop, seconds=280)
 
 INSTALLED = Path(__file__).parents[2] / ".venv-agents"
 CLIENTS = Path(__file__).with_name("clients")
@@ -123,7 +126,7 @@ def set_up_codex(session, model):
     return "codex", "exec", "--skip-git-repo-check"
 
 
-@on_uvloop
+@patiently
 async def test_codex(tmp_path):
     model = StrictModel([("exec_command", {"cmd": "cat notes.txt"})], [("goals__get_goal", {})])
     async with session_with(model, tmp_path) as session:
@@ -135,7 +138,7 @@ async def test_codex(tmp_path):
     assert "goal" in json.loads(model.bodies[2]["messages"][-1]["content"])
 
 
-@on_uvloop
+@patiently
 async def test_codex_with_a_custom_tool(tmp_path):
     """Under the name of one of OpenAI's models, Codex takes a program in place of tool calls."""
     program = 'text(await tools.exec_command({cmd: "cat notes.txt"}))'
@@ -148,7 +151,7 @@ async def test_codex_with_a_custom_tool(tmp_path):
 
 
 @pytest.mark.parametrize("sees_images", [True, False])
-@on_uvloop
+@patiently
 async def test_claude_code(tmp_path, sees_images):
     def read(name):
         return "Read", {"file_path": str(tmp_path / "project" / name)}
@@ -169,7 +172,7 @@ async def test_claude_code(tmp_path, sees_images):
     assert THOUGHT in prompt and "billing-header" not in prompt
 
 
-@on_uvloop
+@patiently
 async def test_claude_code_compacts_when_the_context_is_full(tmp_path):
     model, is_full = StrictModel([("Read", {"file_path": f"{tmp_path}/project/notes.txt"})]), False
 
@@ -188,7 +191,7 @@ async def test_claude_code_compacts_when_the_context_is_full(tmp_path):
 
 
 @pytest.mark.parametrize("package", ["openai-compatible", "openai", "anthropic"])
-@on_uvloop
+@patiently
 async def test_opencode(tmp_path, package):
     model = StrictModel([("read", {"filePath": "notes.txt"})], [("bash", {"command": "echo hi"})])
     async with session_with(model, tmp_path) as session:
@@ -209,7 +212,7 @@ async def test_opencode(tmp_path, package):
         *("langchain chat", "langchain responses", "langchain messages"),
     ],
 )
-@on_uvloop
+@patiently
 async def test_python_library(tmp_path, client):
     name, *arguments = client.split()
     model = StrictModel(*WEATHER)
@@ -226,7 +229,7 @@ def set_up_vercel(session):
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
-@on_uvloop
+@patiently
 async def test_vercel(tmp_path, api):
     model = StrictModel(*WEATHER)
     async with session_with(model, tmp_path) as session:
@@ -235,7 +238,7 @@ async def test_vercel(tmp_path, api):
     assert_one_conversation(model)
 
 
-@on_uvloop
+@patiently
 async def test_vercel_is_told_what_to_set(tmp_path):
     async with session_with(StrictModel(*WEATHER), tmp_path) as session:
         assert "store: false" in await session.run(*set_up_vercel(session), "stored", status=1)

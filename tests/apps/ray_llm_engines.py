@@ -57,6 +57,11 @@ class ScriptedEngine:
     def embeddings(self, request, raw_request_info=None):
         return self._run("embeddings", request, api.EmbeddingResponse)
 
+    async def tokenize(self, request, raw_request_info=None):
+        """One token for each message and each tool."""
+        tokens = list(range(len(request.messages) + len(request.tools or ())))
+        yield api.TokenizeResponse(count=len(tokens), max_model_len=99, tokens=tokens)
+
     async def _run(self, method, request, response_class):
         body = request.model_dump(exclude_unset=True)
         body["model"] = request.model or self._config.model_id

@@ -46,4 +46,7 @@ def test_the_example_answers_all_three_apis(weights, cluster, bridge, capsys):
         api = anthropic_sdk(gateway.url).messages
         with api.stream(model="smollm", messages=messages, max_tokens=256) as stream:
             assert stream.get_final_text() + "\n" == streamed
+        chinese = {"model": "smollm", "messages": [{"role": "user", "content": "天地玄黄" * 20}]}
+        used = api.create(**chinese, max_tokens=1).usage.input_tokens
+        assert api.count_tokens(**chinese).input_tokens == used
     cluster.delete("default")

@@ -23,7 +23,7 @@ from tests.support.openai_client import (
     wait_for_entry,
 )
 from tests.support.process import eventually
-from tests.support.rich_requests import RICH_MESSAGES, RICH_RESPONSES
+from tests.support.rich_requests import RICH_CHAT, RICH_MESSAGES, RICH_RESPONSES
 from tests.support.watch import metric, status
 
 pytestmark = [
@@ -122,6 +122,12 @@ def test_vllm_accepts_a_translated_request_with_every_feature(gateway, thinking)
             f"{gateway.url}/v1/{api}", json=request | {"model": "org/base"}, timeout=300
         )
         assert response.status_code == 200, response.text
+
+
+def test_the_engine_counts_the_tokens_of_a_translated_request(gateway):
+    request = RICH_MESSAGES | {"model": "org/base"}
+    response = httpx.post(f"{gateway.url}/v1/messages/count_tokens", json=request, timeout=300)
+    assert response.json() == {"input_tokens": len(RICH_CHAT["messages"] + RICH_CHAT["tools"])}
 
 
 def test_a_customised_ingress_keeps_its_checks_at_the_root(gateway):

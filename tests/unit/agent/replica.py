@@ -31,13 +31,13 @@ HEAD = frames.RequestHead(
 )
 
 
-def on_a_loop(test, run=asyncio.run):
+def on_a_loop(test, run=asyncio.run, seconds=60):
     """Runs an async test, and fails it if a callback or a task of the loop raised."""
 
     async def checked(*arguments, **keywords):
         errors = []
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-        await asyncio.wait_for(test(*arguments, **keywords), 60)
+        await asyncio.wait_for(test(*arguments, **keywords), seconds)
         assert errors == []
 
     @functools.wraps(test)
