@@ -125,9 +125,10 @@ class RootCatalog(Catalog):
         for name, catalog in self.apps.items():
             for id in catalog.models:
                 owners[id].append(name)
+        # A router application only passes requests on to the model's own application.
+        routers = {name for name, record in apps.items() if record.is_router}
         for id, names in owners.items():
-            # A router application only passes requests on to the model's own application.
-            owners[id] = [name for name in names if not apps[name].is_router] or names
+            owners[id] = [name for name in names if name not in routers] or names
         self.owners = {id: _sources(names, config) for id, names in owners.items()}
         for name in (name for name in self.apps if name in apps and apps[name].route == "/"):
             # The root is this application's own prefix, so here its ids mean its models.
