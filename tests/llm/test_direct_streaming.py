@@ -81,7 +81,7 @@ def test_direct_streaming_is_routed_and_metered(served, mode):
         translated = anthropic_sdk(f"{gateway.url}/direct_streaming").messages
         answer = translated.create(model="org/base", messages=HELLO, max_tokens=9)
         assert answer.content[0].text.strip() == text_of(3).strip()
-        assert not [warning for warning in status(gateway)["warnings"] if "ingress" in warning]
+        assert not [warning for warning in status(gateway)["warnings"] if "through" in warning]
 
 
 @pytest.mark.parametrize("mode", ["auto", "gateway"])
