@@ -11,7 +11,10 @@ from tests.support.gateways import Bridge, Gateway
 
 def llm_cluster(env):
     """Importing ray.serve.llm takes 15 s of CPU, so replicas are forks of a process that has."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     forks = {
+        "HF_HUB_CACHE": HF_HUB_CACHE,  # It is read on import, so no runtime environment can set it.
         PRELOAD_VARIABLE: f"ray.serve.llm ray.serve.llm.ingress {ray_llm.ENGINES}",
         "RAY_worker_register_timeout_seconds": "600",
     }

@@ -16,17 +16,14 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def weights():
-    """The cluster is offline, and has a home of its own."""
+    """The cluster is offline, and reads them from this process's cache."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.constants import HF_HUB_CACHE
 
     snapshot_download(smollm.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    return {"HF_HUB_CACHE": HF_HUB_CACHE}
 
 
 def test_the_example_answers_all_three_apis(weights, cluster, bridge, capsys):
-    options = {"runtime_env": {"env_vars": weights}}
-    cluster.deploy({"default": "/"}, default=smollm.SmolLM.options(ray_actor_options=options).bind)
+    cluster.deploy({"default": "/"}, default=smollm.SmolLM.bind)
     with Gateway(cluster.home, bridges=[bridge], config=ROOT / "examples/smollm.yaml") as gateway:
         gateway.wait_until_ready().wait_for_apps(["default"])
         capsys.readouterr()
