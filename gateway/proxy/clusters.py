@@ -170,8 +170,9 @@ class Clusters:
     ) -> Upstream | Failure:
         """For one leg of a request for a model, which goes to the first of `deployments`.
 
-        A second is that of the next leg, which must pass the cluster's name as `only`. A discovered
-        `model` replaces `deployments`, because releases of Ray name its server differently.
+        A second deployment is the next leg's, and the chosen cluster must have both. That leg then
+        passes the cluster's name as `only`. With a `model`, each cluster's own server for it is
+        used in place of `deployments`, because releases of Ray name that server differently.
         """
         name = request.info.app
 
@@ -276,7 +277,7 @@ class ClusterRequest(UpstreamRequest):
         return place is not None
 
     def on_rejected(self, why: RejectReason) -> None:
-        # A session's state is in its cluster, so only a cluster that cannot serve loses it.
+        # A session's state is in its cluster, so a full queue is no reason for it to move.
         request = self.request
         may_move = why is RejectReason.UNAVAILABLE or (
             why is RejectReason.QUEUE_FULL and not (request.session_id or request.home)
@@ -299,7 +300,7 @@ class ClusterRequest(UpstreamRequest):
             super()._resubmit()
 
     def _next_place(self) -> Place | None:
-        """Never Serve's proxy, because the body is buffered for the link, or an ingress router."""
+        """Only a plain link will do: the request cannot switch to a proxy or an ingress router."""
         if self._place.keeps(self.request):
             return None
         others = (p for p in self._places if p is not self._place and not p.fallback)

@@ -164,7 +164,7 @@ class Encoder:
         self.input.add(data, end_stream)
 
     def step(self) -> tuple[bytes, bool]:
-        """The next piece, and whether it is the last. Nothing waits for the application's next."""
+        """The next piece, and whether it is the last. It flushes whenever input runs out."""
         data = self.input.take()
         output: bytes = self._state.compress(data)
         if self.input.cost:

@@ -215,6 +215,7 @@ class Exchange:
             self._timer = asyncio.get_running_loop().call_later(left, self._time_out)
 
     def _pass_body(self, data: bytes, end_stream: bool, skip: int) -> None:
+        """The first `skip` filters have seen this data already, before the request was held."""
         if self._chain is None:
             return
         try:
@@ -263,7 +264,8 @@ class Exchange:
     def on_response_head(
         self, status: int, headers: Headers, data: bytes, end_stream: bool
     ) -> None:
-        # Nothing in the request says that it begins an MCP session, so no filter can wait for it.
+        # A new MCP session's id gets its replica's tag. This is not a filter, because nothing in a
+        # request says that it begins a session, so every request would pay for one.
         for name, _ in headers:
             if len(name) == _MCP_LENGTH and name.lower() == MCP_SESSION:
                 if replica_id := self.request.info.replica_id:
@@ -352,6 +354,7 @@ class Exchange:
             self.report_status("CANCELLED")
         elif not is_open_websocket:
             request.info.outcome = "499"
+        # The handler runs on only if it has its whole request, and is meant to outlive the client.
         if not (self.body_complete and (request.outlives_client or is_open_websocket)):
             if upstream is not None:
                 upstream.cancel()

@@ -19,6 +19,7 @@ _TAGGED = re.compile(rb"(.*)~r([0-9a-f]{16})")
 _ID, _MODEL, _SESSION, _TIMEOUT, _OUTLIVE, _FORWARDED, _RESERVED, _APPLICATION, _MCP = range(9)
 _STEERING = (_MODEL, _SESSION, _APPLICATION)  # these decide where a request goes
 
+# A dot stands for a random hex digit. The space separates the ids of a batch.
 _UUID = "........-....-4...-a...-............ "
 _HEX_DIGITS = b"0123456789abcdef" * 16
 _IDS_AT_ONCE = 128

@@ -110,7 +110,7 @@ class RoutedRequest(UpstreamRequest):
         self._chooses_app = app.record.is_router
         sees_body = request.protocol == HTTP and (self._chooses_app or table.options.router_body)
         self._shown: list[bytes] = []  # the start of the body, for the router
-        self._missing = table.options.router_max_body if sees_body else 0  # what it may still get
+        self._missing = table.options.router_max_body if sees_body else 0  # bytes yet to show it
         self._asked = False  # until then, it may be queued only to wait for a first replica
         self._is_pinned = False  # to the replica that the router named
         self._question: Question | None = None

@@ -93,7 +93,7 @@ class RouteConfig:
         return min(request.timeout, self._longest_timeout)
 
     def gives_all_time(self, request: Request) -> bool:
-        """Whether the client has not shortened the timeout, so that a replica is to blame."""
+        """Whether the request had the route's full timeout, so a replica that misses it is slow."""
         own = self._grpc_timeout if request.protocol == GRPC else self._http_timeout
         return own is not None and (request.timeout or 0) >= own
 

@@ -44,7 +44,8 @@ _MAX_UNSENT = 1024 * 1024 * 1024
 # Writing in several parts lets the peer work on the first frames while we make the rest.
 _FRAMES_PER_WRITE = 32
 _READ_SIZE = 1024 * 1024
-# What comes with an attachment's start must be copied, so links that have them read less at once.
+# The part of an attachment that arrives in the same read as its header must be copied. So a link
+# that allows attachments reads less at once.
 _SHORT_READ_SIZE = 64 * 1024
 _REUSED_MEMORY = 16 * 1024 * 1024
 
@@ -69,10 +70,10 @@ def encode_attachment_start(stream: int, size: int) -> bytes:
 
 @functools.cache
 def _reuse_freed_memory() -> None:
-    """Keeps glibc from returning each large body's pages to the kernel, to fault them in again.
+    """Makes glibc reuse the memory of large bodies, which saves their page faults.
 
-    It reuses memory up to the size of the largest block that was ever freed, unless the process has
-    settings of its own. This block's pages are never touched.
+    glibc maps a large block afresh and unmaps it when it is freed, unless it has freed a larger one
+    before. So this allocates and frees one such block, without touching its pages.
     """
     bytes(_REUSED_MEMORY)
 
@@ -85,9 +86,9 @@ class BlockDecoder:
         self._parts: list[bytes] = []
         self._missing = 0
         self._bulk_left = 0
-        self._bulk_of = (0, False)
+        self._bulk_of = (0, False)  # the open bulk block's stream id, and whether more follows
         self.takes_attachments = False
-        self.attachment: io.BytesIO | None = None  # one that has come up to its position
+        self.attachment: io.BytesIO | None = None  # being received; filled up to its position
 
     def room_in_attachment(self) -> memoryview | None:
         """Where to read to, in place of `feed`. Tell `filled` how much was read.
@@ -189,7 +190,7 @@ class Channel(asyncio.BufferedProtocol):
         self._outgoing_size = 0
         self._max_unsent: float = _MAX_UNSENT
         self._reads_in_place = False
-        self._early = bytearray()
+        self._early = bytearray()  # what has arrived before `start`
         self._early_arrived = asyncio.Event()
         self._on_frame: Callable[[Any], None] | None = None
         self._on_close: Callable[[], None] | None = None

@@ -82,7 +82,7 @@ class HandleDetails(NamedTuple):
 class Open(NamedTuple):
     stream: int
     granted: bool  # it uses the slot that a `Grant` holds
-    kind: str  # of call: http, websocket, grpc or llm
+    kind: str  # of call: http, websocket, grpc, llm or handle
     head: RequestHead
     data: bytes
     more: bool
@@ -134,7 +134,7 @@ class Credit(NamedTuple):
 
 
 class Standby(NamedTuple):
-    """The agent offers places where requests can wait for a slot. The worker repeats it, or 0."""
+    """The agent offers places where requests can wait for a slot. The worker echoes it, or 0."""
 
     places: int
 

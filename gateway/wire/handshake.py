@@ -2,7 +2,7 @@
 
     server: magic, version, whether TLS follows, nonce
     (TLS handshake, if so)
-    client: version, nonce, a proof for each of two keys
+    client: version, nonce, a proof for each of two keys (they differ while a token is rotated)
     server: a proof for the key that matched, or zeros
 
 Every message has a fixed size, so nothing from a stranger is parsed. Proofs cover the server's

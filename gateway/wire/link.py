@@ -138,7 +138,7 @@ class Link:
         self._receipts: ReceiptReader  # of the open channel
         self._receipt_reads: set[asyncio.Task[int | None]] = set()
         self._streams: dict[int, Stream] = {}
-        self._waiting: list[Stream] = []
+        self._waiting: list[Stream] = []  # for the channel to open
         self._last_id = self._last_id_checked = 0
         self._used_at = self._opened_at = time.monotonic()
         self._closed = False
@@ -161,7 +161,8 @@ class Link:
 
     def check(self, now: float) -> None:
         replica = self.replica
-        # What a replica said about its load goes stale, and must not keep requests away for good.
+        # The load that others put on the replica is old news, so it decays. Otherwise it could
+        # keep requests away for good.
         replica.others //= 2
         is_out = replica.unreachable or replica.ejected
         if self._streams or self._waiting or self._receipt_reads or replica.contended:
@@ -254,7 +255,7 @@ class Link:
                 self._streams.pop(stream_id).on_refused()
         elif type(frame) is frames.Stats:
             self.stats = frame.stats
-            # Long streams send no other news of the replica's load.
+            # The load also comes with each stream's end, but long streams end rarely.
             replica.others = max(0, frame.load - replica.inflight)
         elif type(frame) is frames.Standby:
             self._standby_offered = frame.places

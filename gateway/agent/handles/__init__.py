@@ -6,11 +6,11 @@ Serve's would, whatever the user's code is doing. docs/handles.md has the rules.
 
 from typing import Final
 
-# The kind of stream. Its request is one value: the call's arguments and keywords.
+# The `kind` in the `Open` frame. The stream's request body is the call's arguments and keywords.
 KIND: Final = "handle"
 
-# The messages of its response
+# The kinds of message in the response, which wire/messages.py frames.
 VALUE: Final = 16
 ERROR: Final = 17
-TICKET: Final = 18  # for a value that the caller must fetch through Ray
+TICKET: Final = 18  # names a value that the caller must fetch through Ray
 LARGE_VALUE: Final = 19  # how many attachments it has, in four bytes, and then its outline

@@ -30,12 +30,12 @@ from ..stats import by_callee, count_not_carried
 from ..threads import Mailbox
 from .outgoing import Arguments, GrpcArguments, OutgoingCall
 
-_TICK = 0.5
+_TICK = 0.5  # seconds between checks of the callees and their links
 _IDLE_SECONDS = 300.0
 # A new replica gets its agent a moment after it starts. One that stays without an agent would get
 # no calls, so after this long all of its deployment's calls go through Serve's router.
 _GRACE_SECONDS = 5.0
-# Between two questions to a replica about its endpoint.
+# The pause before a replica is asked for its endpoint again doubles from the first to the longest.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 8.0
 
 
@@ -51,6 +51,7 @@ class Interceptor:
     def take(
         self, handle: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[Any, Any] | None:
+        """Returns the call's result and Serve's metadata, or None to leave the call to Serve."""
         try:
             if not (self.takes_all_traffic or came_through_a_gateway()):
                 raise NotCarried("other_traffic")
@@ -109,7 +110,7 @@ class HandleClient:
         return callee
 
     def send(self, channel: Channel, frame: Any) -> None:
-        """The calls that were made together leave together, and wait for no turn of the loop."""
+        """Within a batch of jobs, frames are written at its end, not on the loop's next turn."""
         if self._unflushed is None:
             channel.send(frame)
         else:
@@ -198,7 +199,7 @@ class Callee:
     def __init__(self, router: ServeRouter, requires_tls: bool) -> None:
         context = RoutingContext(time.monotonic, random.random, Locality(router.node, router.zone))
         self.pool = Pool(*router.callee, context, set())
-        # The limit is Serve's, which counts for each handle.
+        # `max_queued_requests` counts for each handle, so Serve's router checks it, not the pool.
         self.pool.configure(PoolConfig(max_queued=sys.maxsize))
         self.open_calls = 0
         self.used_at = time.monotonic()
@@ -206,7 +207,7 @@ class Callee:
         self.links = CalleeLinks(requires_tls)
         self._members: dict[str, Member] = {}
         self._listed: Any = None
-        self._leaves_one_out = False  # a replica has been unusable for longer than the grace
+        self._has_unusable_replica = False  # for longer than `_GRACE_SECONDS`
 
     @property
     def is_idle(self) -> bool:
@@ -216,7 +217,7 @@ class Callee:
         )
 
     def why_unusable(self) -> str:
-        """Why the link cannot take a call now. Empty if it can."""
+        """Why the link cannot take a call now, or "". First catches up with Serve's replicas."""
         try:
             listed = self._router.replica_list()
             if listed is not self._listed or len(listed) != len(self._members):
@@ -225,7 +226,7 @@ class Callee:
         except Exception:
             log_fault()
             return "unsupported"
-        if not self._leaves_one_out:
+        if not self._has_unusable_replica:
             for replica in self.pool.replicas.values():
                 if replica.usable:
                     return ""
@@ -241,12 +242,13 @@ class Callee:
         """Called twice a second."""
         self.links.check()
         by_callee[self._router.callee].unreachable = self._blocked_address()
-        self._leaves_one_out = False
+        self._has_unusable_replica = False
         for member in self._members.values():
             if member.replica is not None and member.replica.usable:
                 member.usable_at = now
             else:
-                self._leaves_one_out |= now - member.usable_at > _GRACE_SECONDS
+                self._has_unusable_replica |= now - member.usable_at > _GRACE_SECONDS
+                # Ask again only if the callee has been used since the last question.
                 if self.open_calls or self.used_at > member.ask_at - member.pause:
                     self._ask(member, now)
 

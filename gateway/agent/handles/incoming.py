@@ -31,7 +31,7 @@ class IncomingCall(Call):
 
     def __init__(self, replica: LocalReplica, attached: list[bytes], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._attached = attached  # to its arguments
+        self._attached = attached  # the large buffers of its arguments
         self._methods = replica.methods
         self._pending = replica.pending_results
         self._details = HandleDetails(*self.head.details or ())

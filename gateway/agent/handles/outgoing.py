@@ -1,6 +1,13 @@
 """One handle call's way to a replica and back.
 
-It runs on the loop of Serve's router, except where a method says otherwise.
+A call waits for any results that are its arguments, queues in its callee's pool, and opens a stream
+on the link. Its results go into an `Inbox`, which the caller's response object reads. Until it has
+been sent, it can still be *diverted*: handed to Serve's router, as if the agent were not there.
+
+A large value travels as an *outline* and *attachments*. The attachments are its large buffers,
+which bypass msgpack, and the outline is the rest.
+
+All this runs on the loop of Serve's router, except where a method says otherwise.
 """
 
 import enum
@@ -50,8 +57,8 @@ if TYPE_CHECKING:
 
 _MAX_HEAD = 64 * 1024
 _ITEM_OVERHEAD = 128  # bytes of memory that an item takes besides its own
-_REFERENCE_SIZE = 1024 * 1024  # what an item in the object store counts as, among the unread
-# The rest of a `RequestHead`, between its headers and its `details`.
+_REFERENCE_SIZE = 1024 * 1024  # assumed for an unread item in the object store, of unknown size
+# Empty values for the fields of a `RequestHead` that only HTTP uses, from `client` to `query`.
 _NOT_HTTP = (None, None, "", "", "", "", b"", b"")
 
 
@@ -109,7 +116,7 @@ class Arguments:
 
 
 def _result_of(inbox: Inbox) -> Encoded:
-    """Only a plain result is passed on. Serve has its own ways with errors and references."""
+    """Raises `NotCarried` for an error or an `ObjectRef`, so that Serve handles that call."""
     if inbox.items and isinstance(item := inbox.items[0][0], (bytes, Large)):
         return item
     raise NotCarried("response_argument")
@@ -164,12 +171,14 @@ NEW, QUEUED, SENT, DONE = OutgoingState
 class OutgoingCall:
     """A `Waiter` to its pool, a `Stream` to its link and a `Control` to its result."""
 
+    # The pool reads these of every waiter. A handle call has no priority or sticky session.
     priority = NORMAL
     caller_name = ""
     affinity: tuple[bytes, ...] = ()
     home = ""
     arrival = 0
     submitted_at = 0.0
+
     _state = NEW
     _callee: "Callee"
     _replica: Replica
@@ -180,7 +189,7 @@ class OutgoingCall:
     _queue_seconds = 0.0
     _unacked_bytes = 0
     _ticket = ""  # for a value that is still to be fetched through Ray
-    _discarding = False
+    _discarding = False  # nobody will read its results, but it runs to its end
     _reads_ahead = False  # without limit, however little of the stream is read
     _is_counted = False  # in its callee's open calls
 
@@ -196,7 +205,7 @@ class OutgoingCall:
         _, self._route, self.request_id, self.model_id, self.session_id = names
         try:
             pickled = request.pickle()
-            "".join(names).encode()  # What the link cannot pack must fail here, and not there.
+            "".join(names).encode()  # A lone surrogate would fail later, in msgpack.
         except Exception:
             raise NotCarried("unpicklable") from None
         if len(pickled) > _MAX_HEAD:
@@ -207,8 +216,8 @@ class OutgoingCall:
         self._router = router
         self._request = request
         self._arguments: Arguments | GrpcArguments | None = arguments  # until the call has ended
-        self._to_attach: list[bytes] = []  # kept, because a refusal sends them again
-        self._attached: list[bytes] = []  # to results that are still to come
+        self._arg_attachments: list[bytes] = []  # kept for a retry after a refusal
+        self._result_attachments: list[bytes] = []  # whose outlines have not come yet
         self._body = SendBuffer()
         self._decoder = MessageDecoder()
 
@@ -233,7 +242,7 @@ class OutgoingCall:
         return self._request.parent_id
 
     def read_ahead(self, callee: "Callee") -> None:
-        """Let a paused stream of that callee run to its end, and so free its slot."""
+        """If this is a paused stream from `callee`, buffer the rest, so that it frees its slot."""
         if self.inbox.on_room is not None and self._callee is callee:
             self._reads_ahead, self.inbox.on_room = True, None
             self._read_on()
@@ -288,7 +297,7 @@ class OutgoingCall:
         self._queue_seconds = monotonic() - self.submitted_at
         body = self._body
         head = (*self._names, self._request.headers, *_NOT_HTTP, self._details)
-        for attachment in self._to_attach:
+        for attachment in self._arg_attachments:
             channel.attach(stream_id, attachment)
         data = body.take_first()
         frame = encode_open(stream_id, granted, KIND, head, data, not body.end_sent)
@@ -312,7 +321,7 @@ class OutgoingCall:
 
     def on_attachment(self, data: bytes) -> None:
         if not self.inbox.ended:
-            self._attached.append(data)
+            self._result_attachments.append(data)
             self._unacked_bytes += len(data)
 
     def on_reply(self, reply: Reply) -> None:
@@ -324,8 +333,8 @@ class OutgoingCall:
                 self._ticket = payload.decode()
             elif kind == LARGE_VALUE:
                 count = int.from_bytes(payload[:4], "big")
-                large = Large(payload[4:], self._attached[:count])
-                del self._attached[:count]
+                large = Large(payload[4:], self._result_attachments[:count])
+                del self._result_attachments[:count]
                 if not self._discarding:
                     inbox.add(large, len(large))
             elif not self._discarding:
@@ -377,7 +386,7 @@ class OutgoingCall:
                 raise NotCarried(reason)
             if not self._router.is_available:
                 raise NotCarried("no_replica")
-            self._body.add(arguments.join(self._to_attach), True)
+            self._body.add(arguments.join(self._arg_attachments), True)
             queue_is_full = self._router.check_queue(self._request)
             if queue_is_full is None:
                 self._request.trace()
@@ -398,7 +407,7 @@ class OutgoingCall:
         self._submit()
 
     def _give_up(self) -> None:
-        """Our own code has raised before the call was sent."""
+        """The agent's own code has raised before the call was sent, so Serve can take it."""
         log_fault()
         self.divert("unsupported")
 
@@ -484,7 +493,7 @@ class OutgoingCall:
         self._client.replica.open_calls.remove(self._request.parent, self)
         self._request.forget_arguments()
         self._body.clear()
-        self._arguments, self._to_attach, self._attached = None, [], []
+        self._arguments, self._arg_attachments, self._result_attachments = None, [], []
         if carried:
             self._router.count_routed(self._route)
             self._client.counters.add_wait(self._router, self._queue_seconds)

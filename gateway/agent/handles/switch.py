@@ -44,7 +44,7 @@ class Switch:
             self._interceptor.takes_all_traffic = all_traffic
 
     def _open(self, agent: Agent, encrypted: bool) -> "Interceptor":
-        """Accept other replicas' calls, and return what takes this one's."""
+        """Accept other replicas' calls, and return the interceptor of this replica's own."""
         # Imported late, because they need names that not every release of Ray has.
         from ...ray_compat.handles.replica import LocalReplica
         from .client import Interceptor
