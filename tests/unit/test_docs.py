@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.process import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]
 
 
 def anchors(page):
