@@ -1,4 +1,7 @@
-"""The command line. The gateway's own options are also `GATEWAY_*` variables."""
+"""The command line. The gateway's own options are also `GATEWAY_*` variables.
+
+docs/generate.py copies each option's default and help into docs/options.md.
+"""
 
 import asyncio
 import json
@@ -84,17 +87,27 @@ def _seconds_option(flag: str, text: str, default: float) -> Callable[[Any], Any
 def _cluster_options(command: Any) -> Any:
     for option in (
         _option("--encrypt", "Use TLS between gateways, bridges and replicas.", is_flag=True),
-        _option("--link-ports", "Ports for agents to use.", type=_port_range, metavar="FROM-TO"),
+        _option(
+            "--link-ports",
+            "Ports for agents to use; by default any free ones.",
+            type=_port_range,
+            metavar="FROM-TO",
+        ),
         _option(
             "--link-handles",
-            "Which handle calls take the link; auto means those of gateways' requests.",
+            "Which handle calls take the link; auto means those of requests through a gateway.",
             type=_applications,
             default="auto",
             metavar="auto|off|all|APP,...",
         ),
         _option("--meter/--no-meter", "Measure composed applications in replicas.", default=True),
         _seconds_option("--cluster-timeout", "Wait this long for Ray; 0 means for ever.", 30),
-        _option("--address", "The Ray cluster: HOST:PORT, auto or local.", "-a", default="auto"),
+        _option(
+            "--address",
+            "The Ray cluster: HOST:PORT, auto, or local for a private one.",
+            "-a",
+            default="auto",
+        ),
     ):
         command = option(command)
     return command
@@ -105,13 +118,17 @@ def _deploy_options(command: Any) -> Any:
     folder = click.Path(exists=True, file_okay=False)
     for option in (
         click.option("--runtime-env-json", help="Ray's runtime environment.", metavar="JSON"),
-        click.option("--runtime-env", help="The same, in a YAML file.", metavar="FILE"),
+        click.option(
+            "--runtime-env", help="Ray's runtime environment, in a YAML file.", metavar="FILE"
+        ),
         click.option("--working-dir", help="The runtime environment's folder.", metavar="DIR|URI"),
         click.option("--route-prefix", help="The application's route.", default="/"),
         click.option("--name", help="The application's name.", default="default"),
         click.option("--app-dir", "-d", help="Where MODULE is.", type=folder, default="."),
         click.option("--reload", "-r", help="Deploy again when the code changes.", is_flag=True),
-        click.option("--metrics-export-port", help="For a local Ray's metrics.", type=_PORT),
+        click.option(
+            "--metrics-export-port", help="The port for a local Ray's metrics.", type=_PORT
+        ),
         click.option("--blocking", is_flag=True, hidden=True, expose_value=False),  # always so
         click.argument("arguments", metavar="[KEY=VALUE]...", nargs=-1),
         click.argument("target", metavar="[MODULE:APP | serve.yaml]", required=False),
@@ -129,17 +146,26 @@ def commands() -> None:
 @commands.command()
 @_deploy_options
 @_cluster_options
-@_option("--bridge", "Use these bridges; needs no Ray.", type=_bridges, metavar="HOST:PORT,...")
+@_option(
+    "--bridge",
+    "Use these bridges, in order of preference; needs no Ray.",
+    type=_bridges,
+    metavar="HOST:PORT,...",
+)
 @_option("--host", "Where clients connect.", default="127.0.0.1")
-@_option("--port", "HTTP and WebSockets.", type=_PORT, default=8000)
-@_option("--grpc-port", "gRPC.", type=_PORT, default=9000)
+@_option("--port", "The port for HTTP and WebSockets.", type=_PORT, default=8000)
+@_option("--grpc-port", "The port for gRPC.", type=_PORT, default=9000)
 @_option("--admin-host", "Where probes and scrapers connect.", default="127.0.0.1")
-@_option("--admin-port", "Probes, metrics and status.", type=_PORT, default=9901)
-@_option("--workers", "Default: one per two CPUs, at most 8.", type=click.IntRange(1))
-@_option("--engine", "auto, socketify, uvloop or a plug-in.", default="auto")
+@_option("--admin-port", "The port for probes, metrics and status.", type=_PORT, default=9901)
+@_option(
+    "--workers",
+    "Processes that serve traffic; by default one per two CPUs, at most 8.",
+    type=click.IntRange(1),
+)
+@_option("--engine", "The HTTP engine: auto, socketify, uvloop or a plug-in.", default="auto")
 @_option("--config", "The gateway's configuration file.", metavar="FILE")
 @_seconds_option("--drain-delay", "Keep serving this long after SIGTERM.", 5)
-@_seconds_option("--drain-timeout", "Then give open requests this long.", 30)
+@_seconds_option("--drain-timeout", "After the drain delay, give open requests this long.", 30)
 @_option("--zone", "Prefer replicas in this availability zone.")
 @_option(
     "--access-log",

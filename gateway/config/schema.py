@@ -1,4 +1,7 @@
-"""What the file may hold: kinds of value, then sections. docs/configuration.md explains each."""
+"""What the file may hold: kinds of value, then sections.
+
+docs/generate.py copies each field's default and docstring into docs/configuration.md.
+"""
 
 import functools
 import hashlib
@@ -184,21 +187,29 @@ def _copyable(name: str) -> str:
 
 class ForwardAuth(Section):
     url: Url
+    """The authentication service."""
     copy_headers: list[Annotated[Name, AfterValidator(_copyable)]] = []
+    """Headers of its answer that the application gets. A client's own copies are removed."""
     timeout: _Wait = 5
+    """How long the service may take. Then the request gets 503."""
 
 
 class PerAddress(Section):
     requests_per_second: Rate
+    """The rate for each address. An IPv6 /64 counts as one address."""
     burst: Count | None = None
+    """Requests that may arrive at once. The default is one second's worth."""
 
 
 class PluginUse(Section):
     use: Annotated[
         str, _matching(r"[A-Za-z_]\w*(\.\w+)*:[A-Za-z_]\w*", "a class, as in my_package.rules:Name")
     ]
+    """The plug-in's class, as `module:Class`."""
     options: Annotated[dict[str, Any], Field(alias="with")] = {}
+    """Keyword arguments for its constructor."""
     timeout: _Wait = 5
+    """How long `on_request` may await. Then the request gets 503."""
 
 
 # Limits on what clients may cost a worker
@@ -207,21 +218,41 @@ class PluginUse(Section):
 class Limits(Section):
     # A request's head must fit in one link frame.
     max_header_bytes: Annotated[Size, Field(le=MIB)] = 64 * KIB
+    """A request's head or gRPC metadata, at most 1 MiB. A larger one gets 431."""
     max_header_fields: Annotated[int, Field(gt=0, le=10_000)] = 200
+    """The fields in a request's head. More get 431."""
     header_timeout: Duration = 30
+    """The time to send the head. A slower client gets 408."""
     keep_alive: Duration | None = None
+    """How long an idle connection stays open. The default is the cluster's, usually 90 s."""
     stall_timeout: Duration = 60
+    """How long a client may send or read below `min_bytes_per_second`. Then its request ends."""
     min_bytes_per_second: Size = 256
+    """The slowest rate that does not count as a stall."""
     max_connections: Count | None = None
+    """Open connections. Further HTTP ones wait, and gRPC ones are closed. The default follows the
+    descriptor limit, up to 20,000 for HTTP and 4,096 for gRPC."""
     max_queued: Count = 2048
+    """The length of a deployment's queue, unless it sets `max_queued_requests`. Further requests
+    get 503."""
     max_queued_bytes: Size = 256 * MIB
+    """The bodies of all waiting requests. Beyond it, a request gets 503."""
     queue_timeout: Duration | None = None
+    """How long a request may wait for a slot before it gets 503. A start from zero replicas does
+    not count."""
     response_buffer: Size = 4 * MIB
+    """How much of one response may wait for its client before the handler pauses."""
     total_response_buffer: Size = 256 * MIB
+    """The same for all responses. Handlers pause at half of it, and slow clients are dropped at the
+    limit. It also bounds a WebSocket message from an application."""
     max_websocket_message: Size = 16 * MIB
+    """A message from a client. A larger one gets close code 1009."""
     max_grpc_message: Annotated[Size, Field(lt=2 * GIB)] = 256 * MIB
+    """A message in either direction. A larger one gets `RESOURCE_EXHAUSTED`."""
     max_grpc_calls: Count = 4096
+    """Open gRPC calls. Further ones get `RESOURCE_EXHAUSTED`."""
     grpc_connection_age: Annotated[Duration, Field(le=20 * 86400)] = 300
+    """When a gRPC client is asked to reconnect, so that new gateways get traffic."""
 
 
 # Language models
@@ -242,13 +273,22 @@ _Urls = Annotated[
 
 class Model(Section):
     id: str
-    app: str = ""  # a URL's model is by default an application of its own, named by its id
+    """The name that clients ask for."""
+    app: str = ""
+    """The application that has the deployment. A model at a URL is by default an application of its
+    own, named by its `id`."""
     server: str | None = None
+    """The deployment that runs the model."""
     prefill: str | None = None
+    """In place of `server`, the deployment that reads the prompt."""
     decode: str | None = None
+    """With `prefill`, the deployment that writes the answer."""
     url: _Urls | None = None
+    """In place of `server`, the base URL of an OpenAI-compatible API, or a list of them."""
     model: Text | None = None
+    """With `url`, that server's name for the model. The default is the `id`."""
     secret_env: _Variable | None = None
+    """With `url`, the variable that holds that server's key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -273,9 +313,10 @@ class Model(Section):
 
 
 class Llm(Section):
-    # A list of models is tried in order. A map splits the requests by percentage.
     aliases: dict[str, list[str] | dict[str, Percent]] = {}
+    """More names for models. A list is tried in order, and a map splits requests by percentage."""
     keep_alive: Duration = 15
+    """The silence after which a model's stream gets a comment or a ping."""
 
     @field_validator("aliases", mode="before")
     @classmethod
@@ -332,12 +373,19 @@ class Rights(Section):
     """What a caller may do, whether a key or a token identifies it."""
 
     apps: list[str] = ["*"]
+    """The applications that the caller may use."""
     models: list[str] = ["*"]
+    """The models and aliases that the caller may use."""
     requests_per_second: Rate | None = None
+    """The caller's rate, which may be a fraction. A WebSocket or a gRPC stream counts once."""
     burst: Count | None = None
+    """Requests that may arrive at once. The default is one second's worth."""
     tokens_per_minute: Rate | None = None
+    """The caller's input and output tokens on the model routes."""
     max_concurrent: Count | None = None
+    """The caller's open requests, streams and WebSockets, in each gateway."""
     priority: Literal["high", "normal", "low"] = "normal"
+    """The caller's place in the queue of a full deployment."""
 
     @model_validator(mode="after")
     def _check_burst(self) -> "Rights":
@@ -348,9 +396,14 @@ class Rights(Section):
 
 class Key(Rights):
     name: Annotated[str, _matching(r"[!-~]([ -~]*[!-~])?", "printable ASCII, to fit a header")]
+    """The caller's name, in printable ASCII."""
     secret_env: _Variable | None = None
+    """The variable that holds the key."""
     sha256: Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
+    """In place of `secret_env`, the key's SHA-256 digest in hexadecimal."""
     expires: Annotated[str, AfterValidator(_expiry)] | None = None
+    """A day such as `2027-06-30`, which lasts to its end in UTC, or a time such as
+    `2027-06-30T17:00Z`. The status warns 14 days ahead."""
 
     @model_validator(mode="after")
     def _check(self) -> "Key":
@@ -403,13 +456,23 @@ _PUBLIC_ISSUERS = (
 
 class Jwt(Rights):
     issuer: Annotated[str, _matching(r"[!-~]{1,512}", "the tokens' iss claim, without spaces")]
+    """The exact `iss` claim of the JWTs."""
     audience: _OneOrMore
+    """One value or a list. The `aud` claim must have one of them."""
     jwks: Annotated[Text, AfterValidator(_url_or_file)] | None = None
+    """The URL or file of the issuer's public keys. By default, OIDC discovery finds them."""
     name_claim: Text = "sub"
+    """The claim that names the caller."""
     require: dict[Text, _OneOrMore] = {}
+    """Claims that must have, or contain, all the given values. A name may be a path such as
+    `realm_access.roles`. `scope` and `scp` are split at spaces."""
     cookie: Name | None = None
+    """Also read the JWT from this cookie."""
     allow_id_tokens: bool = False
+    """Also accept JWTs that are marked as ID tokens."""
     allow_http: bool = False
+    """Fetch keys over plain HTTP beyond loopback. Use it only where a service mesh encrypts that
+    hop."""
 
     @model_validator(mode="after")
     def _check(self) -> "Jwt":
@@ -457,11 +520,17 @@ _Host = Annotated[
 
 class Cors(Section):
     origins: list[Origin]
+    """Origins such as `https://app.example.com`, or `"*"`."""
     methods: list[NameOrStar] = ["*"]
+    """Methods that a preflight may ask for."""
     headers: list[NameOrStar] = ["*"]
+    """Request headers that a preflight may ask for."""
     expose_headers: list[NameOrStar] = ["retry-after", "x-request-id"]
+    """Response headers that a page may read."""
     credentials: bool = False
+    """Allow cookies. This needs named origins."""
     max_age: Duration = 600
+    """How long browsers keep a preflight's answer."""
 
     @model_validator(mode="after")
     def _check(self) -> "Cors":
@@ -472,7 +541,9 @@ class Cors(Section):
 
 class Sticky(Section):
     header: Name | None = None
+    """The header in which the application issues a session's id, and clients send it back."""
     cookie: Name | None = None
+    """In place of `header`, the name of a cookie that the gateway sets."""
 
     @model_validator(mode="after")
     def _check(self) -> "Sticky":
@@ -483,24 +554,45 @@ class Sticky(Section):
 
 class App(Section):
     auth: Literal["none", "required"] | None = None
+    """Whether a request needs a credential. The default is `required` if the file has `keys` or
+    `jwt`."""
     keep_token: bool | None = None
+    """Whether the application and its plug-ins get the caller's JWT. By default they do only with
+    `auth: none`."""
     via: Literal["link", "proxy"] = "link"
+    """`proxy` puts the application on the fallback."""
     timeout: Duration | None = None
+    """The time for a whole request or stream. The default is the cluster's."""
     max_body: Size = 2 * GIB
+    """The size of an HTTP request's body. A larger one gets 413."""
     balance: Literal["least-load", "round-robin", "session", "prefix"] | None = None
+    """How a replica is chosen. The default follows the deployment's request router."""
     max_per_replica: OrOff[Count] = None
+    """A limit on each replica's open requests, below its `max_ongoing_requests`."""
     openai: Literal["auto", "gateway", "ingress"] = "auto"
+    """Who serves the model routes. `auto` means the gateway, unless the ingress is customised."""
     sticky: OrOff[Sticky] = None
+    """Keeps each session with its replica."""
     compress: bool = False
+    """Compress responses, and decode compressed requests."""
     cors: Cors | None = None
+    """A CORS policy that replaces the application's own."""
     split: dict[str, Percent] = {}
+    """Percentages of its requests, by the application that answers them. They add up to 100."""
     split_header: Name | None = None
+    """A request header that names one of the split's applications, even one with 0%."""
     mirror: dict[str, Percent] = {}
+    """Percentages of its requests, by the application that gets a copy."""
     hosts: list[_Host] = []
+    """Host names under which the application is also served at `/`."""
     allow: OrOff[Annotated[list[Network], Field(min_length=1)]] = None
+    """The only addresses and networks that may use it."""
     per_address: OrOff[PerAddress] = None
+    """A rate limit for each client address."""
     forward_auth: OrOff[ForwardAuth] = None
+    """A service that admits or refuses each request."""
     filters: list[PluginUse] = []
+    """Plug-ins, in the order in which they run."""
 
     @model_validator(mode="after")
     def _check(self) -> "App":
@@ -520,8 +612,11 @@ class App(Section):
 
 class Tls(Section):
     cert: str
+    """The PEM file of the certificate, followed by its chain."""
     key: str
+    """The PEM file of its private key, without a password."""
     client_ca: str | None = None
+    """Require client certificates from the authorities in this PEM file."""
 
 
 def _off(value: Any) -> Any:
@@ -542,23 +637,36 @@ def _bridge(address: str) -> str:
 
 class RayCluster(Section):
     name: Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "a name such as blue")]
+    """The cluster's name in the status, metrics and logs."""
     bridges: Annotated[list[Annotated[str, AfterValidator(_bridge)]], Field(min_length=1)]
+    """Its bridges as `HOST:PORT`, in order of preference."""
     weight: Annotated[float, Field(ge=0, le=10**6)] = 100
+    """Its share of requests, relative to the other clusters."""
 
 
 class Config(Section):
     """The configuration file of serve-gateway."""
 
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
+    """A list of up to 10,000 API keys."""
     jwt: Annotated[list[Jwt], Field(max_length=32)] = []
+    """A list of up to 32 entries that accept an identity provider's JWTs."""
     clusters: Annotated[list[RayCluster], Field(max_length=32)] = []
+    """A list of up to 32 Ray clusters, in place of `--bridge`."""
     cluster_header: Name | None = None
+    """A request header that names the cluster to use."""
     apps: dict[str, App] = {}
+    """Settings by Serve application name."""
     models: list[Model] = []
+    """A list of the models that are not discovered from `ray.serve.llm`."""
     llm: Llm = Llm()
+    """Settings for all models."""
     trusted_proxies: list[Network] | None = None
+    """The addresses and networks whose `X-Forwarded-*` headers are believed."""
     tls: Annotated[Tls | _Off | None, BeforeValidator(_off)] = None
+    """Certificates for the HTTP and gRPC ports. `off` serves plaintext even if Serve has HTTPS."""
     limits: Limits = Limits()
+    """Bounds on what clients may cost each worker."""
 
     @field_validator("keys")
     @classmethod
