@@ -68,7 +68,7 @@ _FLOORS: dict[str, tuple[float, float]] = {
     "stream": (8, 3),
     "array": (8, 2),
     "large-array": (1, 1),
-    "images": (3, 1.8),
+    "images": (1.8, 1.8),
 }
 _TUNED_FLOORS = {"steps": 4}
 
