@@ -1,1 +1,1 @@
-"""Benchmarks on real clusters: `python -m loadtest --help`. See docs/performance.md."""
+"""Benchmarks on real clusters: `python -m loadtest --help`. See docs/benchmarks.md."""

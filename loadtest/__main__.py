@@ -1,6 +1,6 @@
 """The gateway's benchmarks. Each starts the clusters that it needs, and keeps to loopback.
 
-docs/performance.md has their methods and figures.
+docs/benchmarks.md has their methods and figures.
 """
 
 import importlib

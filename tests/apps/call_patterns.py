@@ -38,7 +38,7 @@ def describe_error(error):
     classes = [cls.__name__ for cls in type(error).__mro__]
     in_traceback = [name for name in ("in fail", "in count") if name in str(error)]
     if isinstance(error, TimeoutError):
-        in_traceback = []  # Serve loses this one's traceback. docs/handles.md lists it.
+        in_traceback = []  # Serve loses this one's traceback. docs/internals.md lists it.
     if in_traceback == ["in count"] and "raised StopAsyncIteration" in str(error):
         in_traceback = []  # Serve loses this one's too, in a stream.
     code = getattr(error, "code", None)
@@ -222,7 +222,7 @@ def needs_a_router_thread(pattern):
 
 
 def is_cancelled_unawaited(pattern):
-    """On one loop, Serve does not cancel such a call. docs/handles.md lists it."""
+    """On one loop, Serve does not cancel such a call. docs/internals.md lists it."""
     return pattern[0] is interrupted and pattern[-1] == "cancel"
 
 

@@ -43,9 +43,15 @@ def test_every_promise_names_a_test_that_ci_runs():
     assert named - run == set(), "These do not exist, or lack the mark `ci`."
 
 
-def test_the_readme_quotes_its_ratios_from_the_performance_page():
+def test_the_readme_quotes_its_figures_from_the_measurements():
     speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("\n## ")[0]
-    quoted = set(re.findall(r"\d+\.\d+", speed))
-    measured = re.findall(r"(\d+\.\d+) \(", (ROOT / "docs/performance.md").read_text())
+    page = (ROOT / "docs/performance.md").read_text()
+    figure = r"\d+[.,]\d+(?:\N{MULTIPLICATION SIGN}| ms)?"
+    quoted = set(re.findall(figure, speed))
     assert quoted
-    assert quoted - set(measured) == set()
+    assert quoted - set(re.findall(rf"\| ({figure})(?= [(|])", page)) == set()
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text())
+    assert {page.name for page in ROOT.glob("docs/*.md")} - set(linked) == set()

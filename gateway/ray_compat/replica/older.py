@@ -1,4 +1,4 @@
-"""Stand-ins for what older releases of Ray lack. docs/ray-versions.md says which needs which.
+"""Stand-ins for what older releases of Ray lack. docs/internals.md says which needs which.
 
 This module loads on every release, so each part imports Ray's private names when it is used.
 """

@@ -1,12 +1,14 @@
-"""The schema, the reference and the recipes say what the code does."""
+"""The schema, the reference and the guides say what the code does."""
 
 import json
 import re
+import runpy
 
 import jsonschema
 import pytest
 import yaml
 from click.testing import CliRunner
+from PIL import Image
 
 from gateway import cli
 from gateway.config.load import load
@@ -15,8 +17,25 @@ from tests.support.authority import Authority
 from tests.support.process import ROOT
 
 SCHEMA = json.loads((ROOT / "docs/gateway.schema.json").read_text())
-REFERENCE = (ROOT / "docs/configuration.md").read_text()
-RECIPES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
+REFERENCE = "".join(page.read_text() for page in GENERATOR["PAGES"])
+GUIDES = ("access", "traffic", "network", "sessions", "clusters", "llm")
+RECIPES = [
+    recipe
+    for guide in GUIDES
+    for recipe in re.findall(r"```yaml\n(.*?)```", (ROOT / f"docs/{guide}.md").read_text(), re.S)
+]
+
+
+@pytest.mark.parametrize("page", GENERATOR["PAGES"], ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    assert page.read_text() == GENERATOR["updated"](page), "run: python docs/generate.py"
+
+
+def test_the_readmes_chart_is_current():
+    with Image.open(GENERATOR["README_CHART"]) as published:
+        is_current = published.tobytes() == GENERATOR["readme_chart"]().tobytes()
+    assert is_current, "run: python docs/generate.py"
 
 
 def test_the_published_schema_is_current():

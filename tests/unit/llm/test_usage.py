@@ -45,5 +45,5 @@ def test_the_role_is_no_token():
 
 
 def test_the_docs_name_every_metric():
-    page = (Path(__file__).parents[3] / "docs/llm.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
     assert [metric.name for metric in metrics.MODEL_METRICS if f"`{metric.name}`" not in page] == []

@@ -63,7 +63,7 @@ def test_the_manual_lists_every_metric():
     sums = traffic.Totals()
     snapshot = Exposition(overview(), status.build(overview(), sums, {}), sums, "")
     exported = set(re.findall(r"# TYPE ((?:gateway|ray)_\w+)", snapshot.render().decode()))
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("metrics.md", "llm.md"))
+    manual = (ROOT / "docs/metrics.md").read_text()
     listed = re.findall(r"^\| `((?:gateway|ray)_\w+)`", manual, re.M)
     assert exported == {name.replace("P", p) for name in listed for p in ("http", "grpc")}
 
