@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.stream import Headers, Upstream
-from gateway.llm.apis import CHAT, TOKENIZE, Api, Translation
+from gateway.llm.apis import CHAT, COUNT_TOKENS, TOKENIZE, Api, Translation
 from gateway.llm.apis.chat import ChatRequest, LeftOut, Translator
 from gateway.llm.apis.repairs import FOR_CHAT, FOR_TRANSLATED, REFUSALS, Change, Repair
 from gateway.llm.body import (
@@ -53,8 +53,12 @@ if TYPE_CHECKING:
 _NO_REPLICA = Failure(Reason.UNAVAILABLE, "The model has no replica.", retry_after=1)
 _REPLICA_CHECK_SECONDS = 0.5
 _ERROR_EVENT = (b'data: {"error"', b'data:{"error"')
+_NOT_ON_OFFER = (
+    402,
+    404,
+)  # The account at a URL has no credit left, or its model is retired.
 _REFUSAL_START = 8 * 1024  # the bytes of an error that are searched for its cause
-_COUNT = re.compile(rb'"count":\s*(\d{1,12})\s*[,}]')
+_COUNT = re.compile(rb'"(?:count|input_tokens)":\s*(\d{1,12})\s*[,}]')
 _COUNT_SECONDS = 5  # An agent waits for the count, so a busy or starting model is not worth more.
 _MAX_HANDOFF = 16 * 1024 * 1024
 _TOO_LARGE = Failure(
@@ -367,7 +371,9 @@ class ModelCall:
         if self._handoff is None or status != 200:
             self._drop_body()
             headers = self._usage.read_head(status, headers)
-            if _is_models_fault(status) and self._owner.choices:
+            is_url = self._model is not None and self._model.is_url
+            is_its_fault = _is_models_fault(status) or (is_url and status in _NOT_ON_OFFER)
+            if is_its_fault and self._owner.choices:
                 self._fail_over(status)
                 return
             if not self._usage.streams:
@@ -462,7 +468,7 @@ class ModelCall:
         )
         is_relayed &= failure is None or failure.reason is Reason.TIMEOUT
         was_sent = usage.status or info.replica_id or is_relayed
-        is_charged = was_sent and usage.status < 400
+        is_charged = was_sent and usage.status < 400 and self._api.path != COUNT_TOKENS.path
         prompt, answer = self._measure(error, self.estimate if is_charged else None)
         if self._model is not None:
             info.log_fields = {"model": self._name, **(info.log_fields or {})}
@@ -495,6 +501,12 @@ class TokenCount(ModelCall):
     """Anthropic's `count_tokens`: the model's own count of the translated chat, or an estimate."""
 
     _tail = b""  # of the answer so far, which also lists every token
+    _untranslated = NO_BODY  # kept while a server at a URL may still be asked to count it
+
+    def prepare(self, body: Body, name: Any, is_resolved: bool) -> Steps[None]:
+        yield from super().prepare(body, name, is_resolved)
+        if self._model is not None and self._model.is_url:
+            self._untranslated = Body(body.data, (yield from read_whole(body)))
 
     def start(self) -> None:
         model, servers, body = self._model, self._servers, self.body
@@ -511,6 +523,9 @@ class TokenCount(ModelCall):
             self._to_ingress(body)
         else:
             self._answer(None)
+        self._limit_wait()
+
+    def _limit_wait(self) -> None:
         if self._leg is not None:
             self._stop_timer()
             self._timer = asyncio.get_running_loop().call_later(_COUNT_SECONDS, self._answer, None)
@@ -525,9 +540,21 @@ class TokenCount(ModelCall):
 
     def on_response_body(self, data: bytes, end_stream: bool) -> None:
         text = self._tail + data
-        if (found := _COUNT.search(text)) or end_stream:
-            self._answer(int(found[1]) if found else None)
         self._tail = text[-64:]
+        if found := _COUNT.search(text):
+            self._answer(int(found[1]))
+        elif end_stream and self._untranslated is not NO_BODY:
+            self._ask_as_anthropic()
+        elif end_stream:
+            self._answer(None)
+
+    def _ask_as_anthropic(self) -> None:
+        """llama.cpp's /tokenize ignores a chat, but it has Anthropic's route."""
+        assert self._model is not None
+        body, self._untranslated, self._new_path = self._untranslated, NO_BODY, COUNT_TOKENS.path
+        self.cancel()
+        self._to_url(self._model, body)
+        self._limit_wait()
 
     def on_failure(self, failure: Failure) -> None:
         self._answer(None)

@@ -200,7 +200,7 @@ class ModelFilter(Filter):
             self.body = NO_BODY
         self._account(len(self.body.data))
         yield
-        must_reserve = self._reservation is None and api is not COUNT_TOKENS
+        must_reserve = self._reservation is None and api.path != COUNT_TOKENS.path
         if caller is not None and caller.tokens is not None and must_reserve:
             fields = call.body.fields if api.generates else None
             self._reservation = Reservation(caller, caller.tokens, call.estimate, fields)

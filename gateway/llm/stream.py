@@ -115,6 +115,8 @@ class AnswerWriter:
     def _send_error(self, failure: Failure) -> None:
         """Send the model's error, or ours about its answer, and end the response normally."""
         request = self._exchange.request
+        if self._streams and self._translator and self._translator.is_event(failure):
+            self._status, self._headers, self._whole = 200, [_EVENT_STREAM], None
         if self.has_begun or self._whole is None:
             info = request.info
             info.log_fields = {**(info.log_fields or {}), "stream_error": failure.http_status}

@@ -13,7 +13,7 @@ from gateway.base.rates import Limit
 from gateway.base.request import Caller, StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.body import BYTES_PER_TOKEN
-from gateway.llm.errors import Refusal
+from gateway.llm.errors import Refusal, model_failure
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import metrics
 from gateway.telemetry.recorder import Recorder
@@ -21,6 +21,7 @@ from gateway.wire import model_stream
 
 # Quotes inside a JSON string are escaped, so a model's text cannot match this.
 _USAGE = re.compile(rb'"usage"\s{0,4}:\s{0,4}(?=\{)')
+_ERROR = re.compile(rb'data: ?(\{"error": ?[{"].*)')
 _LONGEST_USAGE_KEY, _LONGEST_USAGE = 16, 4096
 _LONGEST_EVENT = 1024 * 1024
 _STEPS = (model_stream.PREFILL_STARTED, model_stream.PREFILL_ENDED, model_stream.DECODE_STARTED)
@@ -79,10 +80,12 @@ class UsageTracker:
                 return
 
     def read_usage(self, data: bytes) -> None:
-        """Find `usage` in an answer over HTTP, without keeping or parsing the rest of it.
+        """Find `usage` or an error event in an answer over HTTP, and parse nothing else of it.
 
-        A model's server needs none of this, because its agent reports the counts.
+        A model's server needs none of this, because its agent reports both.
         """
+        if self.streams and (error := _ERROR.search(data)):
+            self._counts["stream_error"] = model_failure(0, error[1]).http_status
         data = self._tail + data
         self._tail = data[-_LONGEST_USAGE_KEY:]
         for key in _USAGE.finditer(data):

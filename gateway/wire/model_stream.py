@@ -59,7 +59,7 @@ def token_counts(usage: Any) -> dict[str, int]:
     """The valid counts in a `usage` object of any of the APIs, by their names in the access log."""
     if not isinstance(usage, dict):
         return {}
-    counts = {}
+    counts: dict[str, Any] = {}
     for side, chat_name, detail in (
         ("input", "prompt", "cached_tokens"),
         ("output", "completion", "reasoning_tokens"),
@@ -70,4 +70,14 @@ def token_counts(usage: Any) -> dict[str, int]:
         counts[detail] = details.get(detail) if isinstance(details, dict) else None
     if counts["input_tokens"] is None and counts["output_tokens"] is None:
         counts["input_tokens"] = usage.get("total_tokens")  # A reranker reports nothing else.
+    counts = _valid(counts)
+    if "prompt_tokens" not in usage and "input_tokens" in counts:
+        # Anthropic's `input_tokens` leaves out those that are read from a cache or written to it.
+        read, written = (usage.get(f"cache_{how}_input_tokens") for how in ("read", "creation"))
+        counts["input_tokens"] += sum(_valid({"read": read, "written": written}).values())
+        counts.update(_valid({"cached_tokens": read}))
+    return counts
+
+
+def _valid(counts: dict[str, Any]) -> dict[str, int]:
     return {name: n for name, n in counts.items() if isinstance(n, int) and 0 <= n < 2**31}

@@ -150,6 +150,25 @@ async def test_codex_with_a_custom_tool(tmp_path):
     assert_one_conversation(model)
 
 
+@on_uvloop
+async def test_codex_compacts_when_the_context_is_full(tmp_path):
+    model, is_full = StrictModel([("exec_command", {"cmd": "cat notes.txt"})]), False
+
+    async def chat(body):
+        if is_full and "'role': 'tool'" in str(body):
+            yield {"error": {"message": "This model's maximum context length is 9.", "code": 400}}
+            return
+        async for item in model(body):
+            yield item
+
+    async with session_with(chat, tmp_path) as session:
+        codex = set_up_codex(session, "small")
+        await session.run(*codex, "Read the notes.")
+        is_full, model.plan, again = True, (), (*codex, "resume", "--last", "Once more.")
+        assert "ran out of room" in await session.run(*again, status=1)
+        assert "Done" in await session.run(*again)
+
+
 @pytest.mark.parametrize("sees_images", [True, False])
 @patiently
 async def test_claude_code(tmp_path, sees_images):

@@ -119,3 +119,10 @@ def test_its_other_routes_and_its_errors_pass(gateway):
             "/v1/messages", json={"model": "hosted", "messages": long, "max_tokens": 1}
         )
         assert refused.status_code == 400 and "context" in refused.json()["error"]["message"]
+
+
+def test_it_counts_a_prompt_itself(gateway):
+    chat = {"model": "hosted", "messages": [{"role": "user", "content": "天地玄黄" * 50}]}
+    usage = openai_sdk(gateway.url).chat.completions.create(**chat, max_tokens=1).usage
+    counted = anthropic_sdk(gateway.url).messages.count_tokens(**chat)
+    assert counted.input_tokens == usage.prompt_tokens

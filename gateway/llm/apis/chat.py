@@ -321,6 +321,10 @@ class Translator:
     def error_events(self, failure: Failure) -> bytes:
         raise NotImplementedError
 
+    def is_event(self, failure: Failure) -> bool:
+        """Whether clients expect this refusal inside their stream, and not as its status."""
+        return False
+
     # What the gateway calls
 
     @property

@@ -62,6 +62,17 @@ def _rename_max_tokens(_: re.Match[bytes], chat: Json, left_out: LeftOut) -> Ste
     yield
 
 
+def _has_reasoning(chat: Json) -> bool:
+    return any("reasoning_content" in message for message in chat["messages"])
+
+
+def _drop_reasoning(_: re.Match[bytes], chat: Json, left_out: LeftOut) -> Steps[None]:
+    for message in chat["messages"]:
+        if message.pop("reasoning_content", None):
+            left_out.add("content", "reasoning")
+        yield
+
+
 def _is_system(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") in ("system", "developer")
 
@@ -111,6 +122,9 @@ FOR_TRANSLATED = (
         lambda chat: "max_tokens" in chat,
         _rename_max_tokens,
     ),
+    # Some hosted APIs refuse earlier reasoning, or a user's id as long as Claude Code's.
+    Repair(re.compile(rb"reasoning_content"), _has_reasoning, _drop_reasoning),
+    _without("user", rb"\buser\b"),
 )
 # A client's own chat request loses nothing.
 FOR_CHAT = (Repair(re.compile(rb"(?i)system message must be"), _has_later_system, _fold_system),)

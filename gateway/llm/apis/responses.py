@@ -4,6 +4,7 @@ Answers are valid both for the Open Responses specification and for OpenAI's SDK
 only functions, so every tool that the client runs becomes one, and its calls are changed back.
 """
 
+import re
 import time
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -51,6 +52,10 @@ _CUSTOM_PARAMETERS = {
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
     "required": ["input"],
 }
+# How vLLM, llama.cpp, SGLang and OpenAI say that a prompt does not fit.
+_CONTEXT_IS_FULL = re.compile(
+    r"(?i)maximum (context|model) length|(exceeds|longer than) .{0,40}context (size|length|window)"
+)
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -469,9 +474,12 @@ class ResponsesTranslator(Translator):
         response = self.document()
         return self._event(response["status"], response=response) + _DONE
 
+    def is_event(self, failure: Failure) -> bool:
+        """Codex compacts its conversation only after such an event, and is otherwise stuck."""
+        return _error_code(failure) == "context_length_exceeded"
+
     def error_events(self, failure: Failure) -> bytes:
-        code = "rate_limit_exceeded" if failure.http_status == 429 else "server_error"
-        error = {"code": code, "message": failure.message}
+        error = {"code": _error_code(failure), "message": failure.message}
         # The SDK raises only for an event with `error`; other clients wait for `response.failed`.
         details = openai_error(failure) | error
         first = self._event("", **error, param=None, type="error", error=details)
@@ -507,6 +515,13 @@ class ResponsesTranslator(Translator):
             content = [] if is_new else [{"type": "reasoning_text", "text": block.text}]
             return {"type": "reasoning", **item, "summary": parts, "content": content}
         return {"type": "message", **item, "role": "assistant", "content": parts}
+
+
+def _error_code(failure: Failure) -> str:
+    if failure.http_status == 429:
+        return "rate_limit_exceeded"
+    is_full = failure.http_status == 400 and _CONTEXT_IS_FULL.search(failure.message)
+    return "context_length_exceeded" if is_full else "server_error"
 
 
 def _call(origin: _Origin, arguments: str) -> Json:

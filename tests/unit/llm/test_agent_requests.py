@@ -306,6 +306,45 @@ async def test_a_setting_that_the_model_refuses_is_changed(field, message, limit
     assert {name: value for name, value in model.bodies[0].items() if "max" in name} == limit
 
 
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ("'reasoning_content'", "messages.1: property 'reasoning_content' is unsupported"),
+        ("a-long-id", "Invalid 'user': string too long."),
+    ],
+)
+@on_uvloop
+async def test_a_session_goes_on_at_a_strict_hosted_api(part, message):
+    chat, model = refusing(lambda body: part in str(body), message)
+    answer = turn("assistant", [{"type": "thinking", "thinking": "Hm."}, text("Hi.")])
+    sent = {"messages": [*HELLO, answer, *HELLO], "metadata": {"user_id": "a-long-id"}}
+    async with serving_model(chat) as rig:
+        await answer_of(rig, MESSAGES, **sent)
+        assert sum(rig.counted(metrics.LEFT_OUT).values()) == 1
+    assert model.bodies[0]["messages"][1]["content"] == "Hi."
+
+
+@pytest.mark.parametrize(
+    ("message", "is_full"),
+    [
+        ("This model's maximum context length is 9 tokens.", True),
+        ("request (12 tokens) exceeds the available context size (9 tokens)", True),
+        ("The temperature is too high.", False),
+    ],
+)
+@on_uvloop
+async def test_a_stream_of_responses_learns_of_a_full_context_as_codex_expects(message, is_full):
+    async with serving_model(refusing(lambda body: True, message)[0]) as rig:
+        assert (await rig.ask("small", RESPONSES)).status_code == 400
+        response = await rig.ask("small", RESPONSES, stream=True)
+        assert rig.counted(metrics.CALLER_REQUESTS) == {("one", "small", "", "400"): 2}
+        assert not rig.counted(metrics.CALLER_TOKENS)
+    assert response.status_code == (200 if is_full else 400)
+    if is_full:
+        failed = json.loads(response.text.split("data: ")[-2])["response"]
+        assert failed["error"] == {"code": "context_length_exceeded", "message": message}
+
+
 @on_uvloop
 async def test_a_refusal_that_no_repair_helps_reaches_the_client():
     message = "This model's maximum context length is 9 tokens, and you requested 8 output tokens."
@@ -353,14 +392,20 @@ async def test_tokens_are_counted_by_the_model_if_it_can_and_in_time(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("answer", "expected"), [({"count": 7}, {"input_tokens": 7}), ({"tokens": []}, ESTIMATE)]
+    ("answers", "expected"),
+    [
+        ([{"count": 7}], {"input_tokens": 7}),
+        ([{"tokens": []}, {"input_tokens": 8}], {"input_tokens": 8}),
+        ([{"tokens": []}, {}], ESTIMATE),
+    ],
 )
 @on_uvloop
-async def test_a_model_at_a_url_counts_if_it_answers_as_vllm_does(answer, expected):
+async def test_a_model_at_a_url_counts_as_vllm_or_llama_cpp_does(answers, expected):
     async def respond(request):
-        return web.json_response(answer)
+        return web.json_response(answers[len(server.requests) - 1])
 
     async with provider() as server, hosting(server.url) as rig:
         server.answer = respond
         assert await count_of(rig, "hosted") == expected
-    assert [request.path for request in server.requests] == ["/api/tokenize"]
+    paths = ["/api/tokenize", "/api/v1/messages/count_tokens"]
+    assert [request.path for request in server.requests] == paths[: len(answers)]

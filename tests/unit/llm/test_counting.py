@@ -11,6 +11,7 @@ from starlette.requests import Request
 from gateway.llm import body as bodies
 from gateway.llm.usage import UsageHider
 from gateway.telemetry import metrics
+from gateway.wire.model_stream import token_counts
 from tests.apps import scripted
 from tests.unit.agent.replica import until
 from tests.unit.chunks import USAGE, event, token
@@ -110,6 +111,31 @@ async def test_a_refused_request_costs_nothing():
     async with metered("link") as rig:
         assert (await rig.ask("small", key="k", script={"fail": "refuse"})).status_code == 422
         assert (tokens(rig), rig.charges) == ({}, [0])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_uvloop
+async def test_a_stream_that_an_error_ends_has_its_status(way):
+    async with metered(way) as rig:
+        await rig.ask("small", key="k", stream=True, script={"fail": "refuse", "after": 1})
+        assert rig.counted(metrics.CALLER_REQUESTS) == {("one", "small", "k", "422"): 1}
+
+
+def test_anthropics_usage_counts_its_cached_tokens_as_input():
+    cache = {"cache_read_input_tokens": 900, "cache_creation_input_tokens": 90}
+    counts = {"input_tokens": 999, "cached_tokens": 900, "output_tokens": 1}
+    assert token_counts({"input_tokens": 9, "output_tokens": 1, **cache}) == counts
+    assert token_counts({"prompt_tokens": 999, **cache}) == {"input_tokens": 999}
+
+
+@on_uvloop
+async def test_counting_is_free_also_where_the_ingress_does_it():
+    async with metered("ingress") as rig:
+        rig.own_routes.add(path := "/v1/messages/count_tokens")
+        for _ in range(2):
+            response = await rig.ask("small", path, key="k", messages=[{"content": "x" * 9000}])
+            assert response.json() == "mine"
+        assert (tokens(rig), rig.charges) == ({}, [])
 
 
 @pytest.mark.parametrize("prefix", ["", "/one"])

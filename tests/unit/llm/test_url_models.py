@@ -142,7 +142,9 @@ async def test_it_backs_up_a_cluster_that_is_down(loss):
         assert not rig.calls
 
 
-@pytest.mark.parametrize(("status", "seen_as"), [(307, 502), (401, 502), (429, 429), (503, 503)])
+@pytest.mark.parametrize(
+    ("status", "seen_as"), [(307, 502), (401, 502), (402, 402), (404, 404), (429, 429), (503, 503)]
+)
 @on_uvloop
 async def test_a_failing_server_fails_over_and_no_redirect_is_followed(status, seen_as):
     async with provider() as seen, hosting(seen.url, llm=BACKUP) as rig:
