@@ -427,7 +427,8 @@ def _problems_of_application(
     for id in catalog.duplicates:
         yield f"Two models of {app} have the id {id}, so requests for it fail; rename one."
     # With direct streaming, the ingress is the model's own server.
-    is_direct = table.apps[app].ingress_router and not table.apps[app].fallback
+    record = table.apps.get(app)  # No cluster has the application of a model at a URL.
+    is_direct = record and record.ingress_router and not record.fallback
     if catalog.customised and config.app(app).openai == "auto" and not is_direct:
         finding = f"{app} has a customised OpenAI ingress, so its requests go through that"
         if (found := table.apps[app].llm) and found.reason:

@@ -12,8 +12,10 @@ from aiohttp import web
 
 from gateway.base.errors import UserError
 from gateway.config.load import load
+from gateway.config.schema import Config
 from gateway.control.messages import ConfigUpdate
-from gateway.control.records import APP, OPTIONS
+from gateway.control.records import APP, OPTIONS, ClusterOptions, Snapshot
+from gateway.llm.catalog import problems
 from gateway.telemetry import metrics
 from tests.apps import scripted
 from tests.support.authority import Authority
@@ -257,3 +259,8 @@ async def test_a_reload_adds_and_removes_one():
 def test_a_wrong_entry_says_what_to_correct(entry, message):
     with pytest.raises(UserError, match=message):
         load("gateway.yaml", f"models: [{{id: m, {entry}}}]".encode())
+
+
+def test_the_status_does_not_look_for_it_in_the_cluster():
+    config = Config.model_validate({"models": [{"id": "hosted", "url": "http://localhost/v1"}]})
+    assert problems(config, Snapshot(ClusterOptions())) == []
