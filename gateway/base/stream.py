@@ -14,6 +14,9 @@ from gateway.base.request import Header, Request
 
 Headers = Sequence[Header]
 
+# An HTTP body this small is awaited before `start`, so that a slow client holds no slot for it.
+SMALL_BODY = 64 * 1024
+
 
 class BadResponse(Exception):
     """Raised by a downstream for a response that must not go out, or that it has cut off."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import Header, Request
-from gateway.base.stream import BadResponse, ClientStream, Downstream, Headers
+from gateway.base.stream import SMALL_BODY, BadResponse, ClientStream, Downstream, Headers
 from gateway.transport.buffers import ParseQueue
 from gateway.transport.http1.response import content_length
 from gateway.transport.memory import ITEM_COST, BufferAccount
@@ -230,7 +230,7 @@ class Compression:
 
     def pause_reading(self) -> None:
         self._paused = True
-        self._client.pause_reading()
+        self._pause_client()
 
     def resume_reading(self) -> None:
         self._paused = False
@@ -240,6 +240,12 @@ class Compression:
             self._steps.join(self._decode)
         else:
             self._client.resume_reading()
+
+    def _pause_client(self) -> None:
+        # A small body must arrive whole before its request starts, however large it is once
+        # decoded. Nothing reads it until then, so a pause in the middle of it would never end.
+        if self._decoder is None or self._decoder.received > SMALL_BODY:
+            self._client.pause_reading()
 
     def _decode(self) -> None:
         decoder, exchange = self._decoder, self._exchange
@@ -258,7 +264,7 @@ class Compression:
         if self._exchange is None:
             return
         if self._decoder is not None and decoder.has_work:
-            self._client.pause_reading()
+            self._pause_client()
             if not self._paused:
                 self._steps.join(self._decode)
         elif not self._paused:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import WEBSOCKET, Address
-from gateway.base.stream import BadResponse, ClientStream, Headers
+from gateway.base.stream import SMALL_BODY, BadResponse, ClientStream, Headers
 from gateway.transport.buffers import BULK_SLICE, PARSE_SECONDS, SLICE, InputBuffer, WriteBuffer
 from gateway.transport.http1.parser import ParsedRequest, RequestParser
 from gateway.transport.http1.response import ResponseEncoder, refusal
@@ -17,8 +17,6 @@ from gateway.transport.websocket import WebSocket
 if TYPE_CHECKING:
     from gateway.transport.server import HttpServer
 
-# A body this small is awaited before the request takes a slot, and travels in the first frame.
-_SMALL_BODY = 64 * 1024
 # Closing with input unread resets the connection, and the client might lose our answer.
 _LINGER_SECONDS = 5.0
 # An ordinary head is part of a connection's fixed cost, so the memory account ignores it.
@@ -393,7 +391,7 @@ class HttpConnection(asyncio.Protocol):
             return
         if parsed.expects_continue:
             self._invite_body()
-        if complete or (length := parsed.request.length) is None or length > _SMALL_BODY:
+        if complete or (length := parsed.request.length) is None or length > SMALL_BODY:
             self._upload = PASSED if complete else STREAMING
             stream.start()
 

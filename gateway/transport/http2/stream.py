@@ -10,7 +10,7 @@ from ngh2 import ErrorCode
 
 from gateway.base.errors import PLAIN_TEXT, Failure
 from gateway.base.request import HTTP, Header, Request
-from gateway.base.stream import BadResponse, ClientStream, Headers
+from gateway.base.stream import SMALL_BODY, BadResponse, ClientStream, Headers
 from gateway.transport.http1.parser import BAD_HOST, MALFORMED, head_cost, head_too_large
 from gateway.transport.http1.response import (
     content_length,
@@ -24,8 +24,6 @@ from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock
 if TYPE_CHECKING:
     from gateway.transport.http2.connection import Http2Connection
 
-# A body this small is awaited before the request takes a slot.
-_SMALL_BODY = 64 * 1024
 # Some clients read no answer until they have sent all their body, so it is dropped for this long.
 _LINGER_SECONDS = 5.0
 _HOP_BY_HOP = frozenset(
@@ -88,7 +86,7 @@ class Http2Stream:
         if self._exchange is not None and (body or self._complete):
             self._exchange.on_request_body(body, self._complete)
         self._invite_body()
-        is_due = self._complete or self._length is None or self._length > _SMALL_BODY
+        is_due = self._complete or self._length is None or self._length > SMALL_BODY
         if is_due and self._exchange is not None and not self._started:
             self._started = True
             self._exchange.start()

@@ -205,6 +205,40 @@ async def test_a_request_is_decoded(engine, via, http2):
         await all_is_released(served)
 
 
+async def post_in_halves(served, pause, http2=False):
+    """The body is small enough to be awaited, and its first half alone fills the upstream."""
+    body = gzip.compress(bytes(2**23))
+
+    async def halves():
+        yield body[: len(body) // 2]
+        await asyncio.sleep(pause)
+        yield body[len(body) // 2 :]
+
+    headers = {"content-encoding": "gzip", "content-length": str(len(body))}
+    async with client_of(served, http2) as client:
+        return await client.post("/check", content=halves(), headers=headers)
+
+
+@pytest.mark.parametrize("via", ["link", "proxy"])
+@on_uvloop
+async def test_a_small_request_that_decodes_to_a_large_one_may_come_in_pieces(via):
+    async with stack(config=ON, app=app, via=via) as served:
+        assert (await post_in_halves(served, 0.3)).json()["size"] == 2**23
+        await all_is_released(served)
+
+
+@pytest.mark.parametrize("http2", [False, True])
+@on_uvloop
+async def test_a_small_compressed_request_that_stalls_is_ended(http2):
+    async with stack(config=ON | {"limits": {"stall_timeout": 1}}, app=app) as served:
+        posting = asyncio.create_task(post_in_halves(served, 60, http2))
+        await until(served.plane.recorder.open_requests)
+        await until(lambda: not served.plane.recorder.open_requests())
+        posting.cancel()
+        await asyncio.wait([posting])
+        await all_is_released(served)
+
+
 @pytest.mark.parametrize("coding", ["gzip", "zstd"])
 @on_uvloop
 async def test_a_bomb_is_decoded_only_as_fast_as_the_handler_reads(coding):
