@@ -46,8 +46,7 @@ def test_sessions_outlive_a_scale_up_and_a_change_of_gateway(
     async def open_session(stack):
         http = await stack.enter_async_context(httpx2.AsyncClient(transport=InTurn(gateways, tags)))
         transport = streamable_http_client(f"{gateway.url}/notes/mcp", http_client=http)
-        # The later protocol has no sessions.
-        client = await stack.enter_async_context(Client(transport, mode="legacy"))
+        client = await stack.enter_async_context(Client(transport))
         sessions[client.call_tool] = []
 
     async def each_remembers(word):
