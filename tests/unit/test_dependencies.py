@@ -53,6 +53,7 @@ def test_every_imported_package_is_declared():
     providers = metadata.packages_distributions()
     # A replica uses numpy only if the application has installed it.
     exempt = {*sys.stdlib_module_names, "gateway", "numpy"}
+    exempt.add("compression")  # It is in the standard library from Python 3.14 on.
     imported = {module.partition(".")[0] for module in imported_modules()} - exempt
     undeclared = [
         name

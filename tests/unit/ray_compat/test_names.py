@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import ray
 from ray.serve._private import replica, utils
 
 from gateway.base.errors import UserError
@@ -32,6 +33,8 @@ ONLY_IN_OLDER = {
     *("_prepare_prefill_request", "_prepare_decode_request", "actor_handle"),
     "RAY_SERVE_ROUTER_RETRY_MAX_BACKOFF_S",
 }
+# Of the compiled `ObjectRef`. The code looks for each before use, and works without it.
+OF_OBJECT_REF = {"_ready"}
 # Of other libraries, one of our own methods, and the value of one of Serve's constants.
 NOT_RAYS = {
     *("_replace", "_fields", "_get_running_loop", "_method_handlers"),
@@ -81,10 +84,15 @@ def undeclared(tree, own=()):
     return {
         use
         for use in private_uses(tree, own)
-        if use.rpartition(".")[2] not in ONLY_IN_OLDER | NOT_RAYS
+        if use.rpartition(".")[2] not in ONLY_IN_OLDER | OF_OBJECT_REF | NOT_RAYS
         and use not in WORDS
         and not any(path.startswith(f"{use}.") for path in PATHS)
     }
+
+
+@pytest.mark.skipif(names.IS_OLDER, reason="older releases lack them")
+def test_the_newest_ray_has_the_optional_methods_of_a_reference():
+    assert set(dir(ray.ObjectRef)) >= OF_OBJECT_REF
 
 
 def test_every_private_name_in_the_source_is_declared():

@@ -36,6 +36,7 @@ async def following(provider, folder):
     control = ControlPlane(Settings(config=str(file), bridges=(("127.0.0.1", 1),)))
     plane = Plane(apps=("app", "open"), send=lambda message: control.on_message(0, message))
     control.attach(0, plane.on_message)
+    plane.directory.all_lost = False  # The rig stands in for the cluster that has no bridge here.
     task = asyncio.create_task(control._providers.run())
     await until(lambda: control._providers.has_tried_all)
     yield plane
