@@ -270,6 +270,9 @@ class Exchange:
             if len(name) == _MCP_LENGTH and name.lower() == MCP_SESSION:
                 if replica_id := self.request.info.replica_id:
                     headers = with_tag(headers, MCP_SESSION, replica_id)
+                # A client closes this response as soon as it has the result, and a server that
+                # is cancelled before the response's end throws the new session away.
+                self.request.outlives_client |= not self.request.has_mcp_session
                 break
         if (chain := self._chain) is not None:
             try:

@@ -16,7 +16,6 @@ from tests.support.gateways import Bridge, Gateway
 from tests.support.programs import FIRST_RAY, compare, wait_until_carried
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-pytestmark = pytest.mark.ci
 
 MODES = {
     "throughput mode": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"},
@@ -25,7 +24,11 @@ MODES = {
 
 
 @pytest.fixture(
-    scope="module", params=["throughput mode", pytest.param("own threads", marks=pytest.mark.slow)]
+    scope="module",
+    params=[
+        pytest.param("throughput mode", marks=pytest.mark.ci),
+        pytest.param("own threads", marks=pytest.mark.slow),
+    ],
 )
 def mode(request, ray_version):
     if ray_version < FIRST_RAY:
@@ -51,6 +54,8 @@ def can_be_compared(mode, pattern):
     )
     if "('value', 'large')" in repr(arguments):  # This transport has no object store.
         return False
+    if way is patterns.streamed and arguments[1:3] == [[], None]:
+        return False  # Serve's transport raises RuntimeError for a stream that yields nothing.
     return not by_reference and not (mode == "throughput mode" and on_one_loop)
 
 

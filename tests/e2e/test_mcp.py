@@ -56,7 +56,8 @@ def test_sessions_outlive_a_scale_up_and_a_change_of_gateway(
             assert result.structured_content == {"result": notes}
 
     async def main():
-        async with contextlib.AsyncExitStack() as stack:
+        # Closed without the test's exception, which each session would wrap in a group of its own.
+        async with contextlib.aclosing(contextlib.AsyncExitStack()) as stack:
             # Each keeps a stream open, and the replicas have only 15 slots.
             for _ in range(24):
                 await open_session(stack)

@@ -160,6 +160,27 @@ async def test_a_mirror_gets_a_sessions_requests():
 
 
 @on_uvloop
+async def test_the_request_that_begins_a_session_is_not_cancelled_when_its_client_leaves():
+    heard = []
+
+    async def app(scope, receive, send):
+        await receive()
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [(MCP.encode(), b"1")]}
+        )
+        await send({"type": "http.response.body", "body": b"result", "more_body": True})
+        heard.append((await receive())["type"])
+
+    plane = Plane()
+    async with replica_of(app) as replica:
+        add_replica(plane, replica)
+        (await call(plane)).stream.on_client_gone()
+        await until(lambda: replica.slots.load == 0)
+        assert heard == ["http.disconnect"]
+        await plane.close()
+
+
+@on_uvloop
 async def test_idle_streams_hold_no_slot():
     async with serving(places=[("a", "app")]) as rig:
         session, slots = issued(await call(rig.plane)), rig.replicas["a"].slots
