@@ -23,6 +23,7 @@ from gateway.wire import model_stream
 _USAGE = re.compile(rb'"usage"\s{0,4}:\s{0,4}(?=\{)')
 _ERROR = re.compile(rb'data: ?(\{"error": ?[{"].*)')
 _LONGEST_USAGE_KEY, _LONGEST_USAGE = 16, 4096
+_DONE = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
 _LONGEST_EVENT = 1024 * 1024
 _STEPS = (model_stream.PREFILL_STARTED, model_stream.PREFILL_ENDED, model_stream.DECODE_STARTED)
 _decode_start = json.JSONDecoder().raw_decode
@@ -50,6 +51,7 @@ class UsageTracker:
         self._arrived_at = arrived_at
         self._first_token_at: float | None = None
         self._events = 0  # from the first token on
+        self._is_done = False  # the last event so far is `[DONE]`
         self._reader = model_stream.EventReader()
         self._tail = b""  # where a usage object may have begun
         self._counts: dict[str, int] = {}
@@ -69,6 +71,8 @@ class UsageTracker:
 
     def read_events(self, data: bytes) -> None:
         """Events are parsed up to the first token, and after it only counted."""
+        if data:
+            self._is_done = data.endswith(_DONE)
         if self._first_token_at is not None:
             self._events += data.count(b"\n\n") or data.count(b"\n\r\n")
             return
@@ -117,8 +121,9 @@ class UsageTracker:
         )
         guesses = {} if estimate is None else {"input": estimate}
         if first is not None:
-            # Each event counts as a token, except the `[DONE]` that ends a complete stream.
-            guesses["output"] = max(1, self._events - (not error))
+            # Each event counts as a token, except an error and the closing `[DONE]`.
+            others = ("stream_error" in fields) + (self._is_done or not error)
+            guesses["output"] = max(1, self._events - others)
         elif guesses and self.answer_size:
             guesses["output"] = self.answer_size // BYTES_PER_TOKEN
         if missing := [kind for kind in guesses if f"{kind}_tokens" not in fields]:

@@ -58,9 +58,23 @@ class ScriptedEngine:
         return self._run("embeddings", request, api.EmbeddingResponse)
 
     async def tokenize(self, request, raw_request_info=None):
-        """One token for each message and each tool."""
-        tokens = list(range(len(request.messages) + len(request.tools or ())))
+        """One token for each message and each tool, or for each byte of a plain prompt."""
+        if hasattr(request, "messages"):
+            tokens = list(range(len(request.messages) + len(request.tools or ())))
+        else:
+            tokens = list(request.prompt.encode())
         yield api.TokenizeResponse(count=len(tokens), max_model_len=99, tokens=tokens)
+
+    async def score(self, request, raw_request_info=None):
+        usage = {"prompt_tokens": len(request.text_2), "total_tokens": len(request.text_2)}
+        yield api.ScoreResponse(model=request.model, data=[{"index": 0, "score": 0.5}], usage=usage)
+
+    async def detokenize(self, request, raw_request_info=None):
+        yield api.DetokenizeResponse(prompt=bytes(request.tokens).decode())
+
+    async def transcriptions(self, request, raw_request_info=None):
+        audio = await request.file.read()
+        yield api.TranscriptionResponse(text=f"{len(audio)} bytes", usage={"seconds": 1})
 
     async def _run(self, method, request, response_class):
         body = request.model_dump(exclude_unset=True)

@@ -115,9 +115,10 @@ async def test_a_refused_request_costs_nothing():
 
 @pytest.mark.parametrize("way", WAYS)
 @on_uvloop
-async def test_a_stream_that_an_error_ends_has_its_status(way):
+async def test_a_stream_that_an_error_ends_has_its_status_and_its_tokens(way):
     async with metered(way) as rig:
-        await rig.ask("small", key="k", stream=True, script={"fail": "refuse", "after": 1})
+        await rig.ask("small", key="k", stream=True, script={"fail": "refuse", "after": 2})
+        assert tokens(rig)["output"] == 2
         assert rig.counted(metrics.CALLER_REQUESTS) == {("one", "small", "k", "422"): 1}
 
 
