@@ -164,7 +164,8 @@ def encode_error(error: BaseException, actor: Any) -> bytes:
     if isinstance(error, TaskCancelledError):
         return b""
     name = f"{type(actor).__name__}.handle_request"
-    text = "".join(traceback.format_exception(error))
+    # Ray cannot serialize a lone surrogate, which a message may quote from a client's JSON.
+    text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
     cause = error.cause if isinstance(error, RayTaskError) else error
     origin = {
         "proctitle": f"ray::{name}",

@@ -1,6 +1,7 @@
 """A value arrives on the link as it does through Ray's own serializer."""
 
 import pickle
+from unittest import mock
 
 import numpy
 import pytest
@@ -145,3 +146,13 @@ def test_a_calls_metadata_arrives_whole():
     sent = RequestMetadata("a", "b", "method", _request_protocol=RequestProtocol.GRPC)
     sent.added_later = None
     assert vars(values.decode_metadata(values.encode_metadata(sent))) == vars(sent)
+
+
+def test_an_exception_whose_message_is_not_valid_unicode_reaches_its_caller():
+    with mock.patch.object(values, "worker") as worker:
+        worker.global_worker.actor_id.hex.return_value = "ab"
+        error = ValueError("no user \ud800")
+        for _ in ("the callee", "a deployment that passes the error on"):
+            error = values.decode_error(values.encode_error(error, object()))
+            assert isinstance(error, ValueError)
+            assert error.cause.args == ("no user \ud800",)
