@@ -4,6 +4,7 @@ import ctypes.util
 import gc
 import platform
 import shutil
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,10 @@ from hypothesis import settings
 
 # Some containers forbid cached bytecode, and pytest would then rewrite every test on each run.
 sys.dont_write_bytecode = False
+
+# A shell's background job ignores SIGINT, and passes that on. Ray could then cancel no task.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

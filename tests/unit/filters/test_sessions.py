@@ -1,6 +1,5 @@
 """Sessions stay with their replicas. Real agents serve them, behind one worker or two."""
 
-import asyncio
 import contextlib
 import itertools
 import re
@@ -30,8 +29,8 @@ def notebook(name, header, seen):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         stays = scope["path"].endswith(("/listen", "/wait"))
         await send({"type": "http.response.body", "body": name.encode(), "more_body": stays})
-        if stays:
-            await asyncio.Event().wait()
+        while stays and (await receive())["type"] != "http.disconnect":
+            pass
 
     return app
 
