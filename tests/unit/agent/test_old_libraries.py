@@ -11,7 +11,7 @@ from gateway.agent.llm_call import as_answer
 from tests.support.packages import install_elsewhere
 
 _TESTS = [
-    "tests/unit/ray_compat/test_handle_values.py",
+    "tests/unit/ray_compat/handles/test_values.py",
     "tests/unit/wire/test_link.py::test_a_refused_request_runs_once_when_the_other_worker_frees_a_slot",
 ]
 _RUN = """
