@@ -181,6 +181,9 @@ async def interrupted(front, tag, depth, how):
     else:
         if how == "wait_for":
             seen.append(await outcome(asyncio.wait_for(response, 0.01)))
+            # Only Serve's gRPC transport cancels a running call when the wait for it ends.
+            if not getattr(front.leaf.handle_options, "_by_reference", True):
+                await has_seen(front.leaf, tag, "cancelled")
         else:
             seen.append(await outcome(asyncio.to_thread(response.result, timeout_s=0.01)))
         await front.leaf.open.remote(tag)

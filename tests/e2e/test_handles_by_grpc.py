@@ -59,6 +59,16 @@ def can_be_compared(mode, pattern):
     return not by_reference and not (mode == "throughput mode" and on_one_loop)
 
 
+def requests_for(mode, drawn):
+    """On this transport, a cancelled call cancels every call that its replica has open for the
+    same request. So each pattern that interrupts a call gets a request of its own."""
+    chosen = [pattern for pattern in drawn if can_be_compared(mode, pattern)]
+    interrupting = (patterns.interrupted, patterns.stream_interrupted)
+    others = [pattern for pattern in chosen if pattern[0] not in interrupting]
+    alone = [[pattern] for pattern in chosen if pattern[0] in interrupting]
+    return [others, *alone] if others else alone
+
+
 async def with_options(front, tag, options, value):
     handle = front.leaf.options(**options)
     first = handle.echo.remote(tag, value)
@@ -98,8 +108,8 @@ GROUPS = CARRIED | {
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_these_patterns_take_the_link_and_match(mode, urls, name):
-    chosen = [pattern for pattern in GROUPS[name] if can_be_compared(mode, pattern)]
-    assert compare(urls, chosen).keys() == {"carried"}
+    counts = [compare(urls, chosen) for chosen in requests_for(mode, GROUPS[name])]
+    assert set().union(*counts) == {"carried"}
 
 
 @pytest.mark.parametrize(
@@ -121,5 +131,5 @@ def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, pattern
 @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.lists(call_patterns, min_size=1, max_size=4))
 def test_drawn_patterns_have_the_same_results_errors_and_effects(mode, urls, drawn):
-    if chosen := [pattern for pattern in drawn if can_be_compared(mode, pattern)]:
+    for chosen in requests_for(mode, drawn):
         compare(urls, chosen)
