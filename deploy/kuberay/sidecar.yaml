@@ -79,7 +79,7 @@ spec:
           initContainers:
             - name: gateway
               # The Dockerfile's ray target, built on the image above.
-              image: &gateway-image serve-gateway-ray:0.1.0
+              image: &gateway-image serve-gateway-ray:0.2.0
               restartPolicy: Always
               args: [run]
               env: &gateway-env

@@ -65,7 +65,7 @@ spec:
             - &bridge
               name: bridge
               # The Dockerfile's ray target, built on the image above.
-              image: serve-gateway-ray:0.1.0
+              image: serve-gateway-ray:0.2.0
               restartPolicy: Always
               args: [bridge]
               env:

@@ -97,7 +97,7 @@ class Namespace:
         wait(lambda: sum(map(is_ready, self.pods(selector))) == count)
 
     def start_client(self):
-        container = {"name": "client", "image": f"{IMAGE}:0.1.0", "command": ["sleep", "7200"]}
+        container = {"name": "client", "image": f"{IMAGE}:0.2.0", "command": ["sleep", "7200"]}
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
         metadata = {"name": "client", "labels": {"app": "client"}}
         self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})

@@ -157,7 +157,7 @@ def test_names_and_labels(chart):
 def test_the_pod(chart):
     pod = pod_of(chart)
     gateway, *others = pod["containers"]
-    assert gateway["image"] == f"example.com/serve-gateway:0.1.0@{GIVEN['image']['digest']}"
+    assert gateway["image"] == f"example.com/serve-gateway:0.2.0@{GIVEN['image']['digest']}"
     assert gateway["envFrom"] == GIVEN["envFrom"]
     assert others == GIVEN["extraContainers"]
     assert pod["initContainers"] == GIVEN["extraInitContainers"]
