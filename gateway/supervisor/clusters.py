@@ -111,9 +111,11 @@ class Clusters:
                 for client in self.clients.values():
                     if client not in self._tasks:
                         self._tasks[client] = asyncio.create_task(client.run())
-                done, _ = await asyncio.wait(self._tasks.values(), timeout=_REVIEW_SECONDS)
-                for task in done:
-                    task.result()
+                await asyncio.wait(self._tasks.values(), timeout=_REVIEW_SECONDS)
+                # A reload may have removed a cluster meanwhile, and its cancellation is no error.
+                for task in self._tasks.values():
+                    if task.done():
+                        task.result()
                 self.review()
         finally:
             for task in self._tasks.values():

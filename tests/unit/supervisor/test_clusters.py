@@ -87,6 +87,23 @@ def test_weights_and_clusters_reload_with_no_failure(clusters, tmp_path):
         assert "Traceback" not in gateway.log
 
 
+def test_an_edit_that_only_removes_a_cluster_fails_no_request(clusters, tmp_path):
+    """This is the last step of a blue/green upgrade. The reload itself removes the cluster."""
+    with Gateway(tmp_path, config=weighted(clusters, blue=0, green=100)) as gateway:
+        url = gateway.wait_until_ready().url
+        with (
+            Load(f"{url}/probe") as load,
+            httpx.stream("GET", f"{url}/blue/stream?count=30&pause=0.1") as stream,
+        ):
+            gateway.write_config(weighted(clusters, green=100))
+            eventually(lambda: status_of(f"{url}/blue") == 404)
+            assert stream.read().count(b"data") == 30
+            load.wait_for_more(40)
+        assert load.failures == []
+        assert [each["name"] for each in watch.status(gateway)["clusters"]] == ["green"]
+        assert "Traceback" not in gateway.log
+
+
 def test_a_callers_limit_holds_across_clusters(clusters, tmp_path):
     keys = [key("a", requests_per_second=0.001, burst=3)]
     with Gateway(tmp_path, config=weighted(clusters, blue=1, green=1) | {"keys": keys}) as gateway:
