@@ -56,7 +56,9 @@ def _failures(app: Plain, traffic: Traffic, applications: Sequence[Plain]) -> Fi
     last = next((error for error in errors if error["exception"]), None)
     if last is not None:
         log = f"Ray's {last['log']}" if last["log"] else "its replica's log"
-        cause = f", lately with {last['exception']}; the traceback is in {log}"
+        origin = _failing_callees(app)
+        where = f", and calls fail in {' and '.join(origin)}" if origin else ""
+        cause = f", lately with {last['exception']}{where}; the traceback is in {log}"
     elif errors and errors[0]["reason"]:
         cause = f"; the gateway ended the last one with the reason {errors[0]['reason']}"
     else:
@@ -66,6 +68,25 @@ def _failures(app: Plain, traffic: Traffic, applications: Sequence[Plain]) -> Fi
     return Finding(
         "failing", f"{subject} failed {traffic.server_errors} of its last {whole} requests{cause}."
     )
+
+
+def _failing_callees(app: Plain) -> list[str]:
+    """An exception fails every caller that it passes, so only the end of each chain is named."""
+    failing = {
+        each["name"]: each
+        for each in app["deployments"]
+        if each["errors_per_second"]
+        and each["errors_per_second"] >= _FAILING_SHARE * each["requests_per_second"]
+    }
+    return [
+        name
+        for name, each in failing.items()
+        if name != app["ingress"]
+        and not any(
+            calls["application"] == app["name"] and calls["deployment"] in failing
+            for calls in each["calls"]
+        )
+    ]
 
 
 def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
@@ -220,6 +241,9 @@ class _Symptoms:
         # Thousands of quick requests also keep a loop from its timers, and that is just load.
         each = blocked / max(self._per_second, 1 / self._traffic.seconds)
         if worst < _BLOCKED or not crowded or each < _NOTICEABLE_SECONDS:
+            return None
+        # On a full node the loop also waits for threads that hold the interpreter without a CPU.
+        if self._node_full():
             return None
         return Finding(
             "blocked_event_loop",

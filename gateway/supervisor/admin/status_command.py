@@ -26,11 +26,11 @@ _APPLICATIONS = (
 )
 _DEPLOYMENTS = (
     *("APPLICATION", "DEPLOYMENT", "STATE", "REPLICAS", "LOAD", "QUEUED"),
-    *("REQ/S", "MEAN MS", "OWN MS", "TIME"),
+    *("REQ/S", "ERRORS/S", "MEAN MS", "OWN MS", "TIME"),
 )
 _CALLS = (
-    *("APPLICATION", "CALLER", "CALLEE", "NOT CARRIED"),
-    *("CARRIED", "CALLS/S", "MEAN MS", "HANDLE MS"),
+    *("APPLICATION", "CALLER", "CALLEE", "VIA SERVE"),
+    *("VIA LINK", "CALLS/S", "MEAN MS", "HANDLE MS"),
 )
 _REPLICAS = (
     *("APPLICATION", "DEPLOYMENT", "REPLICA", "NODE", "LINK"),
@@ -140,11 +140,12 @@ def _deployments(app: Plain) -> Iterator[list[str]]:
             _of(each["running_replicas"], each["target_replicas"]),
             _of(each["load"], each["capacity"]),
             _number(each["queued"] + each["handle_queued"]),
-            *(_number(each[name]) for name in ("requests_per_second", "mean_ms", "own_ms")),
+            *(_number(each[f"{name}_per_second"]) for name in ("requests", "errors")),
+            *(_number(each[name]) for name in ("mean_ms", "own_ms")),
             _percent(each["time_share"]),
         ]
     if share := app["handle_time_share"]:
-        yield [app["name"], "(handle calls)", *[""] * 7, _percent(share)]
+        yield [app["name"], "(handle calls)", *[""] * 8, _percent(share)]
 
 
 def _calls(app: Plain) -> Iterator[list[str]]:

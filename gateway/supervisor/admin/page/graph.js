@@ -108,7 +108,7 @@ function graph(app) {
     ? "" : `. Handle calls take ${percent(app.handle_time_share)}, shown per call on the arrows`;
   const size = { viewBox: `0 0 ${width} ${height}`, width: width * scale, height: height * scale };
   return make("figure", "graph",
-    make("figcaption", "", `Each deployment's own time, and its share${handles}`),
+    make("figcaption", "", `Each deployment's own time, and its share${handles}. Green arrows take the link`),
     draw("svg", size,
       ...arrows.map(([line]) => line), ...nodes.map(box), ...arrows.map(([, label]) => label)));
 }

@@ -16,13 +16,14 @@ const loadGauge = (load, capacity) =>
 function deploymentTable(app) {
   return table([
     ["Deployment", "name"], ["State", ""], ["Replicas", "figure wide"], ["Load", "figure"],
-    ["Queued", "figure wide"], ["Per second", "figure wide"], ["Own ms", "figure wide"],
-    ["Time", "figure"],
+    ["Queued", "figure wide"], ["Per second", "figure wide"], ["Errors/s", "figure wide"],
+    ["Own ms", "figure wide"], ["Time", "figure"],
   ], app.deployments.map((d) => [
     d.name, make("span", stateColour(d.state), words(d.state ?? "–")),
     outOf(d.running_replicas, d.target_replicas), loadGauge(d.load, d.capacity),
-    number(d.queued + d.handle_queued), number(d.requests_per_second), number(d.own_ms),
-    percent(d.time_share),
+    number(d.queued + d.handle_queued), number(d.requests_per_second),
+    make("span", d.errors_per_second ? "red" : "", number(d.errors_per_second)),
+    number(d.own_ms), percent(d.time_share),
   ]));
 }
 
@@ -83,7 +84,8 @@ function decorators(app) {
 function lastErrors({ last_errors: errors }) {
   const log = errors.find((error) => error.exception && error.log)?.log;
   return [table([
-    ["Last errors", "name"], ["Status", "wide"], ["Time", ""], ["Replica", "wide"], ["Request", "wide"],
+    ["Last errors", "name"], ["Status", "wide"], ["Time", ""], ["Replica", "wide"],
+    ["Request", "wide request"],
   ], errors.map((error) => [
     make("span", "red", error.exception ?? words(error.reason ?? "no exception")), error.status,
     new Date(error.time).toLocaleTimeString(), error.replica ?? "–", error.request_id,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import msgspec
 import pytest
 
 from gateway.config.schema import Config
@@ -16,10 +17,10 @@ from gateway.control.records import (
     SampledReplica,
     Snapshot,
 )
-from gateway.supervisor.admin import status, status_command
+from gateway.supervisor.admin import diagnoses, status, status_command
 from gateway.supervisor.admin.exposition import Exposition
 from gateway.supervisor.admin.status import Overview
-from gateway.supervisor.admin.traffic import Recent, Totals
+from gateway.supervisor.admin.traffic import Recent, Totals, Traffic
 
 
 def doing(rate, seconds, *calls, capacity=100, replicas=1, **stats):
@@ -117,6 +118,36 @@ def test_the_slow_deployment_is_named():
     assert "Model in app takes 100% of the application's time, 500 ms a call, and blocks" in message
     assert list(found(4, 2, blocked=0.99)) == [("Model", "blocked_event_loop")]
     assert found(1, 0.05) == {}
+
+
+@pytest.mark.parametrize(
+    ("errors", "named"),
+    [
+        ({"Front": 5, "A": 5, "B": 5}, "B"),
+        ({"Front": 5, "A": 5, "B": 0.1}, "A"),
+        ({"Front": 5}, ""),
+    ],
+)
+def test_the_deployment_in_which_failures_begin_is_named(errors, named):
+    chain = {
+        "Front": doing(10, 0.03, to("A", 10, 0.02)),
+        "A": doing(10, 0.02, to("B", 10, 0.01)),
+        "B": doing(10, 0.01),
+    }
+    for name, rate in errors.items():
+        chain[name] = msgspec.structs.replace(chain[name], errors_per_second=rate)
+    document = status.build(overview(**chain), Totals(), {})
+    rows = [line.split() for line in status_command.render(document).splitlines()]
+    shown = {row[1]: float(row[7]) for row in rows if row[2:4] == ["running", "1/1"]}
+    assert shown == dict.fromkeys(chain, 0) | errors
+
+    [app] = document["applications"]
+    app["last_errors"] = [{"exception": "KeyError", "log": None}]
+    traffic = Traffic()
+    traffic.errors["server_errors"] = 50
+    [found] = diagnoses.find([app], [], {"app": traffic})
+    where = f", and calls fail in {named}" if named else ""
+    assert f"lately with KeyError{where}; the traceback" in found["message"]
 
 
 def test_a_deployment_of_another_application_gets_its_share():

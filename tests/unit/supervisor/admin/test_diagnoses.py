@@ -94,3 +94,13 @@ def test_one_busy_worker_among_idle_ones_needs_connections_and_not_workers():
 
     assert "more connections" in advice(0.99, 0.01)
     assert "--workers" in advice(0.99, 0.8)
+
+
+def test_a_handler_is_not_blamed_for_a_loop_that_a_full_node_holds_up():
+    vitals = CALM | {"node_cpu": 1.0, "starved": 0.5, "blocked": 0.94, "load": 4}
+    replica = {"host": "node", "ongoing": 4, "capacity": 32, "vitals": vitals}
+    deployment = {"queued": 0, "replicas": [replica], "linked": True, "calls": [], "batches": []}
+    deployments = [deployment | {"name": name} for name in ("Front", "Model")]
+    app = {"name": "app", "handle_time_share": None, "deployments": deployments}
+    found = diagnoses.find([app], [], {"app": in_turn(4, 1.0)})
+    assert [finding["kind"] for finding in found] == ["node_out_of_cpu"]
