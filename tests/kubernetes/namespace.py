@@ -9,13 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gateway
 from tests.support.authority import Authority
 from tests.support.manifests import CHART, kubectl, walkthrough
 from tests.support.process import ROOT, eventually
 
 HERE = Path(__file__).parent
 REGISTRY = os.getenv("REGISTRY", "docker.io/library")
-IMAGE = f"{REGISTRY}/serve-gateway"
+IMAGE, TAG = f"{REGISTRY}/serve-gateway", gateway.__version__
 # So that everything fits on one small node.
 SMALL = "--set=resources.requests.cpu=20m"
 SERVED = {"http OK", "grpc OK"}
@@ -97,7 +98,7 @@ class Namespace:
         wait(lambda: sum(map(is_ready, self.pods(selector))) == count)
 
     def start_client(self):
-        container = {"name": "client", "image": f"{IMAGE}:0.2.0", "command": ["sleep", "7200"]}
+        container = {"name": "client", "image": f"{IMAGE}:{TAG}", "command": ["sleep", "7200"]}
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
         metadata = {"name": "client", "labels": {"app": "client"}}
         self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})

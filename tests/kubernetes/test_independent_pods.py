@@ -6,7 +6,7 @@ import hashlib
 import pytest
 
 from tests.kubernetes.kuberay import SERVE, KubeRay
-from tests.kubernetes.namespace import REFUSED, SERVED, is_ready, name_of, wait
+from tests.kubernetes.namespace import REFUSED, SERVED, TAG, is_ready, name_of, wait
 from tests.support.manifests import chart_at
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(900)]
@@ -86,7 +86,8 @@ def test_a_bad_file_fails_the_upgrade_and_old_pods_go_on_after_a_restart(namespa
 
 def test_a_release_of_an_earlier_chart_upgrades_with_its_values(namespace, tmp_path, pytestconfig):
     earlier = chart_at("6aebddf", tmp_path, pytestconfig)
-    values = {"replicas": 1, "config.keys": keys(KEY)}
+    # The cluster has only this version's images, and that chart would ask for its own.
+    values = {"replicas": 1, "config.keys": keys(KEY), "image.tag": TAG}
     namespace.upgrade("--wait", release="old", chart=earlier, **values)
     wait(lambda: namespace.ask("old", KEY) == SERVED)
     with namespace.no_request_fails("old", KEY):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import yaml
 
+from gateway import __version__
 from gateway.config.load import load
 from tests.support.manifests import CHART, VALUES, chart_at, helm, render
 from tests.support.process import ROOT
@@ -46,7 +47,11 @@ def test_the_charts_copies_are_current():
 def test_an_earlier_charts_values_render_the_same(commit, values, tmp_path, pytestconfig):
     """But for how the file reaches the pods, the rule that admits `helm test`, and new alerts."""
     now = render(*values, reloadConfig=True)
-    then = render(*values, chart=chart_at(commit, tmp_path, pytestconfig))
+    earlier = chart_at(commit, tmp_path, pytestconfig)
+    # The version is in the labels and in the image's default tag.
+    about = yaml.safe_load((earlier / "Chart.yaml").read_text()) | {"appVersion": __version__}
+    (earlier / "Chart.yaml").write_text(yaml.safe_dump(about))
+    then = render(*values, chart=earlier)
     rules = now["NetworkPolicy"]["spec"]["ingress"]
     rules[:] = [rule for rule in rules if "serve-gateway-test" not in str(rule)]
     for chart in (now, then):
@@ -157,7 +162,7 @@ def test_names_and_labels(chart):
 def test_the_pod(chart):
     pod = pod_of(chart)
     gateway, *others = pod["containers"]
-    assert gateway["image"] == f"example.com/serve-gateway:0.2.0@{GIVEN['image']['digest']}"
+    assert gateway["image"] == f"example.com/serve-gateway:0.1.0@{GIVEN['image']['digest']}"
     assert gateway["envFrom"] == GIVEN["envFrom"]
     assert others == GIVEN["extraContainers"]
     assert pod["initContainers"] == GIVEN["extraInitContainers"]
