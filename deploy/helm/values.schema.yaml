@@ -32,7 +32,12 @@ properties:
   volumeMounts: *list
   extraContainers: *objects
   extraInitContainers: *objects
-  resources: *object
+  resources:
+    <<: *closed
+    properties:
+      requests: &amounts {type: [object, "null"]}
+      limits: *amounts
+      claims: *objects
   replicas: {type: integer, minimum: 0}
   autoscaling:
     <<: *closed

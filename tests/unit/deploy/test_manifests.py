@@ -34,7 +34,8 @@ def default():
 
 @pytest.fixture(scope="module")
 def everything():
-    return render(*EVERYTHING)
+    # The first release's values name that release's image.
+    return render(*EVERYTHING, f"--set=image.tag={__version__}")
 
 
 def pod_of(chart):
@@ -131,6 +132,7 @@ def test_the_autoscaler_or_the_chart_sets_the_replicas_but_not_both(default):
         ({"bridges": ["no-port"]}, "bridges"),
         ({"drainDelay": "5s"}, "drainDelay"),
         ({"drainDealy": 5}, "drainDealy"),
+        ({"resources.limit.memory": "1Gi"}, "'limit'| limit "),
         ({"replicas": 11}, "maxReplicas"),
         ({"token.alt": "old"}, "token.value"),
         ({"image.digest": "latest"}, "digest"),
