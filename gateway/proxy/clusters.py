@@ -204,6 +204,8 @@ class Clusters:
         if only:
             places = [place for place in places if place.pool.cluster == only]
         if not places:
+            if only and all(cluster.state.name != only for cluster in self._in_use):
+                return Failure(Reason.NOT_FOUND, f"No cluster has the name {only[:64]!a}.")
             where = f"The cluster {only[:64]!a} does not have" if only else "No cluster has"
             return Failure(Reason.NOT_FOUND, f"{where} what this request asks for.")
         place = places[0] if len(places) == 1 else _choose(places, request)

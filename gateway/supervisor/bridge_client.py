@@ -143,10 +143,11 @@ class BridgeClient:
         self.connection: BridgeConnection | None = None
         self.require_tls = require_tls
         self.shares: dict[str, float] = {}  # this gateway's part of each rate limit
-        self.warnings: list[str] = []  # about the bridges that refuse this gateway
+        self.warnings: list[str] = []  # about bridges that refuse this gateway, or are not listed
         self.has_tried = False  # whether the first search for a bridge has ended
         self.is_reachable = False  # a healthy bridge answers, or else a replica
         self._names: list[BridgeName] = []
+        self._dropped: Address | None = None  # the bridge in use when a reload took its name away
         self._tokens = tokens
         self._on_changes = on_changes
         self._on_shares = on_shares
@@ -184,6 +185,10 @@ class BridgeClient:
     def set_bridges(self, bridges: Sequence[Address]) -> None:
         known = {(name.host, name.port): name for name in self._names}
         self._names = [known.get(bridge) or BridgeName(*bridge) for bridge in bridges]
+        if self.connection is not None:
+            dropped = (name for name in known.values() if name not in self._names)
+            if any(self.connection.address in name.addresses for name in dropped):
+                self._dropped = self.connection.address
 
     def subscribe(self, deployments: Sequence[DeploymentKey]) -> None:
         """Ask for these deployments in the table too, besides those that the bridge finds."""
@@ -241,6 +246,13 @@ class BridgeClient:
                     self._adopt(candidate)
                     break
         self.warnings = mismatches + refusals
+        # Traffic goes on after a mistyped address, so it would otherwise show only at a restart.
+        in_use = self.connection.address if self.connection else None
+        if self.address and in_use == self._dropped and in_use not in candidates:
+            self.warnings.append(
+                f"The bridge at {self.address} has left the file but is still in use, because "
+                "none that replaces it can serve yet; check that cluster's bridges."
+            )
         if self._may_give_up and not self.connection and 0 < len(refusals) == len(candidates):
             raise UserError(refusals[0])
 

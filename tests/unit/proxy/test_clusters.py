@@ -110,6 +110,8 @@ async def test_the_header_chooses_and_never_falls_back():
     )
     chosen = [fleet.choice({"x-cluster": name}) for name in ("spare", "empty", "none", "\xff")]
     assert chosen == ["spare", 404, 404, 404]
+    assert b"The cluster 'empty' does not have" in ask(fleet, {"x-cluster": "empty"}).body
+    assert b"No cluster has the name 'none'" in ask(fleet, {"x-cluster": "none"}).body
 
 
 QUIET, GONE = (False, True, True), (False, False, False)

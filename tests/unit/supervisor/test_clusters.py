@@ -104,6 +104,21 @@ def test_an_edit_that_only_removes_a_cluster_fails_no_request(clusters, tmp_path
         assert "Traceback" not in gateway.log
 
 
+def test_an_edit_to_a_wrong_bridge_is_served_through_but_warned_of(clusters, tmp_path):
+    def warns():
+        return any("has left the file" in each for each in watch.status(gateway)["warnings"])
+
+    with Gateway(tmp_path, config=weighted(clusters, blue=1)) as gateway:
+        url = gateway.wait_until_ready().url
+        gateway.write_config({"clusters": [{"name": "blue", "bridges": ["127.0.0.1:1"]}]})
+        eventually(warns)
+        assert status_of(f"{url}/blue") == 200
+        gateway.write_config(
+            {"clusters": [{"name": "blue", "bridges": [clusters["green"].address]}]}
+        )
+        eventually(lambda: status_of(f"{url}/green") == 200 and not warns())
+
+
 def test_a_callers_limit_holds_across_clusters(clusters, tmp_path):
     keys = [key("a", requests_per_second=0.001, burst=3)]
     with Gateway(tmp_path, config=weighted(clusters, blue=1, green=1) | {"keys": keys}) as gateway:
