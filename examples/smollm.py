@@ -56,7 +56,9 @@ class SmolLM:
         prompt = self._prompt(request)
         room = self.model.config.max_position_embeddings - len(prompt)
         if room <= 0:
-            raise HTTPException(400, f"The prompt is too long, at {len(prompt)} tokens.")
+            # These words tell a coding agent to compact its conversation.
+            message = f"The prompt's {len(prompt)} tokens fill the maximum context length."
+            raise HTTPException(400, message)
         limit = min(room, request.max_completion_tokens or request.max_tokens or 256)
         answer = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
