@@ -56,6 +56,10 @@ def can_be_compared(mode, pattern):
         return False
     if way is patterns.streamed and arguments[1:3] == [[], None]:
         return False  # Serve's transport raises RuntimeError for a stream that yields nothing.
+    if way is patterns.streamed and arguments[2] == "unpicklable":
+        return False  # Serve's transport lets this error overtake the items that are still unread.
+    if way is patterns.with_context and arguments[0]:
+        return False  # The last test has this case.
     return not by_reference and not (mode == "throughput mode" and on_one_loop)
 
 
@@ -133,3 +137,9 @@ def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, pattern
 def test_drawn_patterns_have_the_same_results_errors_and_effects(mode, urls, drawn):
     for chosen in requests_for(mode, drawn):
         compare(urls, chosen)
+
+
+def test_a_model_id_matches(urls):
+    """It comes last, because loading a model updates the list of replicas. With no gateway at all,
+    Serve's transport can then hang on a large call that is on its way."""
+    assert compare(urls, [(patterns.with_context, "a", "b")]).keys() == {"carried"}
