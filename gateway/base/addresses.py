@@ -15,7 +15,7 @@ def join(host: str, port: int) -> str:
 
 def split(address: str) -> tuple[str, int]:
     host, _, port = address.strip().rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not host or {"/", ","} & set(host) or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"{address!r} is not HOST:PORT")
     return host.strip("[]"), int(port)
 

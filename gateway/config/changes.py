@@ -14,8 +14,8 @@ _FIXED_LIMITS = ("max_grpc_message", "grpc_connection_age")
 _FIXED_FOR_GRPC = (
     *("max_header_bytes", "header_timeout", "keep_alive", "stall_timeout", "max_connections"),
 )
-# A reload that removes the last key leaves this one, which nobody knows, so nothing is opened.
-_UNKNOWN_KEY = Key(name="(none)", sha256=secrets.token_hex(32))
+# When the last key is removed, this one, which nobody knows, takes its place, so nothing is opened.
+UNKNOWN_KEY = Key(name="(none)", sha256=secrets.token_hex(32))
 
 
 def loosened(old: Config, new: Config) -> list[str]:
@@ -173,4 +173,4 @@ def _values(document: Any) -> Iterator[str]:
 
 
 def _kept_closed(config: Config) -> Config:
-    return config if config.has_callers else config.model_copy(update={"keys": [_UNKNOWN_KEY]})
+    return config if config.has_callers else config.model_copy(update={"keys": [UNKNOWN_KEY]})

@@ -27,6 +27,7 @@ from yaml.reader import Reader
 
 from gateway.base.certificates import server_context
 from gateway.base.errors import UserError
+from gateway.config.changes import UNKNOWN_KEY
 from gateway.config.schema import Config, Jwt, Key, PluginUse, Tls, is_url
 from gateway.plugin import create_plugin
 
@@ -279,8 +280,11 @@ def _resolve(config: Config, folder: Path, in_force: Config | None) -> Config:
     for index, key in enumerate(keys):
         if key.sha256 and owners.setdefault(key.sha256, key.name) != key.name:
             raise Invalid((("keys", index), f"has the same secret as {owners[key.sha256]}"))
+    # `keys: []` is what remains when the last key is revoked, so it admits nobody, not everybody.
+    if not config.has_callers and {"keys", "jwt"} & config.model_fields_set:
+        keys = [UNKNOWN_KEY]
     for name, app in config.apps.items():
-        if app.auth == "required" and not config.has_callers:
+        if app.auth == "required" and not (keys or config.jwt):
             raise Invalid((("apps", name, "auth"), "is required, but the file has no keys or jwt"))
     jwt = [_with_key_file(entry, index, folder, in_force) for index, entry in enumerate(config.jwt)]
     tls = _checked_tls(config.tls, folder, in_force) if config.tls else config.tls

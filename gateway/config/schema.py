@@ -648,7 +648,7 @@ class Config(Section):
     """The configuration file of serve-gateway."""
 
     keys: Annotated[list[Key], Field(max_length=MAX_KEYS)] = []
-    """A list of up to 10,000 API keys."""
+    """A list of up to 10,000 API keys. An empty list admits nobody, unless `jwt` does."""
     jwt: Annotated[list[Jwt], Field(max_length=32)] = []
     """A list of up to 32 entries that accept an identity provider's JWTs."""
     clusters: Annotated[list[RayCluster], Field(max_length=32)] = []

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from gateway.base import addresses
+from gateway.config.changes import UNKNOWN_KEY
 from gateway.config.schema import App, Config, is_remote_http
 from gateway.control.records import ClusterOptions, ServeProxy, Snapshot
 from gateway.llm.catalog import problems
@@ -22,6 +23,11 @@ def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
             f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
             "firewall it. Without KubeRay, which needs that proxy, you can also set "
             "proxy_location: Disabled."
+        )
+    if UNKNOWN_KEY in config.keys:
+        yield (
+            "No key or issuer is left, so guarded applications admit nobody. To open them, remove "
+            "keys and jwt from the file, and restart."
         )
     for key in config.keys:
         if (left := key.expires_at - time.time()) < _EXPIRY_NOTICE_SECONDS:

@@ -186,6 +186,8 @@ A, B = {"name": "a", "bridges": ["a:1"]}, {"name": "b", "bridges": ["b:1"]}
         ([A, A | {"name": "b"}], "bridge"),
         ([A | {"weight": 0}], "a weight above 0"),
         ([A | {"bridges": ["a"]}], "HOST:PORT"),
+        ([A | {"bridges": ["http://a:1"]}], "HOST:PORT"),
+        ([A | {"bridges": ["a:1,b:2"]}], "HOST:PORT"),
         ([A | {"bridges": ["a..b:1"]}], "not a host name"),
         ([], "cluster_header needs clusters"),
     ],

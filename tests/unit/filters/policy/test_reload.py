@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 
+import pytest
 import yaml
 
 from gateway.supervisor.admin.status_command import render
@@ -160,6 +161,14 @@ def test_the_last_key_ends_and_nothing_opens(door, configure, http):
     eventually(lambda: not admits(door, "last"))
     assert [call(door, protocol, "outer").status for protocol in PROTOCOLS] == [401] * 3
     assert pending(door, http) == {"restart"}
+
+
+@pytest.mark.parametrize("section", ["keys", "jwt"])
+def test_a_gateway_that_starts_with_an_emptied_list_admits_nobody(start_gateway, http, section):
+    gateway = start_gateway(config={section: [], "apps": {"inner": {"auth": "none"}}})
+    assert [call(gateway, protocol, "outer").status for protocol in PROTOCOLS] == [401] * 3
+    assert call(gateway, "http", "inner").status == 200
+    assert "admit nobody" in warnings(gateway, http)
 
 
 def test_a_misspelt_name_does_not_leave_the_application_open(door, configure, http):
