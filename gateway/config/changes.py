@@ -56,7 +56,7 @@ def adds_callers(old: Config, new: Config) -> bool:
     def callers(config: Config) -> set[str | None]:
         return {key.sha256 for key in config.keys} | {entry.issuer for entry in config.jwt}
 
-    return old.has_callers and not callers(new) <= callers(old)
+    return old.has_callers and not callers(new) <= callers(old) | {UNKNOWN_KEY.sha256}
 
 
 def _needs_credential(config: Config, app: App) -> bool:

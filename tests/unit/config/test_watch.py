@@ -351,3 +351,10 @@ def test_an_application_gets_only_the_guards_of_an_entry_that_is_meant_for_it(en
     misnamed = config_warnings.misnamed(config, table)
     app = config_warnings.with_guards_of(config, misnamed).app("ranker-v1")
     assert (bool(app.allow), app.auth, app.timeout) == (is_meant, None, None)
+
+
+def test_emptying_the_list_in_place_revokes_at_once(path, monkeypatch):
+    config = start(path, {"keys": [key("last")]})
+    monkeypatch.setattr(watch, "_QUIET_SECONDS", 60)
+    path.write_text("keys: []\n")
+    assert (names(polled(config)), config.pending()) == (["(none)"], {})
