@@ -200,10 +200,13 @@ class BridgeClient:
             self.connection.send(message)
 
     async def run(self) -> None:
+        following = asyncio.create_task(self._follow_bridges())
         probing = asyncio.create_task(self._keep_probing())
         try:
-            await asyncio.gather(self._follow_bridges(), probing)
+            await asyncio.gather(following, probing)
         finally:
+            # Before Python 3.12, `wait_for` can swallow a cancellation, so both get a second one.
+            following.cancel()
             probing.cancel()
             if self.connection is not None:
                 self.connection.channel.close()

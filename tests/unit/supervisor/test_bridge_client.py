@@ -6,6 +6,7 @@ import functools
 import socket
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -245,3 +246,17 @@ async def test_a_name_that_cannot_exist_is_fatal(world):
     world.follow("head..svc")
     with pytest.raises(UserError, match="correct --bridge"):
         await world.task
+
+
+@in_a_world
+async def test_a_client_that_is_cancelled_as_a_dial_ends_stops(world):
+    async def dial(*_, **__):
+        world.task.cancel()
+        raise ConnectionRefusedError
+
+    world.names["head"] = [2]
+    with mock.patch.object(bridge_client, "dial", dial):
+        world.follow("head")
+        await asyncio.wait([world.task])
+        await asyncio.sleep(0.2)
+    assert world.lookups == 1
