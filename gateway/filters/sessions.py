@@ -53,7 +53,7 @@ class SessionFilter(Filter):
         pools = self.exchange.router.table.ingress_pools(route.app.name) if route else ()
         if self.exchange.failure or not any(replica_id in pool.replicas for pool in pools):
             return headers
-        if type(upstream) is UpstreamRequest and self._is_mcp_listener(status, headers):
+        if isinstance(upstream, UpstreamRequest) and self._is_mcp_listener(status, headers):
             upstream.give_up_slot()
         if self._header and self._header != MCP_SESSION:  # The exchange tags that one itself.
             return with_tag(headers, self._header, replica_id)

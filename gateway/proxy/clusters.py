@@ -10,7 +10,8 @@ sessions than it must.
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -78,6 +79,11 @@ class Place(NamedTuple):
             return False
         return cluster.can_serve(self.pool) and (not self.decode or cluster.can_serve(self.decode))
 
+    def may_have(self, grpc_method: str) -> bool:
+        if (app := self.cluster.table.apps.get(self.pool.app)) is None:
+            return False
+        return app.record.grpc_methods is None or grpc_method in app.record.grpc_methods
+
     def keeps(self, request: Request) -> bool:
         """Whether a sticky session's replica is here, and is worth waiting for."""
         if request.home not in self.pool.replicas:
@@ -144,20 +150,29 @@ class Clusters:
         self, upstreams: UpstreamContext, request: Request, downstream: Downstream, model: str = ""
     ) -> Upstream | Failure:
         """With a `model`, clusters whose application has only other models are left out."""
+        find = partial(self._ingresses_for, request, model)
+        return self._connect(upstreams, request, downstream, find)
+
+    def _ingresses_for(self, request: Request, model: str) -> Sequence[Place]:
         key = (request.info.app, request.protocol == GRPC, model)
         if (places := self._ingresses.get(key)) is None:
             places = self._ingresses[key] = list(self._find_ingresses(*key))
-        return self._connect(upstreams, request, downstream, places)
+        if request.protocol == GRPC:
+            return [place for place in places if place.may_have(request.method)] or places
+        return places
 
     def _find_ingresses(self, name: str, grpc: bool, model: str) -> Iterator[Place]:
         for cluster in self._in_use:
             if (app := cluster.table.apps.get(name)) is None:
                 continue
-            record, options = app.record, cluster.table.options
+            record = app.record
+            reason = fallback_reason(name, record, cluster.table.options, self._config, grpc)
+            # Serve's proxy matches the path again, and knows only its own cluster's route.
+            served = self._router.table.apps.get(name, app).record
+            if reason and not grpc and record.route != served.route:
+                continue
             if not model or not record.llm or any(each.id == model for each in record.llm.models):
-                yield Place(
-                    cluster, app.pool, fallback_reason(name, record, options, self._config, grpc)
-                )
+                yield Place(cluster, app.pool, reason)
 
     def to_server(
         self,
@@ -187,18 +202,21 @@ class Clusters:
             first, *others = (table.pools[name, server] for server in servers)
             return Place(cluster, first, decode=others[0] if others else None)
 
-        places = list(filter(None, map(place_in, self._in_use)))
-        return self._connect(upstreams, request, downstream, places, "llm", only)
+        def find() -> list[Place]:
+            return list(filter(None, map(place_in, self._in_use)))
+
+        return self._connect(upstreams, request, downstream, find, "llm", only)
 
     def _connect(
         self,
         upstreams: UpstreamContext,
         request: Request,
         downstream: Downstream,
-        places: Sequence[Place],
+        find: Callable[[], Sequence[Place]],
         kind: str = "",
         only: str = "",
     ) -> Upstream | Failure:
+        places = find()
         if self._header and not only:
             only = (request.header(self._header) or b"").decode("latin-1")
         if only:
@@ -217,9 +235,9 @@ class Clusters:
             return fallback.connect(request, downstream, place.fallback, upstreams.buffers)
         # A request that is left to one cluster's ingress router stays in that cluster.
         table = place.cluster.table
-        if len(places) == 1 or is_routed(table, place.pool, request):
+        if only or is_routed(table, place.pool, request):
             return link_request(upstreams, table, place.pool, request, downstream, kind)
-        return ClusterRequest(upstreams, place, request, downstream, kind, places)
+        return ClusterRequest(upstreams, place, request, downstream, kind, find)
 
 
 def _choose(places: Sequence[Place], request: Request) -> Place:
@@ -253,7 +271,7 @@ def _draw(places: Iterable[Place], session_id: str) -> Place | None:
 class ClusterRequest(UpstreamRequest):
     """A request that goes on to another cluster if its own cannot serve it, or has a full queue."""
 
-    __slots__ = ("_place", "_places", "_waited")
+    __slots__ = ("_find", "_place", "_refused_by", "_waited")
 
     def __init__(
         self,
@@ -262,11 +280,12 @@ class ClusterRequest(UpstreamRequest):
         request: Request,
         downstream: Downstream,
         kind: str,
-        places: Sequence[Place],
+        find: Callable[[], Sequence[Place]],
     ) -> None:
-        """`places` include `place`."""
+        """`find` lists the places afresh, because a reload may add one while the request waits."""
         super().__init__(upstreams, place.pool, request, downstream, kind)
-        self._place, self._places = place, places
+        self._place, self._find = place, find
+        self._refused_by: tuple[Pool, ...] = ()
         self._waited = 0.0  # in the clusters that it has left
 
     def leave_queue(self) -> bool:
@@ -285,7 +304,7 @@ class ClusterRequest(UpstreamRequest):
             why is RejectReason.QUEUE_FULL and not (request.session_id or request.home)
         )
         if may_move and (place := self._next_place()):
-            self._places = [each for each in self._places if each is not self._place]
+            self._refused_by += (self._pool,)
             self._move_to(place)
         else:
             super().on_rejected(why)
@@ -305,7 +324,8 @@ class ClusterRequest(UpstreamRequest):
         """Only a plain link will do: the request cannot switch to a proxy or an ingress router."""
         if self._place.keeps(self.request):
             return None
-        others = (p for p in self._places if p is not self._place and not p.fallback)
+        tried = (self._pool, *self._refused_by)
+        others = (p for p in self._find() if p.pool not in tried and not p.fallback)
         plain = (p for p in others if not is_routed(p.cluster.table, p.pool, self.request))
         return _draw(plain, self.request.session_id)
 

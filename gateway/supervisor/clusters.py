@@ -296,8 +296,10 @@ def _both_apps(first: AppRecord, second: AppRecord) -> AppRecord:
             customised=first.llm.customised or second.llm.customised,
             reason=first.llm.reason or second.llm.reason,
         )
+    methods = {*(first.grpc_methods or ()), *(second.grpc_methods or ())}
     return replace(
         first,
+        grpc_methods=tuple(sorted(methods)) or first.grpc_methods,
         patterns=tuple(dict.fromkeys(first.patterns + second.patterns)),
         fallback=first.fallback or second.fallback,
         router_difference=first.router_difference or second.router_difference,

@@ -165,8 +165,8 @@ class DataPlane:
             elif kind == DEPLOYMENT and record is not None:
                 configure_pool(table.pool(*key), self.config)
         table.apply(changes)
+        self.clusters.forget()
         if table is not self.table:
-            self.clusters.forget()
             return
         self.router.forget(key for kind, key, _ in changes if kind == APP)
         self.router.forget(key[0] for kind, key, _ in changes if kind == DEPLOYMENT)

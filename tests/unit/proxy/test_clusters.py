@@ -6,6 +6,7 @@ from collections import Counter
 import httpx
 import pytest
 
+from gateway.base.request import GRPC
 from gateway.control.messages import ClusterState, ClusterStates, TableUpdate
 from gateway.control.records import (
     AppRecord,
@@ -14,11 +15,13 @@ from gateway.control.records import (
     DiscoveredModel,
     LlmApp,
     ReplicaRecord,
+    ServeProxy,
     Snapshot,
 )
 from gateway.supervisor.clusters import union
 from tests.support.cluster import free_port
 from tests.unit.agent.replica import replica_of, until
+from tests.unit.filters.test_sessions import MCP, call, issued, notebook
 from tests.unit.llm.rig import CHAT, request_for
 from tests.unit.rig import Plane, ask, listening, on_uvloop
 
@@ -251,3 +254,50 @@ async def test_models_are_the_union_and_each_goes_to_a_cluster_that_has_it():
             fleet.weigh({"b": 1, "a": 0})
             assert await served_by("small") == "b"
         await fleet.close()
+
+
+@on_uvloop
+async def test_an_idle_stream_holds_no_slot_in_one_of_several_clusters():
+    async with replica_of(notebook("a", MCP, []), 1, name="a") as replica:
+        replica.renew("secret of a", lease=600)
+        fleet = Fleet({"a": 1, "b": 0}, {"a": table_of("a", replica.agent.port)})
+        session = issued(await call(fleet))
+        await call(fleet, "/app/listen", "GET", mcp_session_id=session)
+        assert (await call(fleet, mcp_session_id=session)).status == 200
+        await fleet.close()
+
+
+@on_uvloop
+async def test_the_queue_of_a_replaced_cluster_moves_to_its_successor():
+    async with replica_in("b") as port:
+        old = table_of("a", None, scales_to_zero=True)
+        fleet = Fleet({"a": 1}, {"a": old})
+        client = fleet.send()
+        fleet.weigh({"b": 1, "a": 0})
+        fleet.update("b", table_of("b", port).changes_since())
+        fleet.update("a", Snapshot().changes_since(old))
+        await client.ended.wait()
+        assert client.body == b"b body"
+        await fleet.close()
+
+
+@on_uvloop
+async def test_a_grpc_method_goes_to_the_cluster_that_has_it():
+    tables = {name: table_of(name) for name in "ab"}
+    for name, methods in (("a", ("/s/Old",)), ("b", ("/s/New", "/s/Old"))):
+        tables[name].apps["app"] = AppRecord("/app", "Model", grpc_methods=methods)
+    fleet = Fleet({"a": 1, "b": 0}, tables)
+    assert fleet.table.apps_with("/s/New") == ["app"]
+    for method, cluster in (("/s/Old", "a"), ("/s/New", "b")):
+        client = fleet.open(method, method, (), GRPC)
+        client.stream.on_client_gone()
+        assert client.request.info.cluster == cluster
+
+
+@on_uvloop
+async def test_a_proxy_that_has_another_route_is_passed_over():
+    other = table_of("b")
+    other.options = ClusterOptions(proxy=ServeProxy(("127.0.0.1",), http_port=1))
+    other.apps["app"] = AppRecord("/other", "Model", fallback="it has no agent")
+    fleet = Fleet({"a": 2, "b": 1}, {"b": other})
+    assert {fleet.choice() for _ in range(100)} == {"a"}
