@@ -67,7 +67,10 @@ class Load:
                 received += data
                 if not wait and _TOKEN in received:
                     wait = time.monotonic() - start
-        last = received.rstrip().rpartition(b"\n\n")[2]
+        events = received.rstrip()
+        if server.api == RESPONSES:
+            events = events.removesuffix(b"\n\n" + _LAST_EVENTS[CHAT])
+        last = events.rpartition(b"\n\n")[2]
         if received.count(_TOKEN) != self.tokens or not last.startswith(_LAST_EVENTS[server.api]):
             tail = bytes(received[-300:])
             raise click.ClickException(f"A wrong answer from {response.url}: {tail!r}")
