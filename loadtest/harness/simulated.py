@@ -30,8 +30,8 @@ from gateway.supervisor.control_plane import ControlPlane
 from gateway.worker.data_plane import DataPlane
 
 
-async def _install_agent(*_: Any) -> dict[str, int]:
-    return {"port": 1}  # never dialled
+async def _install_agent(*_: Any) -> dict[str, Any]:
+    return {"port": 1, "grpc_methods": ()}  # The port is never dialled.
 
 
 _REPLICA_ACTOR = Plain(__ray_call__=Plain(remote=_install_agent))

@@ -14,6 +14,7 @@ from loadtest.harness.contenders import Arena
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.ci
 def test_a_change_in_the_simulated_controller_reaches_the_worker_as_one_record():
     costs, (small, large) = asyncio.run(table.measure([(2, 2), (20, 2)], rounds=1))
     assert all(cost > 0 for shape in costs for cost in shape.values())
@@ -21,6 +22,7 @@ def test_a_change_in_the_simulated_controller_reaches_the_worker_as_one_record()
     assert large["One new replica"] == small["One new replica"]
 
 
+@pytest.mark.ci
 def test_idle_links_open_and_hear_vitals():
     assert min(asyncio.run(asyncio.wait_for(idle_links.measure(3, 2), 60)).values()) > 0
 
