@@ -56,6 +56,7 @@ class ReceiptReader:
         self._sock = sock
         self._size = 0
         self._last = b""
+        self._has_ended = False
 
     def drain(self) -> None:
         """Call it regularly while the link is open, so that the agent's writes find room."""
@@ -65,8 +66,12 @@ class ReceiptReader:
         except BlockingIOError:
             return
         except OSError:
-            pass  # It was reset, or is closed already.
-        self.close()  # It has ended before its link, so later requests get no receipts.
+            self.close()  # It was reset, or is closed already.
+        # A dead replica's receipts may be seen to end a moment before its link. If the link is
+        # still open at the next call, they have ended alone, and later requests get none.
+        if self._has_ended:
+            self.close()
+        self._has_ended = True
 
     async def last_started(self, host: str, port: int) -> int | None:
         """After the link has broken: the last stream that may have started. None if unknown."""

@@ -21,6 +21,8 @@ from gateway.wire.receipts import ReceiptReader, ReceiptWriter
 from tests.unit.agent.replica import on_a_loop, read_body, replica_of, respond, until
 from tests.unit.wire.test_link import World
 
+CLOSE_WAIT = b"\x08"  # Linux's state for a connection that the peer has closed
+
 
 async def serve_until_killed():
     async def app(scope, receive, send):
@@ -98,7 +100,10 @@ async def test_receipts_that_end_while_the_replica_lives_prove_nothing(monkeypat
     assert (post.endings, post.runs) == ([REPLICA_LOST], 1)
 
 
-@pytest.mark.parametrize(("fault", "expected"), [(None, 7), ("full", None), ("early end", None)])
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [(None, 7), ("end seen first", 7), ("full", None), ("early end", None)],
+)
 @on_a_loop
 async def test_only_complete_receipts_are_believed(fault, expected):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -110,6 +115,9 @@ async def test_only_complete_receipts_are_believed(fault, expected):
     for stream in range(200_000 if fault == "full" else 8):
         writer.write(stream)
     writer.close()
+    if fault == "end seen first":
+        await until(lambda: ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == CLOSE_WAIT)
+        reader.drain()
     if fault == "early end":
         await until(lambda: reader.drain() or ours.fileno() < 0)
     with contextlib.closing(reader):
