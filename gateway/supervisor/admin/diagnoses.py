@@ -271,7 +271,8 @@ class _Symptoms:
         )
 
     def _few_clients(self) -> Finding | None:
-        traffic, replicas = self._traffic, len(self._replicas)
+        traffic = self._traffic
+        replicas = sum(replica["link"] != "unreachable" for replica in self._replicas)
         is_enough = traffic.requests >= _MIN_REQUESTS and traffic.seconds >= _MIN_SECONDS
         if not self._only_linked or not is_enough:
             return None

@@ -166,9 +166,17 @@ class Deployments:
         for worker in overview.workers:
             self._queued.update(dict(worker.queued))
         self._replicas: defaultdict[DeploymentKey, list[Plain]] = defaultdict(list)
-        for replica_id, record in sorted(table.replicas.items()):
-            links = [w.links[replica_id] for w in overview.workers if replica_id in w.links]
-            self._replicas[record.deployment].append(_replica(replica_id, record, links))
+        homes = {id: cluster for cluster in overview.clusters for id in cluster.table.replicas}
+        self._lost = {id for id, cluster in homes.items() if not cluster.reachable}
+        for id, record in sorted(table.replicas.items()):
+            links = [worker.links[id] for worker in overview.workers if id in worker.links]
+            replica = _replica(id, record, links)
+            if id in homes:
+                replica["cluster"] = homes[id].name
+            if id in self._lost:
+                # A worker that has not tried the replica since would still call its link idle.
+                replica |= {"link": "unreachable", "vitals": None}
+            self._replicas[record.deployment].append(replica)
         # Those that the gateway calls come first.
         self._keys: defaultdict[str, list[DeploymentKey]] = defaultdict(list)
         every = {(name, each) for name, app in table.states.items() for each in app.deployments}
@@ -191,6 +199,7 @@ class Deployments:
         app = self._table.states.get(key[0])
         state = app.deployments.get(key[1]) if app else None
         replicas = self._replicas[key]
+        serving = [replica for replica in replicas if replica["id"] not in self._lost]
         heard = [replica["vitals"]["load"] for replica in replicas if replica["vitals"]]
         return (
             {
@@ -198,13 +207,13 @@ class Deployments:
                 "linked": key in self._table.deployments,
                 "state": state and state.state,
                 "message": state.message if state else "",
-                "running_replicas": state.running if state else len(replicas),
+                "running_replicas": state.running if state else len(serving),
                 "target_replicas": state and state.target,
                 "queued": self._queued[key],
                 "handle_queued": round(self._times.queued_for(key), 3),
                 "time_share": _rounded(shares.get(key)),
                 "load": round(sum(heard), 3) if heard else None,
-                "capacity": sum(replica["capacity"] for replica in replicas) or None,
+                "capacity": sum(replica["capacity"] for replica in serving) or None,
                 **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
                 "replicas": replicas,
                 "sampled_replicas": [],
@@ -220,7 +229,7 @@ class Deployments:
             replica["id"]: link.stats
             for replica in self._replicas[key]
             for worker in self._workers
-            if (link := worker.links.get(replica["id"])) and link.stats
+            if replica["vitals"] and (link := worker.links.get(replica["id"])) and link.stats
         }
         activity = self._activity.get(key)
         return [*heard.values()] or [each.stats for each in (activity.sample if activity else ())]
@@ -362,15 +371,10 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
         "worker_restarts": overview.worker_restarts,
         "workers": workers,
         "applications": applications,
-    } | ({"clusters": _clusters(overview, totals, applications)} if overview.clusters else {})
+    } | ({"clusters": _clusters(overview, totals)} if overview.clusters else {})
 
 
-def _clusters(overview: Overview, totals: Totals, applications: list[Plain]) -> list[Plain]:
-    """Also gives each replica in `applications` the name of its cluster."""
-    homes = {id: cluster.name for cluster in overview.clusters for id in cluster.table.replicas}
-    for deployment in (each for app in applications for each in app["deployments"]):
-        for replica in deployment["replicas"]:
-            replica["cluster"] = homes[replica["id"]]
+def _clusters(overview: Overview, totals: Totals) -> list[Plain]:
     requests = Counter[tuple[str, str]]()
     for (app, name, _), count in totals.series["cluster_requests"].items():
         requests[name, app] += count
@@ -382,7 +386,7 @@ def _clusters(overview: Overview, totals: Totals, applications: list[Plain]) -> 
             {
                 "name": name,
                 "state": table.states[name].state if name in table.states else None,
-                "replicas": replicas[name],
+                "replicas": replicas[name] if cluster.reachable else 0,
                 "requests": requests[cluster.name, name],
             }
             for name in sorted(table.apps.keys() | table.states.keys())

@@ -164,6 +164,24 @@ def test_a_gateway_whose_cluster_is_deleted_says_so(clusters, tmp_path):
         assert watch.application(gateway, "probe")["state"] == "unhealthy"
 
 
+def test_the_status_does_not_count_the_replicas_of_a_dead_cluster(clusters, tmp_path):
+    def counted():
+        (deployment,) = watch.application(gateway, "blue")["deployments"]
+        (replica,) = deployment["replicas"]
+        by_cluster = {
+            cluster["name"]: sum(app["replicas"] for app in cluster["applications"])
+            for cluster in watch.status(gateway)["clusters"]
+        }
+        return by_cluster, deployment["running_replicas"], deployment["capacity"], replica["link"]
+
+    with Gateway(tmp_path, config=weighted(clusters, blue=1, green=1)) as gateway:
+        gateway.wait_until_ready()
+        assert counted() == ({"blue": 2, "green": 2}, 1, 1000, "idle")
+        clusters["blue"].__exit__()
+        eventually(lambda: not watch.metric(gateway, "gateway_cluster_reachable", cluster="blue"))
+        assert counted() == ({"blue": 0, "green": 2}, 0, None, "unreachable")
+
+
 def test_a_cluster_that_never_answers_holds_up_no_other(clusters, tmp_path):
     clusters["blue"].__exit__()
     with Gateway(tmp_path, config=weighted(clusters, blue=1, green=0)) as gateway:

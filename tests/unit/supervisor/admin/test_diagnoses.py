@@ -32,9 +32,11 @@ def at_random(rate, work, seed):
     return traffic(list(itertools.takewhile(lambda at: at < 10, times)), work)
 
 
-def kinds(seen, replicas=1, capacity=100, queued=0, **vitals):
+def kinds(seen, replicas=1, capacity=100, queued=0, dead=0, **vitals):
     replica = {"host": "node", "ongoing": 0, "capacity": capacity, "vitals": CALM | vitals}
-    deployment = {"name": "Model", "queued": queued, "replicas": [replica] * replicas}
+    every = [replica | {"link": "open"}] * replicas
+    every += [replica | {"link": "unreachable", "vitals": None}] * dead
+    deployment = {"name": "Model", "queued": queued, "replicas": every}
     deployment |= {"linked": True, "calls": [], "batches": []}
     app = {"name": "app", "handle_time_share": None, "deployments": [deployment]}
     found = diagnoses.find([app], [], {"app": seen})
@@ -64,6 +66,7 @@ def test_few_clients_matter_only_if_they_are_all_there_is():
     assert kinds(in_turn(4, 0.1), replicas=4, load=1) == []
     assert kinds(in_turn(3, 0.1), replicas=4, load=5) == []
     assert kinds(in_turn(1, 0.1), replicas=1, load=1) == []
+    assert kinds(in_turn(1, 0.1), replicas=1, dead=1, load=1) == []
 
 
 def test_blocking_matters_only_if_it_is_long_and_others_wait():
