@@ -83,6 +83,8 @@ def test_weights_and_clusters_reload_with_no_failure(clusters, tmp_path):
         assert watch.metric(gateway, "gateway_cluster_weight", cluster="blue") == 100
         printed = watch.status_command(gateway)
         assert re.search(rf"green +{clusters['green'].address} +- +probe +- +0 +1 ", printed)
+        # One column counts the requests since the start, and the other those that are open now.
+        assert (printed.count("REQUESTS"), printed.count("ONGOING")) == (1, 1)
         assert "application=probe route=/probe cluster=green" in gateway.log
         assert "Traceback" not in gateway.log
 

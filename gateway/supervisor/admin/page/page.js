@@ -44,7 +44,7 @@ function replicaTable(app) {
     ]);
   });
   return table([
-    ["Replica", "name"], ["Link", ""], ["Node", "wide"], ["Requests", "figure"],
+    ["Replica", "name"], ["Link", ""], ["Node", "wide"], ["Ongoing", "figure"],
     ["CPU", "figure"], ["Loop blocked", "figure wide"],
   ], rows);
 }
