@@ -29,6 +29,7 @@ from gateway.config.settings import (
 )
 from gateway.supervisor import main as supervisor
 from gateway.supervisor.admin import status_command
+from gateway.supervisor.config_warnings import credential_warnings
 
 _PORT = click.IntRange(0, 65535)
 
@@ -214,9 +215,10 @@ def check(file: str | None, schema: bool) -> None:
     elif file is None:
         raise click.UsageError("Name the file to check.")
     else:
-        for entry in load(file).jwt:
-            if entry.refusal:
-                click.echo(f"Warning: {entry.refusal}", err=True)
+        config = load(file)
+        for warning in credential_warnings(config):
+            click.echo(f"Warning: {warning}", err=True)
+        for entry in config.jwt:
             try:
                 entry.check_source(entry.key_source)
             except ValueError as error:

@@ -17,13 +17,8 @@ _GUARDS = ("allow", "per_address", "forward_auth", "filters")
 _SHORTEST_MISSPELT_WORD = 5
 
 
-def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
-    if config.has_guards and (places := _unguarded_ports(options.proxy)):
-        yield (
-            f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
-            "firewall it. Without KubeRay, which needs that proxy, you can also set "
-            "proxy_location: Disabled."
-        )
+def credential_warnings(config: Config) -> Iterator[str]:
+    """Who is kept out, or soon will be. These need no cluster, so `gateway check` has them too."""
     if UNKNOWN_KEY in config.keys:
         yield (
             "No key or issuer is left, so guarded applications admit nobody. To open them, remove "
@@ -35,6 +30,17 @@ def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
     for entry in config.jwt:
         if entry.refusal:
             yield entry.refusal
+
+
+def guard_warnings(config: Config, options: ClusterOptions) -> Iterator[str]:
+    if config.has_guards and (places := _unguarded_ports(options.proxy)):
+        yield (
+            f"Serve's own proxy still listens on {' and '.join(places)} and checks no key; "
+            "firewall it. Without KubeRay, which needs that proxy, you can also set "
+            "proxy_location: Disabled."
+        )
+    yield from credential_warnings(config)
+    for entry in config.jwt:
         if is_remote_http(entry.key_source):
             yield (
                 f"The keys of {entry.issuer} come over plain HTTP, so whoever is on the path can "

@@ -8,7 +8,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from click.testing import CliRunner
 
+from gateway import cli
 from gateway.base.errors import UserError
 from gateway.bridge.main import check_version
 from gateway.config.settings import Settings
@@ -57,6 +59,23 @@ def test_a_port_in_use(tmp_path, option):
 )
 def test_a_wrong_option(tmp_path, arguments, expected):
     assert expected in last_words(Process([*COMMAND, *arguments], tmp_path / "log"))
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("keys: []", "guarded applications admit nobody"),
+        ("jwt: []", "guarded applications admit nobody"),
+        (f"keys: [{{name: a, sha256: {'ab' * 32}, expires: 2020-01-01}}]", "The key a expired"),
+        (f"keys: [{{name: a, sha256: {'ab' * 32}}}]", None),
+        ("apps: {}", None),
+    ],
+)
+def test_check_says_who_is_kept_out(tmp_path, text, warning):
+    (file := tmp_path / "gateway.yaml").write_text(text)
+    result = CliRunner().invoke(cli.check, [str(file)])
+    assert (result.exit_code, result.stdout) == (0, f"{file} is valid.\n")
+    assert warning in result.stderr if warning else result.stderr == ""
 
 
 def test_no_cluster_at_the_address(tmp_path):
