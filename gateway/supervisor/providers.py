@@ -23,6 +23,10 @@ _FIRST_RETRY_SECONDS = 1.0
 _FETCH_SECONDS = 10.0
 
 
+class _IssuerMismatch(ValueError):
+    """The provider's name differs from the configured `issuer`, often by a trailing slash."""
+
+
 class Providers:
     def __init__(
         self, on_change: Callable[[], None], on_fetched: Callable[[KeysFetched], None]
@@ -74,6 +78,9 @@ class Providers:
             # Whatever a provider sends, the last keys stay and the next attempt comes.
             except Exception as error:
                 effect = "The last ones stay" if source in self.key_sets else "Its tokens get 503"
+                if isinstance(error, _IssuerMismatch):
+                    # They match no entry, so they are refused before any key is looked for.
+                    effect = "Tokens with that name get 401"
                 self.problems[source] = (
                     f"Cannot get the keys of {entry.issuer}: {_cause(error)}. {effect}."
                 )
@@ -125,7 +132,9 @@ def _jwks_uri(entry: Jwt, text: str) -> str:
     except (ValueError, TypeError, KeyError):
         raise ValueError("its discovery document has no issuer and jwks_uri") from None
     if issuer != entry.issuer:
-        raise ValueError(f"it calls itself {issuer!a:.200}, and the issuer must be exactly that")
+        raise _IssuerMismatch(
+            f"it calls itself {issuer!a:.200}, and the issuer must be exactly that"
+        )
     if urlsplit(entry.issuer).scheme == "https" and urlsplit(uri).scheme != "https":
         raise ValueError("its jwks_uri is not HTTPS")
     entry.check_source(uri)

@@ -3,14 +3,18 @@ import contextlib
 import json
 import re
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
 from gateway import cli
 from gateway.config.schema import Jwt
 from gateway.supervisor import providers
+from tests.support import watch
+from tests.support.gateways import Gateway
 from tests.support.provider import Provider, Signer, key_set
 from tests.unit.agent.replica import on_a_loop, until
+from tests.unit.stand_in import App, StandInCluster
 
 
 @pytest.fixture
@@ -64,6 +68,18 @@ async def test_an_issuer_that_differs_by_a_slash_is_explained(provider):
     async with following(provider.entry(issuer=provider.url + "/")) as followed:
         assert followed.key_sets == {}
         assert f"it calls itself '{provider.url}'" in str(*followed.problems.values())
+
+
+def test_the_warning_about_a_slash_names_the_status_that_clients_get(provider, tmp_path):
+    config = {"jwt": [provider.entry(issuer=provider.url + "/")]}
+    with (
+        StandInCluster([App("a", "/", None)]) as cluster,
+        Gateway(tmp_path, bridges=[cluster], config=config) as gateway,
+    ):
+        answer = httpx.get(gateway.wait_until_ready().url, headers=provider.signer.bearer())
+        (warning,) = watch.status(gateway)["warnings"]
+    assert answer.status_code == 401
+    assert warning.endswith("Tokens with that name get 401.")
 
 
 @on_a_loop
