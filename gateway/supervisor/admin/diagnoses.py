@@ -96,7 +96,7 @@ def _of_application(app: Plain, traffic: Traffic) -> dict[str, Finding]:
         found[""] = finding
     # Downstream deployments first: more slots in front of a slow one would only move the queue.
     for deployment in reversed(app["deployments"]):
-        kinds = {kind for kind, *_ in found.values()}
+        kinds = {other.kind for other in found.values()}
         if finding := _Symptoms(app, deployment, traffic).finding(kinds):
             found[deployment["name"]] = finding
     return found
@@ -183,8 +183,8 @@ class _Symptoms:
             self._heard = deployment["sampled_replicas"]
             queued = deployment["handle_queued"]
             self._queued = round(queued)
-            # Of the sample, like the sums of its vitals.
             rate = deployment["requests_per_second"] or 0.0
+            # Only the sample's part of the rate counts, because the vitals cover only the sample.
             self._per_second = rate * len(self._heard) / max(deployment["running_replicas"], 1)
             self._wait = queued / rate if rate else 0.0
             self._work = (deployment["mean_ms"] or 0.0) / 1000
@@ -194,14 +194,14 @@ class _Symptoms:
         """`others` are the kinds that the rest of the application has."""
         if not self._heard or not (self._per_second or self._queued or self._is_at_work):
             return None
-        if finding := None if "node_out_of_cpu" in others else self._node_full():
+        if "node_out_of_cpu" not in others and (finding := self._node_full()):
             return finding
         if finding := self._small_batches():
             return finding
         if not self._is_linked:
             return self._loop_blocked() or self._slots_full() or self._slow()
         # Serve's router shares the interpreter with the handler, and so makes its loop late.
-        if finding := None if "handle_calls" in others else self._loop_blocked():
+        if "handle_calls" not in others and (finding := self._loop_blocked()):
             return finding
         is_held_up = any(kind != "slow_deployment" for kind in others)
         return None if is_held_up else self._slots_full() or self._few_clients()
@@ -238,7 +238,7 @@ class _Symptoms:
         worst = max(replica["vitals"]["blocked"] for replica in self._heard)
         # Blocking hurts only if another request has to wait, in the replica or for it.
         crowded = self._queued or any(replica["vitals"]["load"] > 1.5 for replica in self._heard)
-        # Thousands of quick requests also keep a loop from its timers, and that is just load.
+        # Many quick requests also delay a loop's timers, so the delay per request must be long.
         each = blocked / max(self._per_second, 1 / self._traffic.seconds)
         if worst < _BLOCKED or not crowded or each < _NOTICEABLE_SECONDS:
             return None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,15 +11,27 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from gateway.base.request import GRPC, HTTP, WEBSOCKET
+from gateway.control.messages import Labels
 from gateway.supervisor.admin.status import LINK_STATES, PENDING_REASONS, Overview
 from gateway.supervisor.admin.traffic import Totals
-from gateway.telemetry.metrics import METRICS, Labels
+from gateway.telemetry.metrics import METRICS
 
 Plain = Mapping[str, Any]
 Rows = Iterable[tuple[Sequence[str], float]]
 
 _DEPLOYMENT = ("application", "deployment")
 _HANDLE = "gateway"
+
+
+def _family(kind: Any, name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:
+    family: core.GaugeMetricFamily | core.CounterMetricFamily = kind(name, text, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
+_gauge = partial(_family, core.GaugeMetricFamily)
+_counter = partial(_family, core.CounterMetricFamily)
 
 
 class Exposition(Collector):
@@ -30,7 +43,6 @@ class Exposition(Collector):
             *_process_gauges(overview, status),
             *_cluster_gauges(overview),
             *_application_gauges(status),
-            *_deployment_gauges(status),
         ]
         self._series: dict[str, list[tuple[Labels, Any]]] = {
             key: [(labels, (v.counts, v.sum)) for labels, v in series.items()]
@@ -124,11 +136,7 @@ def _cluster_gauges(overview: Overview) -> Iterator[core.Metric]:
     clusters = overview.clusters
     for name, text, values in (
         ("weight", "Its weight in the configuration.", [c.weight for c in clusters]),
-        (
-            "connected",
-            "1 while a bridge is connected.",
-            [bool(c.bridge) for c in clusters],
-        ),
+        ("connected", "1 while a bridge is connected.", [bool(c.bridge) for c in clusters]),
         ("reachable", "1 while a bridge or a replica answers.", [c.reachable for c in clusters]),
     ):
         rows = [((c.name,), value) for c, value in zip(clusters, values, strict=True)]
@@ -136,7 +144,7 @@ def _cluster_gauges(overview: Overview) -> Iterator[core.Metric]:
 
 
 def _application_gauges(status: Plain) -> Iterator[core.Metric]:
-    apps = status["applications"]
+    apps, deployments = status["applications"], _deployments(status)
     yield _gauge(
         "gateway_replicas",
         "Replicas, by the state of the link to them.",
@@ -159,10 +167,6 @@ def _application_gauges(status: Plain) -> Iterator[core.Metric]:
         ("application", "kind"),
         {(found["application"], found["kind"]): 1 for found in status["diagnoses"]}.items(),
     )
-
-
-def _deployment_gauges(status: Plain) -> Iterator[core.Metric]:
-    apps, deployments = status["applications"], _deployments(status)
     yield _gauge(
         "gateway_application_state",
         "1 for Serve's present state of each application.",
@@ -218,17 +222,3 @@ def _deployments(status: Plain) -> dict[tuple[str, str], Plain]:
     return {
         (app["name"], d["name"]): d for app in status["applications"] for d in app["deployments"]
     }
-
-
-def _gauge(name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:
-    family = core.GaugeMetricFamily(name, text, labels=labels)
-    for values, value in rows:
-        family.add_metric(values, value)
-    return family
-
-
-def _counter(name: str, text: str, labels: Labels, rows: Rows) -> core.Metric:
-    family = core.CounterMetricFamily(name, text, labels=labels)
-    for values, value in rows:
-        family.add_metric(values, value)
-    return family

@@ -19,7 +19,7 @@ from gateway.control.messages import Measurements
 from gateway.supervisor.admin import status
 from gateway.supervisor.admin.exposition import Exposition
 from gateway.supervisor.admin.status import Overview
-from gateway.supervisor.admin.traffic import ModelUsage, Recent, Totals
+from gateway.supervisor.admin.traffic import Recent, Totals
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,6 @@ class Admin:
         self._listener: asyncio.Server | None = None
         self._totals = Totals()
         self._recent = Recent()
-        self._models = ModelUsage()
         self._asking = asyncio.Lock()
         self._review: asyncio.Task[None] | None = None
         self._logged_at: dict[tuple[str, ...], float] = {}
@@ -54,7 +53,6 @@ class Admin:
     def add_report(self, report: Measurements) -> None:
         self._totals.add(report)
         self._recent.add(report)
-        self._models.add(report)
         if report.intervals and (self._review is None or self._review.done()):
             self._review = asyncio.create_task(self._log_diagnoses())
 
@@ -76,7 +74,8 @@ class Admin:
         self._listener = await loop.create_server(
             self._accept, sock=sock, backlog=_ACCEPTS_PER_TURN
         )
-        sock.listen(socket.SOMAXCONN)  # asyncio has made the kernel's queue that short too
+        # asyncio also gave `backlog` to the kernel, whose queue should stay long.
+        sock.listen(socket.SOMAXCONN)
 
     async def stop(self) -> None:
         if self._review is not None:
@@ -123,11 +122,12 @@ class Admin:
         )
 
     async def _look(self) -> tuple[Overview, dict[str, Any]]:
-        """A worker sends a report before its state, so every request that has ended is counted."""
+        """The overview, and the status document that is made from it."""
+        # A worker sends a report before its state, so every request that has ended is counted.
         async with self._asking:
             overview = await self._overview()
         document = status.build(overview, self._totals, self._recent.by_application())
-        return overview, document | self._models.summary()
+        return overview, document | self._recent.model_usage()
 
     async def _log_diagnoses(self) -> None:
         """Log each diagnosis, for an operator who looks only after the load has ended."""
@@ -150,14 +150,14 @@ def _load_page() -> tuple[bytes, dict[str, str]]:
     script = "\n".join(scripts)
     html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
     policy = (
-        f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+        f"default-src 'none'; style-src {_hash_source(style)}; script-src {_hash_source(script)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
     )
     headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": policy}
     return html.encode(), headers
 
 
-def _source(text: str) -> str:
+def _hash_source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 

@@ -22,20 +22,22 @@ from gateway.control.records import (
     Snapshot,
 )
 from gateway.supervisor.admin import diagnoses
-from gateway.supervisor.admin.diagnoses import SLOTS_FULL
 from gateway.supervisor.admin.traffic import (
     ERROR_KINDS,
     ERROR_METRICS,
     Totals,
     Traffic,
     count_errors,
+    milliseconds,
 )
 
 # If workers see a replica's link in different states, the one that is later here is shown.
 LINK_STATES = ("idle", "open", "unreachable", "stopping")
-_STATS = ("load", "cpu", "blocked", "starved", "node_cpu")
+_VITALS = ("load", "cpu", "blocked", "starved", "node_cpu")
 
 Plain = dict[str, Any]
+Shares = Mapping[DeploymentKey, float]  # of an application's time
+Stats = Mapping[str, float]  # one replica's; see `agent/stats.py`
 
 # The time in a short call is added up when it ends. A longer call may span the whole window, so
 # its time is taken from the replica's load.
@@ -117,7 +119,7 @@ class TimeShares:
         transit = max(sent - time_in(callee), 0.0) * part
         # Serve can be set not to count a handle's running calls.
         whole = calls.open if sent > 0 else calls.queued + time_in(callee) * part
-        if any(each.stats.get("load", 0) >= SLOTS_FULL * each.capacity for each in callee.sample):
+        if any(r.stats.get("load", 0) >= diagnoses.SLOTS_FULL * r.capacity for r in callee.sample):
             return CallTime(whole, calls.queued, transit)
         return CallTime(whole, 0.0, transit + calls.queued)
 
@@ -132,7 +134,7 @@ class TimeShares:
             return 0.0
         return max(time_in(activity) - sum(self.of_calls(c).whole for c in activity.calls), 0.0)
 
-    def divide(self, keys: Iterable[DeploymentKey]) -> tuple[dict[DeploymentKey, float], float]:
+    def divide(self, keys: Iterable[DeploymentKey]) -> tuple[Shares, float]:
         """The shares of these deployments and their callees, and the share of the handles.
 
         Empty, and 0, if no time was spent.
@@ -158,26 +160,29 @@ class Deployments:
 
     def __init__(self, overview: Overview) -> None:
         self._table = table = overview.table
-        # The last table stays in force without a bridge, but its last seconds would mislead.
+        # Without a bridge the last table stays in force, but its measurements are out of date.
         self._activity = table.activity if overview.bridge else {}
-        self._workers = overview.workers
         self._times = TimeShares(self._activity)
         self._queued = Counter[DeploymentKey]()
         for worker in overview.workers:
             self._queued.update(dict(worker.queued))
         self._replicas: defaultdict[DeploymentKey, list[Plain]] = defaultdict(list)
+        self._stats: defaultdict[DeploymentKey, list[Stats]] = defaultdict(list)
         homes = {id: cluster for cluster in overview.clusters for id in cluster.table.replicas}
         self._lost = {id for id, cluster in homes.items() if not cluster.reachable}
         for id, record in sorted(table.replicas.items()):
             links = [worker.links[id] for worker in overview.workers if id in worker.links]
-            replica = _replica(id, record, links)
+            stats = next((link.stats for link in links if link.stats), None)
+            replica = _replica(id, record, links, stats)
             if id in homes:
                 replica["cluster"] = homes[id].name
             if id in self._lost:
                 # A worker that has not tried the replica since would still call its link idle.
                 replica |= {"link": "unreachable", "vitals": None}
+            elif stats:
+                self._stats[record.deployment].append(stats)
             self._replicas[record.deployment].append(replica)
-        # Those that the gateway calls come first.
+        # Each application's deployments, beginning with those that the gateway calls.
         self._keys: defaultdict[str, list[DeploymentKey]] = defaultdict(list)
         every = {(name, each) for name, app in table.states.items() for each in app.deployments}
         for key in (*sorted(table.deployments), *sorted(every - table.deployments.keys())):
@@ -195,56 +200,44 @@ class Deployments:
             "deployments": deployments,
         }
 
-    def _deployment(self, key: DeploymentKey, shares: Mapping[DeploymentKey, float]) -> Plain:
+    def _deployment(self, key: DeploymentKey, shares: Shares) -> Plain:
         app = self._table.states.get(key[0])
         state = app.deployments.get(key[1]) if app else None
         replicas = self._replicas[key]
         serving = [replica for replica in replicas if replica["id"] not in self._lost]
         heard = [replica["vitals"]["load"] for replica in replicas if replica["vitals"]]
-        return (
-            {
-                "name": key[1],
-                "linked": key in self._table.deployments,
-                "state": state and state.state,
-                "message": state.message if state else "",
-                "running_replicas": state.running if state else len(serving),
-                "target_replicas": state and state.target,
-                "queued": self._queued[key],
-                "handle_queued": round(self._times.queued_for(key), 3),
-                "time_share": _rounded(shares.get(key)),
-                "load": round(sum(heard), 3) if heard else None,
-                "capacity": sum(replica["capacity"] for replica in serving) or None,
-                **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
-                "replicas": replicas,
-                "sampled_replicas": [],
-                "calls": self._calls(key, state, shares),
-            }
-            | self._measured(key)
-            | _decorators(self._stats_of(key))
-        )
-
-    def _stats_of(self, key: DeploymentKey) -> list[Mapping[str, float]]:
-        """One reading for each replica that a worker hears, or else for each sampled one."""
-        heard = {
-            replica["id"]: link.stats
-            for replica in self._replicas[key]
-            for worker in self._workers
-            if replica["vitals"] and (link := worker.links.get(replica["id"])) and link.stats
+        entry = {
+            "name": key[1],
+            "linked": key in self._table.deployments,
+            "state": state and state.state,
+            "message": state.message if state else "",
+            "running_replicas": state.running if state else len(serving),
+            "target_replicas": state and state.target,
+            "queued": self._queued[key],
+            "handle_queued": round(self._times.queued_for(key), 3),
+            "time_share": _rounded(shares.get(key)),
+            "load": round(sum(heard), 3) if heard else None,
+            "capacity": sum(replica["capacity"] for replica in serving) or None,
+            **dict.fromkeys(("requests_per_second", "errors_per_second", "mean_ms", "own_ms")),
+            "replicas": replicas,
+            "sampled_replicas": [],
+            "calls": self._calls(key, state, shares),
         }
         activity = self._activity.get(key)
-        return [*heard.values()] or [each.stats for each in (activity.sample if activity else ())]
-
-    def _measured(self, key: DeploymentKey) -> Plain:
-        activity = self._activity.get(key)
         if activity is None:
-            return {}
+            return entry | _decorators(self._stats[key])
+        readings = self._stats[key] or [replica.stats for replica in activity.sample]
+        return entry | self._measured(key, activity) | _decorators(readings)
+
+    def _measured(self, key: DeploymentKey, activity: Activity) -> Plain:
+        """The bridge's figures replace this gateway's, because they cover every caller."""
         return {
             "load": round(load_of(activity), 3),
             "capacity": activity.sample[0].capacity * activity.replicas,
             "requests_per_second": round(activity.per_second, 2),
             "errors_per_second": round(activity.errors_per_second, 2),
-            "mean_ms": _ms(time_in(activity), activity.per_second),
-            "own_ms": _ms(self._times.own(key), activity.per_second),
+            "mean_ms": _ms_each(time_in(activity), activity.per_second),
+            "own_ms": _ms_each(self._times.own(key), activity.per_second),
             "sampled_replicas": [
                 {"id": r.id, "host": r.host, "capacity": r.capacity, "vitals": _vitals(r.stats)}
                 for r in activity.sample
@@ -252,10 +245,7 @@ class Deployments:
         }
 
     def _calls(
-        self,
-        key: DeploymentKey,
-        state: DeploymentState | None,
-        shares: Mapping[DeploymentKey, float],
+        self, key: DeploymentKey, state: DeploymentState | None, shares: Shares
     ) -> list[Plain]:
         activity = self._activity.get(key)
         by_callee = {callee: HandleCalls(callee) for callee in (state.callees if state else ())}
@@ -269,8 +259,8 @@ class Deployments:
                     "deployment": callee[1],
                     "per_second": round(calls.per_second, 2),
                     "carried_per_second": round(calls.carried_per_second, 2),
-                    "mean_ms": _ms(time.whole, calls.per_second),
-                    "overhead_ms": _ms(time.overhead, calls.per_second),
+                    "mean_ms": _ms_each(time.whole, calls.per_second),
+                    "overhead_ms": _ms_each(time.overhead, calls.per_second),
                     "time_share": _rounded(shares.get(callee)),
                     "carried": calls.carried,
                     "not_carried": calls.not_carried,
@@ -280,7 +270,7 @@ class Deployments:
         return entries
 
 
-def _decorators(readings: Sequence[Mapping[str, float]]) -> Plain:
+def _decorators(readings: Sequence[Stats]) -> Plain:
     """A deployment's `batches` and `multiplexed`, from the stats of its replicas."""
     figures = defaultdict[str, list[float]](list)
     for stats in readings:
@@ -308,21 +298,19 @@ def _decorators(readings: Sequence[Mapping[str, float]]) -> Plain:
 
 def _alone(traffic: Traffic) -> Plain:
     """The bridge does not sample an application of one deployment, so use our own figures."""
-    mean = traffic.phases["replica"].mean
-    ms = None if mean is None else round(mean * 1000, 3)
+    ms = milliseconds(traffic.phases["replica"].mean)
     return {
         "requests_per_second": round(traffic.requests / traffic.seconds, 2),
         "errors_per_second": round(traffic.server_errors / traffic.seconds, 2),
         "mean_ms": ms,
         "own_ms": ms,
-        "time_share": None if mean is None else 1.0,
+        "time_share": None if ms is None else 1.0,
     }
 
 
-def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> Plain:
-    stats = next((link.stats for link in links if link.stats), None)
+def _replica(id: str, record: ReplicaRecord, links: list[LinkState], stats: Stats | None) -> Plain:
     return {
-        "id": replica_id,
+        "id": id,
         "host": record.host,
         "link": max((link.state for link in links), key=LINK_STATES.index, default="idle"),
         "ejected": next(filter(None, (link.ejected for link in links)), None),
@@ -333,16 +321,16 @@ def _replica(replica_id: str, record: ReplicaRecord, links: list[LinkState]) -> 
     }
 
 
-def _vitals(stats: Mapping[str, float]) -> dict[str, float]:
-    return {name: round(stats.get(name, 0), 3) for name in _STATS}
+def _vitals(stats: Stats) -> dict[str, float]:
+    return {name: round(stats.get(name, 0), 3) for name in _VITALS}
 
 
-def _ms(seconds_per_second: float, per_second: float) -> float | None:
-    return round(seconds_per_second / per_second * 1000, 3) if per_second else None
+def _ms_each(seconds_per_second: float, calls_per_second: float) -> float | None:
+    return milliseconds(seconds_per_second / calls_per_second) if calls_per_second else None
 
 
-def _rounded(share: float | None) -> float | None:
-    return None if share is None else round(share, 3)
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else round(figure, 3)
 
 
 def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> Plain:
@@ -357,14 +345,13 @@ def build(overview: Overview, totals: Totals, recent: Mapping[str, Traffic]) -> 
         }
         for worker in overview.workers
     ]
-    age = overview.contact_age
     return {
         "id": overview.gateway_id,
         "version": __version__,
         "ready": overview.ready,
         "draining": overview.draining,
         "bridge": overview.bridge,
-        "table_age_seconds": None if age is None else round(age, 3),
+        "table_age_seconds": _rounded(overview.contact_age),
         "warnings": overview.warnings,
         "config": {"pending": list(overview.pending), "loosened": list(overview.loosened)},
         "diagnoses": diagnoses.find(applications, workers, recent),
@@ -380,7 +367,7 @@ def _clusters(overview: Overview, totals: Totals) -> list[Plain]:
         requests[name, app] += count
     entries = []
     for cluster in overview.clusters:
-        table, age = cluster.table, cluster.contact_age
+        table = cluster.table
         replicas = Counter(replica.deployment[0] for replica in table.replicas.values())
         apps = [
             {
@@ -396,7 +383,7 @@ def _clusters(overview: Overview, totals: Totals) -> list[Plain]:
                 "name": cluster.name,
                 "weight": cluster.weight,
                 "bridge": cluster.bridge,
-                "table_age_seconds": None if age is None else round(age, 3),
+                "table_age_seconds": _rounded(cluster.contact_age),
                 "reachable": cluster.reachable,
                 "ray": table.options.ray if table.options else None,
                 "applications": apps,
@@ -479,14 +466,11 @@ def _failed(table: Snapshot, error: FailedRequest) -> Plain:
 def _summary(traffic: Traffic) -> Plain:
     phases = traffic.phases
     counts = {"requests": traffic.requests, **_error_counts(traffic.errors)}
-    seconds = {
-        "p50_ms": phases["total"].quantile(0.5),
-        "p99_ms": phases["total"].quantile(0.99),
-        "queue_ms": phases["queue"].mean,
-        "replica_ms": phases["replica"].mean,
-        "overhead_ms": phases["overhead"].mean,
-    }
     return {
         **{f"{name}_per_second": round(n / traffic.seconds, 2) for name, n in counts.items()},
-        **{name: None if s is None else round(s * 1000, 3) for name, s in seconds.items()},
+        "p50_ms": milliseconds(phases["total"].quantile(0.5)),
+        "p99_ms": milliseconds(phases["total"].quantile(0.99)),
+        "queue_ms": milliseconds(phases["queue"].mean),
+        "replica_ms": milliseconds(phases["replica"].mean),
+        "overhead_ms": milliseconds(phases["overhead"].mean),
     }

@@ -12,7 +12,7 @@ from gateway.base import addresses
 from gateway.base.errors import UserError
 from gateway.base.logs import without_controls
 from gateway.config.changes import listed
-from gateway.supervisor.admin.traffic import ERROR_KINDS
+from gateway.supervisor.admin.traffic import ERROR_KINDS, MODEL_RATES
 
 Plain = Mapping[str, Any]
 
@@ -21,8 +21,7 @@ _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MESSAGE_LINES = 12
 _APPLICATIONS = (
     *("APPLICATION", "ROUTE", "VIA", "STATE", "QUEUED", "REQ/S", "4XX/S", "5XX/S", "LEFT/S"),
-    "ERRORS",
-    *("P50 MS", "P99 MS", "QUEUE MS", "REPLICA MS", "GATEWAY MS"),
+    *("ERRORS", "P50 MS", "P99 MS", "QUEUE MS", "REPLICA MS", "GATEWAY MS"),
 )
 _DEPLOYMENTS = (
     *("APPLICATION", "DEPLOYMENT", "STATE", "REPLICAS", "LOAD", "QUEUED"),
@@ -192,15 +191,8 @@ def _decorators(app: Plain) -> Iterator[str]:
 
 def _last_errors(app: Plain) -> Iterator[list[str]]:
     for error in app["last_errors"]:
-        cause = error["exception"] or error["reason"] or "-"
-        yield [
-            app["name"],
-            error["time"],
-            error["status"],
-            cause,
-            error["request_id"],
-            error["replica"] or "-",
-        ]
+        cause, replica = error["exception"] or error["reason"] or "-", error["replica"] or "-"
+        yield [app["name"], error["time"], error["status"], cause, error["request_id"], replica]
 
 
 def _model(model: Plain) -> list[str]:
@@ -209,8 +201,7 @@ def _model(model: Plain) -> list[str]:
 
 
 def _rates(entry: Plain) -> list[str]:
-    names = ("requests", "input_tokens", "output_tokens")
-    return [_number(entry[f"{name}_per_second"]) for name in names]
+    return [_number(entry[f"{name}_per_second"]) for name in MODEL_RATES]
 
 
 def _messages(app: Plain) -> Iterator[str]:

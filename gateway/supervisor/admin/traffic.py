@@ -4,32 +4,37 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
-from gateway.control.messages import FailedRequest, Measurements
+from gateway.control.messages import FailedRequest, Labels, Measurements
 from gateway.telemetry.metrics import (
     CALLER_REQUESTS,
     CALLER_TOKENS,
     METRICS,
     TIME_TO_FIRST_TOKEN,
     Histogram,
-    Labels,
 )
 from gateway.telemetry.recorder import LAST_ERRORS, kind_of_error
 
-WINDOW_SECONDS = 10.0
+_WINDOW_SECONDS = 10.0
 _SHORTEST_SPAN = 2.0
 _REPORT_SECONDS = 0.5
-MAX_REPORTS = 4096
-PHASES = ("total", "queue", "replica", "overhead")
+_MAX_REPORTS = 4096
 MAX_SERIES = 5000  # of one metric
 _FORGET_SECONDS = 3600.0
 _TOP_CALLERS = 10
-_RATES = ("requests", "input_tokens", "output_tokens")
 
+_PHASES = ("total", "queue", "replica", "overhead")
 ERROR_METRICS = ("http_errors", "grpc_errors")
-
 ERROR_KINDS = ("client_errors", "server_errors", "clients_left")
+MODEL_RATES = ("requests", "input_tokens", "output_tokens")
+# The metrics that `Recent` keeps.
+_OF_REQUESTS = (*_PHASES, *ERROR_METRICS)
+_OF_MODELS = (CALLER_REQUESTS.name, CALLER_TOKENS.name, TIME_TO_FIRST_TOKEN.name)
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)
 
 
 def count_errors(series: Iterable[tuple[Labels, float]]) -> dict[str, Counter[str]]:
@@ -82,18 +87,13 @@ class Totals:
         return labels
 
 
-def span_of(age: float) -> float:
-    """The seconds that reports cover, given the age of the oldest."""
-    return min(max(age + _REPORT_SECONDS, _SHORTEST_SPAN), WINDOW_SECONDS)
-
-
 class Traffic:
     """One application's requests in the last seconds."""
 
-    def __init__(self, seconds: float = WINDOW_SECONDS) -> None:
+    def __init__(self, seconds: float = _WINDOW_SECONDS) -> None:
         self.seconds = seconds  # shorter than the window if the traffic has just begun
         self.errors = Counter[str]()  # by their kind, of `ERROR_KINDS`
-        self.phases = {name: Histogram(METRICS[name].buckets) for name in PHASES}
+        self.phases = {name: Histogram(METRICS[name].buckets) for name in _PHASES}
         self.intervals: list[tuple[float, float]] = []  # a sample: when it ended, how long it took
 
     @property
@@ -114,74 +114,49 @@ class Traffic:
         return max(accumulate(change for _, change in sorted(steps)), default=0)
 
 
-class _Report(NamedTuple):
-    at: float
-    phases: list[Any]
-    errors: dict[str, Counter[str]]
-    intervals: Any
-
-
 class Recent:
-    """Keeps the reports of the last `WINDOW_SECONDS`."""
+    """The reports of the last `_WINDOW_SECONDS`, added up by application or by model."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._reports: deque[_Report] = deque(maxlen=MAX_REPORTS)
+        # Each with the time at which it arrived.
+        self._requests: deque[tuple[float, Measurements]] = deque(maxlen=_MAX_REPORTS)
+        self._models: deque[tuple[float, Measurements]] = deque(maxlen=_MAX_REPORTS)
         self._seen_at: dict[str, float] = {}
 
     def add(self, report: Measurements) -> None:
-        phases = [entry for entry in report.histograms if entry[0] in PHASES]
-        errors = count_errors(
-            (labels, n) for name, labels, n in report.counts if name in ERROR_METRICS
-        )
-        if phases or errors:
-            now = self._clock()
-            self._reports.append(_Report(now, phases, errors, report.intervals))
-            self._seen_at.update(dict.fromkeys(report.intervals, now))
+        now = self._clock()
+        for reports, names in ((self._requests, _OF_REQUESTS), (self._models, _OF_MODELS)):
+            counts = [entry for entry in report.counts if entry[0] in names]
+            histograms = [entry for entry in report.histograms if entry[0] in names]
+            if counts or histograms:
+                reports.append((now, Measurements(counts, histograms, report.intervals)))
+        self._seen_at.update(dict.fromkeys(report.intervals, now))
         self._expire()
 
     def applications(self) -> list[str]:
         """Those that have had traffic within the window."""
-        cutoff = self._clock() - WINDOW_SECONDS
+        cutoff = self._clock() - _WINDOW_SECONDS
         self._seen_at = {app: at for app, at in self._seen_at.items() if at >= cutoff}
         return list(self._seen_at)
 
     def by_application(self) -> dict[str, Traffic]:
         self._expire()
-        now = self._clock()
         found: dict[str, Traffic] = {}
-        for at, phases, errors, intervals in self._reports:
-            for app in {*errors, *(labels[0] for _, labels, _, _ in phases)} - found.keys():
-                found[app] = Traffic(span_of(now - at))
-            for name, (app,), counts, total in phases:
-                found[app].phases[name].add(counts, total)
+        for at, report in self._requests:
+            errors = count_errors((labels, count) for _, labels, count in report.counts)
+            timed = {app for _, (app,), _, _ in report.histograms}
+            for app in {*errors, *timed} - found.keys():
+                found[app] = Traffic(self._span_since(at))
+            for phase, (app,), counts, total in report.histograms:
+                found[app].phases[phase].add(counts, total)
             for app, kinds in errors.items():
                 found[app].errors += kinds
-            for app, sample in intervals.items():
+            for app, sample in report.intervals.items():
                 found[app].intervals += sample
         return found
 
-    def _expire(self) -> None:
-        cutoff = self._clock() - WINDOW_SECONDS
-        while self._reports and self._reports[0].at < cutoff:
-            self._reports.popleft()
-
-
-class ModelUsage:
-    """The last seconds of model traffic, by model and by caller."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._reports: deque[tuple[float, list[Any], list[Any]]] = deque(maxlen=MAX_REPORTS)
-
-    def add(self, report: Measurements) -> None:
-        counts = [c for c in report.counts if c[0] in (CALLER_REQUESTS.name, CALLER_TOKENS.name)]
-        waits = [h for h in report.histograms if h[0] == TIME_TO_FIRST_TOKEN.name]
-        if counts or waits:
-            self._reports.append((self._clock(), counts, waits))
-        self._expire()
-
-    def summary(self) -> dict[str, Any]:
+    def model_usage(self) -> dict[str, Any]:
         """The status document's `models` and `top_callers`."""
         self._expire()
         models = defaultdict[tuple[str, str], Counter[str]](Counter)
@@ -189,19 +164,24 @@ class ModelUsage:
         first_token = defaultdict[tuple[str, str], Histogram](
             lambda: Histogram(TIME_TO_FIRST_TOKEN.buckets)
         )
-        for _, counts, waits in self._reports:
-            for name, (app, model, caller, kind), amount in counts:
+        for _, report in self._models:
+            for name, (app, model, caller, kind), amount in report.counts:
                 rate = "requests" if name == CALLER_REQUESTS.name else f"{kind}_tokens"
-                models[app, model][rate] += amount
-                callers[caller][rate] += amount
-            for _, (app, _, model), buckets, total in waits:
-                first_token[app, model].add(buckets, total)
-        seconds = span_of(self._clock() - self._reports[0][0]) if self._reports else WINDOW_SECONDS
+                models[app, model][rate] += int(amount)
+                callers[caller][rate] += int(amount)
+            for _, (app, _, model), counts, total in report.histograms:
+                first_token[app, model].add(counts, total)
+        seconds = self._span_since(self._models[0][0]) if self._models else _WINDOW_SECONDS
         busiest = sorted(callers.items(), key=lambda item: _weight(item[1]), reverse=True)
         return {
             "models": [
-                {"application": app, "name": model, **_rates(sums, seconds)}
-                | _percentiles(first_token[app, model])
+                {
+                    "application": app,
+                    "name": model,
+                    **_rates(sums, seconds),
+                    "first_token_p50_ms": milliseconds(first_token[app, model].quantile(0.5)),
+                    "first_token_p99_ms": milliseconds(first_token[app, model].quantile(0.99)),
+                }
                 for (app, model), sums in sorted(models.items())
             ],
             "top_callers": [
@@ -209,10 +189,16 @@ class ModelUsage:
             ],
         }
 
+    def _span_since(self, oldest_at: float) -> float:
+        """The seconds that reports cover, given when the oldest of them arrived."""
+        span = self._clock() - oldest_at + _REPORT_SECONDS
+        return min(max(span, _SHORTEST_SPAN), _WINDOW_SECONDS)
+
     def _expire(self) -> None:
-        cutoff = self._clock() - WINDOW_SECONDS
-        while self._reports and self._reports[0][0] < cutoff:
-            self._reports.popleft()
+        cutoff = self._clock() - _WINDOW_SECONDS
+        for reports in (self._requests, self._models):
+            while reports and reports[0][0] < cutoff:
+                reports.popleft()
 
 
 def _weight(sums: Counter[str]) -> tuple[int, int]:
@@ -220,9 +206,4 @@ def _weight(sums: Counter[str]) -> tuple[int, int]:
 
 
 def _rates(sums: Counter[str], seconds: float) -> dict[str, Any]:
-    return {f"{name}_per_second": round(sums[name] / seconds, 2) for name in _RATES}
-
-
-def _percentiles(waits: Histogram) -> dict[str, Any]:
-    found = {"p50": waits.quantile(0.5), "p99": waits.quantile(0.99)}
-    return {f"first_token_{p}_ms": s and round(s * 1000, 3) for p, s in found.items()}
+    return {f"{name}_per_second": round(sums[name] / seconds, 2) for name in MODEL_RATES}
