@@ -5,6 +5,7 @@ It is set up by the `GATEWAY_*` variables. Each of the server's processes is a g
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -56,13 +57,9 @@ class _Gateway:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-_gateway: _Gateway | None = None
-
-
+@functools.cache
 def _started() -> _Gateway:
-    global _gateway
-    _gateway = _gateway or _Gateway()
-    return _gateway
+    return _Gateway()
 
 
 async def app(scope: Scope, receive: Receive, send: Send) -> None:

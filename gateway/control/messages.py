@@ -143,7 +143,7 @@ class ConfigUpdate(Message, tag="config"):
 
 
 class CertificateUpdate(Message, tag="certificate"):
-    """The last that loaded, so that a new worker does not depend on what is on disk now."""
+    """The last certificate that loaded, so that a new worker does not depend on the files."""
 
     certificate: Certificate | None
 
@@ -165,15 +165,15 @@ class KeysFetched(Message, tag="keys fetched"):
 
 
 class StartServing(Message, tag="serve"):
-    pass
+    """The worker has been told all that it needs, and may accept connections."""
 
 
 class Drain(Message, tag="drain"):
-    pass
+    """Fail health checks, but keep serving."""
 
 
 class Stop(Message, tag="stop"):
-    pass
+    """Accept no more connections, finish the open requests, and exit."""
 
 
 class Describe(Message, tag="describe"):

@@ -41,7 +41,6 @@ _LOOK_AROUND_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 # A bridge that has lost its controller for this long gives way to one that has not.
 _STALE_SECONDS = 15.0
-# Once a controller has been silent for this long, requests stop waiting for new replicas.
 _ABANDONED_SECONDS = 20.0
 _PROBE_SECONDS = 0.5
 _PROBED_REPLICAS = 64
@@ -51,9 +50,8 @@ class BridgeName:
     """A bridge's name. It is looked up again and again, because an upgrade moves it."""
 
     def __init__(self, host: str, port: int) -> None:
-        self.host = host
+        self.host, self.port = host, port
         self.addresses: list[Address] = []  # the last answer, which outlasts a DNS outage
-        self.port = port
         self._lookup: asyncio.Task[Any] | None = None
 
     async def look_up(self) -> None:
@@ -76,11 +74,12 @@ class BridgeConnection:
 
     def __init__(self, address: Address, channel: Channel, wake: Callable[[], None]) -> None:
         self.address = address
+        self.name = addresses.join(*address)
         self.channel = channel
         self.table = Snapshot()
         self.secret: str | None = None
-        self.heard_at = time.monotonic()
-        self.contact_at = time.monotonic()
+        self.heard_at = time.monotonic()  # when we last heard the bridge
+        self.contact_at = time.monotonic()  # when the bridge last heard Serve's controller
         self.has_table = asyncio.Event()
         self.on_message: Callable[[FromBridge], None] | None = None
         channel.start(Reader(FromBridge, self._on_message), wake)
@@ -161,17 +160,17 @@ class BridgeClient:
     @property
     def address(self) -> str | None:
         """That of the bridge which is connected now."""
-        connection = self.connection
-        return addresses.join(*connection.address) if connection and connection.alive else None
+        return self.connection.name if self.connection and self.connection.alive else None
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether the controller has been silent for so long that no new replica is expected."""
         connection = self.connection
         return connection is None or time.monotonic() - connection.contact_at > _ABANDONED_SECONDS
 
     @property
     def is_lost(self) -> bool:
-        """A bridge that is only restarting comes back before this holds."""
+        """Whether the cluster is gone. A bridge that only restarts is back before this holds."""
         return self.is_abandoned and not self.is_reachable
 
     @property
@@ -240,7 +239,7 @@ class BridgeClient:
                     mismatches.append(f"The bridge at {name} {error}; run one release on both.")
                 elif isinstance(error, HandshakeError):
                     refusals.append(f"The bridge at {name} {error}.")
-                self._note(name, str(error) or "it does not answer, or has no table yet")
+                self._log_once(name, str(error) or "it does not answer, or has no table yet")
                 continue
             with contextlib.ExitStack() as unless_adopted:
                 unless_adopted.callback(candidate.channel.close)
@@ -263,7 +262,7 @@ class BridgeClient:
         try:
             await name.look_up()
         except OSError as error:
-            self._note(name.host, str(error))
+            self._log_once(name.host, str(error))
         return name.addresses
 
     async def _open(self, address: Address) -> BridgeConnection:
@@ -303,23 +302,23 @@ class BridgeClient:
         return bool(servable) and kept <= servable and await self._reaches_replicas(candidate)
 
     async def _reaches_replicas(self, candidate: BridgeConnection) -> bool:
-        """Half of each deployment's will do, or one bad node would hold up an upgrade."""
+        """Half of each deployment's replicas are enough, or one bad node would block an upgrade."""
         replicas = candidate.table.replicas
         by_host = {record.host: id for id, record in replicas.items()}
         errors = await asyncio.gather(*(self._try_replica(candidate, r) for r in by_host.values()))
         problems = {host: error for host, error in zip(by_host, errors, strict=True) if error}
-        margins = Counter[Any]()
+        margins = Counter[DeploymentKey]()
         for record in replicas.values():
             margins[record.deployment] += -1 if record.host in problems else 1
         if min(margins.values(), default=0) >= 0:
             return True
         host = min(problems)
         problem = f"its cluster's replicas cannot be reached ({host}: {problems[host]})"
-        self._note(addresses.join(*candidate.address), problem)
+        self._log_once(candidate.name, problem)
         return False
 
     async def _keep_probing(self) -> None:
-        """A quiet control plane says nothing about the replicas, so then they are asked."""
+        """Replicas can outlive their bridge and controller, so without those we dial replicas."""
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             if (connection := self.connection) is None:
@@ -327,7 +326,7 @@ class BridgeClient:
             answers = connection.healthy or await self._anything_answers(connection)
             if connection is self.connection and answers != self.is_reachable:
                 self.is_reachable = answers
-                name = addresses.join(*connection.address)
+                name = connection.name
                 if answers:
                     logger.info("The cluster of the bridge at %s answers again.", name)
                 else:
@@ -365,14 +364,13 @@ class BridgeClient:
         return None
 
     def _adopt(self, connection: BridgeConnection) -> None:
-        name = addresses.join(*connection.address)
         changes = connection.table.changes_since(self.table)
         if self.connection is not None:
             self.connection.on_message = None
             self.connection.channel.close()
             whose = "" if connection.session == self.connection.session else ", in another cluster"
-            logger.info("Now following the bridge at %s%s.", name, whose)
-        self._problems.pop(name, None)
+            logger.info("Now following the bridge at %s%s.", connection.name, whose)
+        self._problems.pop(connection.name, None)
         self.connection = connection
         self.is_reachable |= connection.healthy
         connection.on_message = self._on_message
@@ -386,7 +384,7 @@ class BridgeClient:
             self.shares = message.shares
             self._on_shares()
 
-    def _note(self, name: str, problem: str) -> None:
+    def _log_once(self, name: str, problem: str) -> None:
         if self._problems.get(name) != problem:
             if len(self._problems) > 100:
                 self._problems.clear()

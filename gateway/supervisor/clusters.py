@@ -58,7 +58,7 @@ class Clusters:
         self._tasks: dict[BridgeClient, asyncio.Task[None]] = {}
         self._routes = Snapshot()  # the union as workers have it, without replicas
         self._states = control.ClusterStates((), all_lost=False)
-        self._is_starting = not bridges
+        self._is_starting = not bridges  # until each named cluster has been tried once
         if bridges:
             self.clients[UNNAMED] = new_client(bridges, partial(self._on_cluster_changes, UNNAMED))
 
@@ -129,7 +129,8 @@ class Clusters:
             for name in self.clients.keys() - self._weights.keys():
                 self._remove(name)
                 reconfigured = True
-            reconfigured, self._is_starting = reconfigured or self._is_starting, False
+            reconfigured |= self._is_starting
+            self._is_starting = False
         self._send_states()
         if reconfigured and UNNAMED not in self.clients:
             self._update_routes()
@@ -193,7 +194,7 @@ class Clusters:
                 found.append(f"{subject} does not answer: no bridge and no replica can be reached.")
         routes = self._routes.apps
         owners = {app.route: name for name, app in routes.items()}
-        for cluster, client in self.clients.items() if routes else ():
+        for cluster, client in self.clients.items():
             for name, app in client.table.apps.items():
                 if name not in routes and app.route in owners:
                     found.append(
@@ -246,7 +247,11 @@ class Clusters:
 
 
 def union(tables: Iterable[Snapshot]) -> Snapshot:
-    """Where tables differ the first one decides, unless that would bypass a check of another's."""
+    """Where tables differ, the first one decides.
+
+    But middleware, a custom ingress or a need for the fallback counts if any table has it, because
+    a request might otherwise go round that cluster's own checks.
+    """
     merged, owners = Snapshot(), dict[str, str]()
     for table in tables:
         if table.options is not None:
@@ -318,7 +323,7 @@ def _both_states(first: AppState, second: AppState) -> AppState:
 
 
 def _marked_as_lost(table: Snapshot) -> Snapshot:
-    """For the status, which must not repeat the last that was heard from a cluster that is gone."""
+    """For the status: a cluster that is gone is unhealthy, whatever it last reported."""
     states = {name: AppState(UNHEALTHY, _LOST) for name in table.apps}
     for name, app in table.states.items():
         deployments = {

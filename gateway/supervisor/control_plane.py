@@ -20,13 +20,7 @@ from gateway.config.schema import Config
 from gateway.config.settings import ClusterSettings, Settings, tokens_from_environment
 from gateway.config.watch import ConfigWatch
 from gateway.control import messages as control
-from gateway.control.records import (
-    OPTIONS,
-    REPLICA,
-    Change,
-    ClusterOptions,
-    Snapshot,
-)
+from gateway.control.records import OPTIONS, REPLICA, Change, ClusterOptions, Snapshot
 from gateway.control.shares import DemandMeter
 from gateway.filters.access import PLAINTEXT_REFUSED
 from gateway.proxy.router import fallback_reason
@@ -92,6 +86,7 @@ def _read_certificate(cert: str, key: str, client_ca: str | None = None) -> Cert
 class _Worker:
     send: Callable[[control.ToWorker], None]
     kill: Callable[[], None] | None
+    has_started: bool = False
     silent_checks: int = 0
     queued: Mapping[str, control.QueueLengths] = dataclasses.field(default_factory=dict)
     state: control.WorkerState | None = None
@@ -108,7 +103,6 @@ class ControlPlane:
         self.worker_restarts: Callable[[], int] = lambda: 0
         self.admin = Admin(self.is_ready, self.overview)
         self._workers: dict[int, _Worker] = {}
-        self._serving: set[int] = set()
         self._buckets: dict[str, int] = {}
         self._shares: dict[str, float] = {}
         self._demand = DemandMeter()
@@ -210,7 +204,6 @@ class ControlPlane:
 
     def detach(self, number: int) -> None:
         del self._workers[number]
-        self._serving.discard(number)
 
     def broadcast(self, message: control.ToWorker) -> None:
         for worker in self._workers.values():
@@ -226,10 +219,10 @@ class ControlPlane:
         worker = self._workers[number]
         worker.silent_checks = 0
         if isinstance(message, control.Started):
-            self._serving.add(number)
+            worker.has_started = True
             worker.warnings = message.warnings
             if worker.warnings:
-                self._review()
+                self._update_warnings()
         elif isinstance(message, control.Report):
             worker.queued = message.queued
             self._demand.add(message.demand)
@@ -275,15 +268,15 @@ class ControlPlane:
         )
 
     def _responsive(self) -> list[_Worker]:
-        serving = (self._workers[number] for number in sorted(self._serving))
-        return [worker for worker in serving if worker.silent_checks < _CHECKS_UNTIL_STUCK]
+        workers = (self._workers[number] for number in sorted(self._workers))
+        return [w for w in workers if w.has_started and w.silent_checks < _CHECKS_UNTIL_STUCK]
 
     async def _watch_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
             for number, worker in self._workers.items():
                 worker.silent_checks += 1
-                limit = _CHECKS_UNTIL_REPLACED if number in self._serving else _CHECKS_TO_START
+                limit = _CHECKS_UNTIL_REPLACED if worker.has_started else _CHECKS_TO_START
                 if worker.silent_checks == limit and worker.kill is not None:
                     logger.error("Worker %d has not reported for %d s; ending it.", number, limit)
                     worker.kill()
@@ -296,36 +289,34 @@ class ControlPlane:
     def _on_config(self) -> None:
         config = self.config.config
         # A key keeps its place in shared memory, so that a reload does not refill its bucket.
-        kept = {
-            key.name: self._buckets[key.name] for key in config.keys if key.name in self._buckets
-        }
+        kept = {k.name: self._buckets[k.name] for k in config.keys if k.name in self._buckets}
         taken = set(kept.values())
         free = (place for place in itertools.count() if place not in taken)
-        self._buckets = {
-            k.name: kept[k.name] if k.name in kept else next(free) for k in config.keys
-        }
+        self._buckets = kept | {k.name: next(free) for k in config.keys if k.name not in kept}
         self.clusters.configure(config)
         self._reload_certificate()
         self._providers.configure(config.jwt)
         self._misnamed = config_warnings.misnamed(config, self.clusters.table)
         self.broadcast(self._config_message())
         self.clusters.review(reconfigured=True)
-        self._review()
+        self._update_warnings()
 
     def _on_changes(self, changes: Sequence[Change]) -> None:
         if not self.servable.is_set() and self.clusters.table.servable_apps():
             self.servable.set()
-        if any(change.kind == OPTIONS for change in changes):
+        kinds = {change.kind for change in changes}
+        only_replicas = kinds <= {REPLICA}
+        if OPTIONS in kinds:
             self._reload_certificate()
-        if any(change.kind != REPLICA for change in changes):
+        if not only_replicas:
             misnamed = config_warnings.misnamed(self.config.config, self.clusters.table)
             if misnamed != self._misnamed:
                 # This goes before the table, so that no application is served without its guards.
                 self._misnamed = misnamed
                 self.broadcast(self._config_message())
         self.broadcast(self.clusters.table_update(changes, self.servable.is_set()))
-        if any(change.kind != REPLICA for change in changes):
-            self._review()
+        if not only_replicas:
+            self._update_warnings()
 
     def _reload_certificate(self) -> None:
         self._certificates.reload(self.config.config, self.clusters.table.options)
@@ -333,7 +324,7 @@ class ControlPlane:
 
     def _on_provider_keys(self) -> None:
         self.broadcast(control.ProviderKeys(self._providers.key_sets))
-        self._review()
+        self._update_warnings()
 
     def _on_shares(self) -> None:
         if (shares := self.clusters.shares) != self._shares:
@@ -352,7 +343,7 @@ class ControlPlane:
         }
         return {name: reason for name, reason in reasons.items() if reason}
 
-    def _review(self) -> None:
+    def _update_warnings(self) -> None:
         """Work out the warnings again, and log the new ones."""
         table = self.clusters.table
         options = table.options or ClusterOptions()
@@ -372,7 +363,7 @@ class ControlPlane:
             await asyncio.sleep(_REVIEW_SECONDS)
             if self._certificates.problem:
                 self._reload_certificate()
-            self._review()
+            self._update_warnings()
 
     async def _report_load(self) -> None:
         while True:

@@ -49,7 +49,7 @@ class Listeners:
     def __init__(self, settings: Settings) -> None:
         self.http = [addresses.listen(settings.host, settings.port, "--port")]
         self.grpc = [_probe(settings.host, settings.grpc_port, "--grpc-port")]
-        # Serve's variable counts unless --host has overruled it.
+        # For a Serve file that names no host, Serve's variable counts unless --host overruled it.
         is_serves = settings.host == os.environ.get(SERVE_HOST_VARIABLE)
         self._default_host = settings.host if is_serves else "127.0.0.1"
 
@@ -89,6 +89,7 @@ class Listeners:
         if not _covers(address, ours):
             self.http.append(addresses.listen(*address, "http_options"))
             return True
+        # The new address includes ours, so ours must be given up before the new one can be bound.
         self.http[0].close()
         try:
             self.http[0] = addresses.listen(*address, "http_options")
@@ -185,112 +186,99 @@ def _require_temporary_folder() -> None:
 
 async def run_gateway(settings: Settings) -> None:
     _require_temporary_folder()
-    signals = Signals()
-    listeners = Listeners(settings)
-    admin = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
-    settings = dataclasses.replace(
-        settings,
-        port=_port(listeners.http[0]),
-        grpc_port=listeners.grpc[0][1],
-        admin_port=_port(admin),
-    )
-    # Loading the configuration may wait for a program that is writing it. That program may send
-    # SIGHUP when it is done, which must not end us before the handler is set.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    control_plane = ControlPlane(settings)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, control_plane.config.reload)
-    await control_plane.admin.start(admin)
-    controlling = asyncio.create_task(control_plane.run())
-    try:
-        if settings.cluster.deploy is not None:
-            asking = asyncio.create_task(control_plane.serve_addresses())
-            await _first_of(signals.first, controlling, asking)
-            if not asking.done():
-                return
-            listeners.add(asking.result())
-        await _run_workers(settings, control_plane, listeners, signals, controlling)
-    finally:
-        controlling.cancel()
-        signals.second.add_done_callback(lambda _: control_plane.kill_bridge())
-        await asyncio.gather(controlling, return_exceptions=True)
-        await control_plane.admin.stop()
+    await _Supervisor(settings).run()
 
 
-async def _run_workers(
-    settings: Settings,
-    control_plane: ControlPlane,
-    listeners: Listeners,
-    signals: Signals,
-    controlling: asyncio.Task[None],
-) -> None:
-    """Until a signal has drained them, or the control plane has ended."""
-    with tempfile.TemporaryFile() as buckets:
-        buckets.truncate(BUCKETS_SIZE)
-        bootstrap = WorkerBootstrap(
+class _Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._signals = Signals()
+        self._listeners = listeners = Listeners(settings)
+        self._admin = addresses.listen(settings.admin_host, settings.admin_port, "--admin-port")
+        self._settings = dataclasses.replace(
             settings,
-            listeners=[sock.fileno() for sock in listeners.http],
-            buckets=buckets.fileno(),
-            grpc_addresses=[addresses.join(*address) for address in listeners.grpc],
-            tls=bool(control_plane.config.config.tls),
+            port=_port(listeners.http[0]),
+            grpc_port=listeners.grpc[0][1],
+            admin_port=_port(self._admin),
         )
-        workers = [WorkerProcess(n, control_plane, bootstrap) for n in range(settings.workers)]
-        control_plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
-        working = [asyncio.create_task(worker.keep_running()) for worker in workers]
-        announcing = asyncio.create_task(_announce(settings, control_plane, workers, listeners))
+        # Loading the configuration may wait for a program that is writing it. That program may
+        # send SIGHUP when it is done, which must not end us before the handler is set.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        self._plane = ControlPlane(self._settings)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._plane.config.reload)
+
+    async def run(self) -> None:
+        plane = self._plane
+        await plane.admin.start(self._admin)
+        controlling = asyncio.create_task(plane.run())
         try:
-            await _first_of(signals.first, controlling, *working)
-            draining = asyncio.create_task(
-                _drain(settings, control_plane, workers, listeners, signals)
-            )
-            await _first_of(draining, signals.second)
-            draining.cancel()
+            if self._settings.cluster.deploy is not None:
+                asking = asyncio.create_task(plane.serve_addresses())
+                await _first_of(self._signals.first, controlling, asking)
+                if not asking.done():
+                    return
+                self._listeners.add(asking.result())
+            await self._run_workers(controlling)
         finally:
-            await asyncio.gather(*(worker.retire(0) for worker in workers))
-            for task in (announcing, *working):
-                task.cancel()
-            await asyncio.gather(*working, return_exceptions=True)
+            controlling.cancel()
+            self._signals.second.add_done_callback(lambda _: plane.kill_bridge())
+            await asyncio.gather(controlling, return_exceptions=True)
+            await plane.admin.stop()
 
+    async def _run_workers(self, controlling: asyncio.Task[None]) -> None:
+        """Runs until a signal has drained them, or the control plane has ended."""
+        settings, plane = self._settings, self._plane
+        with tempfile.TemporaryFile() as buckets:
+            buckets.truncate(BUCKETS_SIZE)
+            bootstrap = WorkerBootstrap(
+                settings,
+                listeners=[sock.fileno() for sock in self._listeners.http],
+                buckets=buckets.fileno(),
+                grpc_addresses=[addresses.join(*address) for address in self._listeners.grpc],
+                tls=bool(plane.config.config.tls),
+            )
+            workers = [WorkerProcess(n, plane, bootstrap) for n in range(settings.workers)]
+            plane.worker_restarts = lambda: sum(worker.restarts for worker in workers)
+            working = [asyncio.create_task(worker.keep_running()) for worker in workers]
+            announcing = asyncio.create_task(self._announce(workers))
+            try:
+                await _first_of(self._signals.first, controlling, *working)
+                draining = asyncio.create_task(self._drain(workers))
+                await _first_of(draining, self._signals.second)
+                draining.cancel()
+            finally:
+                await asyncio.gather(*(worker.retire(0) for worker in workers))
+                for task in (announcing, *working):
+                    task.cancel()
+                await asyncio.gather(*working, return_exceptions=True)
 
-async def _drain(
-    settings: Settings,
-    control_plane: ControlPlane,
-    workers: list[WorkerProcess],
-    listeners: Listeners,
-    signals: Signals,
-) -> None:
-    was_ready = control_plane.servable.is_set()
-    control_plane.drain()
-    if signals.first.result() == signal.SIGTERM and was_ready:
-        logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
-        await asyncio.sleep(settings.drain_delay)
-    logger.info("Stopping; open requests have %g s.", settings.drain_timeout)
-    listeners.close()
-    control_plane.broadcast(Stop())
-    await asyncio.gather(*(w.retire(settings.drain_timeout + _EXIT_SECONDS) for w in workers))
+    async def _drain(self, workers: list[WorkerProcess]) -> None:
+        settings, was_ready = self._settings, self._plane.servable.is_set()
+        self._plane.drain()
+        if self._signals.first.result() == signal.SIGTERM and was_ready:
+            logger.info("Not ready any more; serving for another %g s.", settings.drain_delay)
+            await asyncio.sleep(settings.drain_delay)
+        logger.info("Stopping; open requests have %g s.", settings.drain_timeout)
+        self._listeners.close()
+        self._plane.broadcast(Stop())
+        await asyncio.gather(*(w.retire(settings.drain_timeout + _EXIT_SECONDS) for w in workers))
 
-
-async def _announce(
-    settings: Settings,
-    control_plane: ControlPlane,
-    workers: list[WorkerProcess],
-    listeners: Listeners,
-) -> None:
-    for worker in workers:
-        await worker.started.wait()
-    await control_plane.servable.wait()
-    host = "127.0.0.1" if settings.host in _EVERY_INTERFACE else settings.host
-    scheme = "https" if control_plane.config.config.tls else "http"
-    url = f"{scheme}://{addresses.join(host, settings.port)}"
-    table = control_plane.clusters.table
-    route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
-    reach = "  (this machine only; --host 0.0.0.0 lets others in)" if listeners.is_local else ""
-    click.echo(
-        f"HTTP    {scheme}://{addresses.join(settings.host, settings.port)}{reach}\n"
-        f"gRPC    {listeners.describe_grpc()}\n"
-        f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
-        f"Try     curl {url}{route}",
-        err=True,
-    )
+    async def _announce(self, workers: list[WorkerProcess]) -> None:
+        for worker in workers:
+            await worker.started.wait()
+        await self._plane.servable.wait()
+        settings, table = self._settings, self._plane.clusters.table
+        host = "127.0.0.1" if settings.host in _EVERY_INTERFACE else settings.host
+        scheme = "https" if self._plane.config.config.tls else "http"
+        route = min((table.apps[name].route for name in table.servable_apps()), default="/-/routes")
+        is_local = self._listeners.is_local
+        reach = "  (this machine only; --host 0.0.0.0 lets others in)" if is_local else ""
+        click.echo(
+            f"HTTP    {scheme}://{addresses.join(settings.host, settings.port)}{reach}\n"
+            f"gRPC    {self._listeners.describe_grpc()}\n"
+            f"Status  http://{addresses.join(settings.admin_host, settings.admin_port)}\n"
+            f"Try     curl {scheme}://{addresses.join(host, settings.port)}{route}",
+            err=True,
+        )
 
 
 async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
@@ -304,9 +292,7 @@ async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
     with addresses.listen(host, port, "--port") as sock:
         bridge = BridgeProcess(sock, settings, tokens)
         running = asyncio.create_task(bridge.keep_running())
-        announcing = asyncio.create_task(
-            _announce_bridge(bridge, addresses.join(host, _port(sock)))
-        )
+        announcing = asyncio.create_task(_announce_bridge(bridge, host, _port(sock)))
         try:
             await _first_of(signals.first, running)
         finally:
@@ -316,9 +302,9 @@ async def run_bridge(host: str, port: int, settings: ClusterSettings) -> None:
             announcing.cancel()
 
 
-async def _announce_bridge(bridge: BridgeProcess, address: str) -> None:
+async def _announce_bridge(bridge: BridgeProcess, host: str, port: int) -> None:
     await bridge.started.wait()
-    logger.info("Listening for gateways on %s.", address)
+    logger.info("Listening for gateways on %s.", addresses.join(host, port))
 
 
 def _port(sock: socket.socket) -> int:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from operator import add
 from typing import NamedTuple
 
-Labels = tuple[str, ...]
+from gateway.control.messages import Labels
 
 
 class Metric(NamedTuple):

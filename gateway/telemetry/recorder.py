@@ -9,15 +9,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gateway.base.errors import Failure
 from gateway.base.logs import printable
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.config.settings import Settings
-from gateway.control.messages import FailedRequest, Measurements
+from gateway.control.messages import FailedRequest, Labels, Measurements
 from gateway.telemetry.access_log import AccessLog
-from gateway.telemetry.metrics import METRICS, Labels, fold
+from gateway.telemetry.metrics import METRICS, fold
 from gateway.wire.frames import EXCEPTION
 
 _SPAN_SECONDS = 5.0
@@ -40,6 +40,11 @@ LAST_ERRORS = 5  # that are kept for each application
 _INTERVALS_PER_REPORT = 32
 
 
+class _Clocks(NamedTuple):
+    at: float
+    used: float  # the seconds so far spent on a CPU or waiting for one
+
+
 class LoopMonitor:
     """Measures how busy the event loop is, and how late its timers fire."""
 
@@ -52,8 +57,8 @@ class LoopMonitor:
         """Called on the loop, a few times a second."""
         readings = self._readings
         readings.append(_read_clocks())
-        now = readings[-1][0]
-        while now - readings[1][0] > _SPAN_SECONDS:
+        now = readings[-1].at
+        while now - readings[1].at > _SPAN_SECONDS:
             readings.popleft()
         if not self._probing:
             self._probing = True
@@ -62,25 +67,24 @@ class LoopMonitor:
     @property
     def busy(self) -> float:
         """The share of the last seconds in which the loop ran, or waited for a CPU to run on."""
-        (start, used_before), (end, used) = self._readings[0], self._readings[-1]
-        return min(1.0, (used - used_before) / max(end - start, _SPAN_SECONDS))
+        first, last = self._readings[0], self._readings[-1]
+        return min(1.0, (last.used - first.used) / max(last.at - first.at, _SPAN_SECONDS))
 
     def _fired(self, due: float) -> None:
         self._probing = False
-        self._on_lag(max(0.0, time.monotonic() - due))
+        self._on_lag(max(0.0, monotonic() - due))
 
 
-def _read_clocks() -> tuple[float, float]:
-    """The time, and the seconds so far spent on a CPU or waiting for one."""
+def _read_clocks() -> _Clocks:
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             waited = int(file.read().split()[1]) / 1e9
     except OSError:
         waited = 0.0  # Only Linux reports the wait for a CPU.
-    return time.monotonic(), time.process_time() + waited
+    return _Clocks(monotonic(), time.process_time() + waited)
 
 
-def method_label(protocol: str, method: str) -> str:
+def _method_label(protocol: str, method: str) -> str:
     """A bounded label. gRPC's methods are bounded too, as unknown ones never become requests."""
     if protocol == WEBSOCKET:
         return "WS"
@@ -92,7 +96,7 @@ def close_label(code: int) -> str:
     return str(int(code)) if code < 3000 else "other"
 
 
-def is_error(protocol: str, outcome: str) -> bool:
+def _is_error(protocol: str, outcome: str) -> bool:
     if protocol == GRPC:
         return outcome != "OK"
     if protocol == WEBSOCKET:
@@ -101,7 +105,7 @@ def is_error(protocol: str, outcome: str) -> bool:
 
 
 def kind_of_error(outcome: str) -> str:
-    """For an outcome that `is_error`: the name of its count in the status."""
+    """For an outcome that `_is_error`: the name of its count in the status."""
     if outcome in _LEFT:
         return "clients_left"
     is_clients = outcome.startswith("4") or outcome in _CLIENTS_FAULTS
@@ -146,7 +150,7 @@ class Recorder:
         if info.cluster:
             self._counts["cluster_requests", (info.app, info.cluster, info.outcome)] += 1
         if failure is not None:
-            self._counts["refusals", (request.info.app, failure.reason.name.lower())] += 1
+            self._counts["refusals", (info.app, failure.reason.name.lower())] += 1
         if self._log is not None:
             self._log.add(request, seconds, failure)
 
@@ -175,7 +179,7 @@ class Recorder:
         intervals: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for key, timings in self._timings.items():
             protocol, app = key[:2]
-            # Sorted here, once, as two histograms need that.
+            # Two histograms use these, and `fold` is quicker if they are sorted already.
             seconds = sorted(timings[::4])
             self._add_serve_metrics(key, seconds)
             # A WebSocket's length says nothing about the service's speed.
@@ -208,7 +212,7 @@ class Recorder:
 
     def _keep_if_failed(self, request: Request, failure: Failure | None) -> None:
         info = request.info
-        is_failure = is_error(request.protocol, info.outcome)
+        is_failure = _is_error(request.protocol, info.outcome)
         if info.app and is_failure and kind_of_error(info.outcome) == "server_errors":
             exception = str((info.log_fields or {}).get(EXCEPTION, ""))
             self._last_errors[info.app].append(
@@ -226,10 +230,10 @@ class Recorder:
     def _add_serve_metrics(self, key: Labels, seconds: list[float]) -> None:
         protocol, app, deployment, route, method, outcome = key
         family = GRPC if protocol == GRPC else HTTP
-        labels = (app, route, method_label(protocol, method), outcome)
+        labels = (app, route, _method_label(protocol, method), outcome)
         self.count(f"{family}_requests", labels, len(seconds))
         self._values[f"{family}_latency", labels] += [value * 1000.0 for value in seconds]
-        if is_error(protocol, outcome):
+        if _is_error(protocol, outcome):
             self.count(f"{family}_errors", labels, len(seconds))
             self.count(f"{family}_deployment_errors", (*labels, deployment), len(seconds))
 
