@@ -561,8 +561,8 @@ class App(Section):
     `auth: none`."""
     via: Literal["link", "proxy"] = "link"
     """`proxy` puts the application on the fallback."""
-    timeout: Duration | None = None
-    """The time for a whole request or stream. The default is the cluster's."""
+    timeout: OrOff[Duration] = None
+    """The time for a whole request or stream. By default, and with `off`, the cluster's applies."""
     max_body: Size = 2 * GIB
     """The size of an HTTP request's body. A larger one gets 413."""
     balance: Literal["least-load", "round-robin", "session", "prefix"] | None = None
@@ -575,8 +575,9 @@ class App(Section):
     """Keeps each session with its replica."""
     compress: bool = False
     """Compress responses, and decode compressed requests."""
-    cors: Cors | None = None
-    """A CORS policy that replaces the application's own."""
+    cors: OrOff[Cors] = None
+    """A CORS policy that replaces the application's own. With `off` its own stays, which on the
+    model routes allows every origin."""
     split: dict[str, Percent] = {}
     """Percentages of its requests, by the application that answers them. They add up to 100."""
     split_header: Name | None = None

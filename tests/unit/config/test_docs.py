@@ -58,6 +58,7 @@ def test_the_schema_accepts_the_samples(path):
 
 def test_the_schema_takes_off_as_editors_read_it():
     jsonschema.validate({"tls": "off"}, SCHEMA)
+    jsonschema.validate({"apps": {"a": {"cors": "off", "timeout": "off"}}}, SCHEMA)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,14 @@ def test_an_application_lies_over_the_defaults(read):
     assert sizes == [256 * MIB, 10**7, 256 * MIB]
 
 
+@pytest.mark.parametrize(("name", "default"), [("timeout", "30s"), ("cors", "{origins: ['*']}")])
+def test_an_application_turns_a_default_off(read, name, default):
+    config = read(f"apps:\n  '*':\n    {name}: {default}\n  a:\n    {name}: off\n")
+    for each in (config, Config.model_validate(to_plain(config))):
+        assert getattr(each.app("a"), name) is None
+        assert getattr(each.app("other"), name)
+
+
 SAVED_AS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
