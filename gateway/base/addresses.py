@@ -46,6 +46,6 @@ def listen(host: str, port: int, option: str) -> socket.socket:
     return sock
 
 
-def free_port(host: str = "127.0.0.1") -> int:
-    with listen(host, 0, "--port") as sock:
+def free_port() -> int:
+    with listen("127.0.0.1", 0, "--port") as sock:
         return int(sock.getsockname()[1])

@@ -67,6 +67,10 @@ class ErrorFormat:
         return headers, self.body(failure)
 
 
+def body_too_large(limit: float) -> Failure:
+    return Failure(Reason.BODY_TOO_LARGE, f"The request's body is over the limit of {limit} bytes.")
+
+
 PLAIN_TEXT = ErrorFormat(b"text/plain; charset=utf-8", lambda failure: failure.message.encode())
 
 HANDLER_FAILED = Failure(Reason.HANDLER_FAILED, "Internal Server Error")

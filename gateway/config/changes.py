@@ -124,16 +124,15 @@ def without_restart(old: Config, new: Config) -> tuple[Config, list[str]]:
     if old.has_callers and not new.has_callers:
         waiting.append("opening the applications that needed a credential")
     keys = [key for key in new.keys if key.sha256 is not None]
-    update: dict[str, Any] = {
-        "keys": keys,
-        "tls": tls,
-        "limits": new.limits.model_copy(update=fixed),
-    }
+    limits = new.limits.model_copy(update=fixed)
+    update: dict[str, Any] = {"keys": keys, "tls": tls, "limits": limits}
     if bool(old.clusters) != bool(new.clusters):
         waiting.append("adding clusters" if new.clusters else "removing all clusters")
         update |= {"clusters": old.clusters, "cluster_header": old.cluster_header}
     config = new.model_copy(update=update)
-    return _kept_closed(config) if old.has_callers or new.has_callers else config, waiting
+    if old.has_callers or new.has_callers:
+        config = _kept_closed(config)
+    return config, waiting
 
 
 def waiting_for_grpc(first: Config, now: Config) -> list[str]:

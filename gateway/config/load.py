@@ -45,6 +45,15 @@ _LOOK_ALIKES = re.compile("[\u00a0\u2007\u200b\u2018\u2019\u201c\u201d\u202f\ufe
 _LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _PLUGIN_SECONDS = 30.0
+# These replace pydantic's messages, by its type of error.
+_PLAIN_MESSAGES = {
+    "model_type": "must be a mapping of `name: value` lines",
+    "dict_type": "must be a mapping of `name: value` lines",
+    "list_type": "must be a list, such as [a, b]",
+    "too_short": "is empty; give a value, or remove the line",
+    "string_too_short": "is empty; give a value, or remove the line",
+    "missing": "is missing",
+}
 
 # The names and indexes that lead to a value in the file.
 Location = tuple[str | int, ...]
@@ -232,26 +241,18 @@ def _explain(problem: Mapping[str, Any]) -> tuple[Location, str] | None:
         nearest = difflib.get_close_matches(str(at[-1]).lower(), valid, n=1, cutoff=0.5)
         hint = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(valid)}"
         return at, f"is not a known name; {hint}"
-    if problem["type"] in ("model_type", "dict_type"):
-        return at, "must be a mapping of `name: value` lines"
-    if problem["type"] == "list_type":
-        return at, "must be a list, such as [a, b]"
-    if problem["type"] in ("too_short", "string_too_short"):
-        return at, "is empty; give a value, or remove the line"
-    if problem["type"] == "missing":
-        return at, "is missing"
-    return at, problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return at, _PLAIN_MESSAGES.get(problem["type"], message)
 
 
 def _names_at(at: Location) -> list[str]:
+    """The names that the section at this place may have."""
     section: type[BaseModel] = Config
-    in_collection = False
-    for part in at:
-        if in_collection:
-            in_collection = False
-            continue
+    parts = iter(at)
+    for part in parts:
         annotation = section.model_fields[str(part)].annotation
-        in_collection = typing.get_origin(annotation) in (list, dict)
+        if typing.get_origin(annotation) in (list, dict):
+            next(parts)  # The entry's index or name is not a field.
         section = next(
             option
             for option in (*typing.get_args(annotation), annotation)
@@ -270,12 +271,10 @@ def _describe(path: Path, lines: dict[Location, int], at: Location, message: str
 
 
 def _resolve(config: Config, folder: Path, in_force: Config | None) -> Config:
-    keys = [_with_digest(key, index, in_force is None) for index, key in enumerate(config.keys)]
-    for index, model in enumerate(config.models if in_force is None else ()):
-        if model.secret_env and not os.environ.get(model.secret_env, "").strip():
-            at = ("models", index, "secret_env")
-            raise Invalid((at, "names a variable that is unset or empty"))
-    in_force = in_force or Config()
+    if in_force is None:
+        _require_variables(config)
+        in_force = Config()
+    keys = [_with_digest(key) for key in config.keys]
     owners: dict[str | None, str] = {}
     for index, key in enumerate(keys):
         if key.sha256 and owners.setdefault(key.sha256, key.name) != key.name:
@@ -292,15 +291,24 @@ def _resolve(config: Config, folder: Path, in_force: Config | None) -> Config:
     return config.model_copy(update={"keys": keys, "tls": tls} | ({"jwt": jwt} if jwt else {}))
 
 
-def _with_digest(key: Key, index: int, is_required: bool) -> Key:
+def _secret_in(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _require_variables(config: Config) -> None:
+    for section in ("keys", "models"):
+        for index, entry in enumerate(getattr(config, section)):
+            if entry.secret_env and not _secret_in(entry.secret_env):
+                at = (section, index, "secret_env")
+                raise Invalid((at, "names a variable that is unset or empty"))
+
+
+def _with_digest(key: Key) -> Key:
     if key.secret_env is None:
         return key.model_copy(update={"sha256": str(key.sha256).lower()})
-    secret = os.environ.get(key.secret_env, "").strip()
-    if not secret and not is_required:
-        return key
-    if not secret:
-        raise Invalid((("keys", index, "secret_env"), "names a variable that is unset or empty"))
-    return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
+    if secret := _secret_in(key.secret_env):
+        return key.model_copy(update={"sha256": hashlib.sha256(os.fsencode(secret)).hexdigest()})
+    return key
 
 
 def _absolute(folder: Path, name: str) -> str:

@@ -103,6 +103,7 @@ def _network(value: Any) -> Any:
 
 
 def _require_unique(names: Iterable[str], what: str) -> None:
+    # Without `list`, a Counter would take a mapping's values for the counts.
     for name, count in Counter(list(names)).items():
         if count > 1:
             raise ValueError(f"{count} entries have the {what} {name!r}")
@@ -323,7 +324,7 @@ class Llm(Section):
     def _one_model_is_a_list(cls, aliases: Any) -> Any:
         if not isinstance(aliases, dict):
             return aliases
-        return {name: [to] if isinstance(to, str) else to for name, to in aliases.items()}
+        return {name: _as_list(to) for name, to in aliases.items()}
 
     @field_validator("aliases")
     @classmethod
@@ -620,7 +621,8 @@ class Tls(Section):
     """Require client certificates from the authorities in this PEM file."""
 
 
-def _off(value: Any) -> Any:
+def _off_as_false(value: Any) -> Any:
+    """For `tls`, where `off` differs from leaving it out."""
     return False if _is_off(value) else value
 
 
@@ -664,7 +666,7 @@ class Config(Section):
     """Settings for all models."""
     trusted_proxies: list[Network] | None = None
     """The addresses and networks whose `X-Forwarded-*` headers are believed."""
-    tls: Annotated[Tls | _Off | None, BeforeValidator(_off)] = None
+    tls: Annotated[Tls | _Off | None, BeforeValidator(_off_as_false)] = None
     """Certificates for the HTTP and gRPC ports. `off` serves plaintext even if Serve has HTTPS."""
     limits: Limits = Limits()
     """Bounds on what clients may cost each worker."""

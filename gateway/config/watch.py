@@ -83,7 +83,7 @@ class ConfigWatch:
 
     async def poll(self, asked: bool = False) -> bool:
         """Looks at the file once. Returns whether `config` may have changed."""
-        before = self.config, self.pending()
+        old_config, old_pending = self.config, self.pending()
         file, seen = await asyncio.to_thread(_read, self._path), self._seen
         self._seen, now = file, time.monotonic()
         if _version(file) != _version(seen):
@@ -100,10 +100,10 @@ class ConfigWatch:
             self._try_at = math.inf
             await self._load(file, asked)
         for reason, sentence in self.pending().items():
-            if asked or before[1].get(reason) != sentence:
+            if asked or old_pending.get(reason) != sentence:
                 level = logging.ERROR if reason == "refused" else logging.WARNING
                 logger.log(level, "%s", sentence)
-        return self.config is not before[0]
+        return self.config is not old_config
 
     async def _load(self, file: files.File | None, asked: bool) -> None:
         if file and file.data == self._applied and not (asked or self._problem):

@@ -22,12 +22,10 @@ _RATE_HEADERS = frozenset(
 )
 
 
-class RefusePlaintextFilter(Filter):
+def refuse_plaintext(exchange: Exchange) -> None:
     """Refuses HTTP while the cluster expects HTTPS and the gateway has no certificate for it."""
-
-    def on_request_head(self) -> None:
-        if self.request.protocol != GRPC:
-            self.exchange.fail(PLAINTEXT_REFUSED)
+    if exchange.request.protocol != GRPC:
+        exchange.fail(PLAINTEXT_REFUSED)
 
 
 def check_address(route: RouteConfig, exchange: Exchange) -> None:

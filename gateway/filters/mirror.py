@@ -72,19 +72,18 @@ class MirrorFilter(Filter):
             self._early_body += data
             self._mirrors.buffers.hold_request(self, len(self._early_body))
         for copy in self._copies:
-            copy.on_request_body(data, end_stream)
+            copy.exchange.on_request_body(data, end_stream)
         return data
 
     def on_dispatch(self) -> None:
         body = bytes(self._early_body)
-        planned = self._take_planned()
-        for target, request in planned:
+        for target, request in self._take_planned():
             if len(self._mirrors.open) >= MAX_COPIES:
                 self._mirrors.count_dropped(target.app.name)
                 continue
             copy = Copy(self._mirrors, target, request)
             self._copies.append(copy)
-            copy.on_request_body(body, self._body_complete)
+            copy.exchange.on_request_body(body, self._body_complete)
             copy.exchange.start()
 
     def on_end(self) -> None:
@@ -115,10 +114,7 @@ class Copy:
         mirrors.open.add(self)
         target.take_over(request)
         self.exchange = Exchange(mirrors.router, mirrors.upstreams, mirrors.recorder, request, self)
-        self.exchange.begin(target, target.handlers)
-
-    def on_request_body(self, data: bytes, end_stream: bool) -> None:
-        self.exchange.on_request_body(data, end_stream)
+        self.exchange.begin(target, target.target_filters)
 
     def shed(self, failure: Failure) -> None:
         self.exchange.fail(failure)

@@ -44,24 +44,17 @@ class Directory:
         routes = filter(None, map(self._router.route, self._router.table.apps))
         return {route.app.route: route.app.name for route in routes if route.is_listed_for(request)}
 
-
-class OwnPathsFilter(Filter):
-    """Answers `/-/healthz` and `/-/routes`, as Serve's proxy does."""
-
-    def __init__(self, directory: Directory, exchange: Exchange) -> None:
-        super().__init__(exchange)
-        self._directory = directory
-
-    def on_request_head(self) -> None:
-        request = self.request
+    def answer_own_paths(self, exchange: Exchange) -> None:
+        """The filter that answers `/-/healthz` and `/-/routes`, as Serve's proxy does."""
+        request = exchange.request
         if request.protocol == GRPC or request.path not in OWN_PATHS:
             return
         request.info.route = request.path
-        healthy, message = self._directory.health()
+        healthy, message = self.health()
         if healthy and request.path == "/-/routes":
-            self.exchange.respond(200, [_JSON], orjson.dumps(self._directory.visible_apps(request)))
+            exchange.respond(200, [_JSON], orjson.dumps(self.visible_apps(request)))
         else:
-            self.exchange.respond(200 if healthy else 503, [_TEXT], message.encode())
+            exchange.respond(200 if healthy else 503, [_TEXT], message.encode())
 
 
 class ServerTimingFilter(Filter):

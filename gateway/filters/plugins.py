@@ -99,8 +99,7 @@ class PluginFilter(WaitingFilter):
         try:
             _call(self._plugin.on_end, view, info.outcome)
         finally:
-            fields = list(view.log.items())[:_MAX_LOG_FIELDS]
-            if fields:
+            if fields := list(view.log.items())[:_MAX_LOG_FIELDS]:
                 own = {_field_name(name): _field_value(value) for name, value in fields}
                 info.log_fields = own | (info.log_fields or {})
             for event, amount in view.counts.items():
@@ -111,10 +110,10 @@ class PluginFilter(WaitingFilter):
     def _decide(self, result: object) -> bool:
         """Returns whether the request goes on."""
         request = self.request
-        if result is None and isinstance(self._view, _AmbiguousRequest) and self._view.path_is_read:
-            self.exchange.fail(AMBIGUOUS_PATH)
-            return False
         if result is None:
+            if isinstance(self._view, _AmbiguousRequest) and self._view.path_is_read:
+                self.exchange.fail(AMBIGUOUS_PATH)
+                return False
             headers = to_wire(self._view.headers)
             if headers != request.headers:
                 request.headers[:] = _with_own(headers, request.headers)
@@ -123,7 +122,8 @@ class PluginFilter(WaitingFilter):
         # Any other result, such as False, may be meant as a refusal, so it must not admit.
         if not isinstance(result, plugin.Response) or result.status < 200:
             raise TypeError(f"{self._loaded.name}: on_request must return None or a final Response")
-        headers, body = _with_own(to_wire(result.headers), ()), b"" + result.body
+        headers = _with_own(to_wire(result.headers), ())
+        body = b"" + result.body  # This raises if the plug-in has set a body that is not bytes.
         if "content-type" not in result.headers and body:
             headers.append((b"content-type", b"text/plain; charset=utf-8"))
         self.answer(result.status, headers, body, body[:1024].decode(errors="replace"))

@@ -57,6 +57,7 @@ class WaitingFilter(Filter):
 
         def on_done(task: asyncio.Future[T]) -> None:
             waiting.discard(task)
+            # The exception is read even if nobody waits any more, or asyncio would log it.
             error = None if task.cancelled() else task.exception()
             if self._task is not task:
                 return
@@ -86,10 +87,8 @@ class WaitingFilter(Filter):
         if self.request.protocol != GRPC:
             self.exchange.respond(status, headers, body)
             return
-        reason = _REASON_BY_STATUS.get(status) or _REASON_BY_CLASS.get(
-            status // 100, Reason.FORBIDDEN
-        )
-        self.exchange.fail(Failure(reason, grpc_details))
+        reason = _REASON_BY_STATUS.get(status) or _REASON_BY_CLASS.get(status // 100)
+        self.exchange.fail(Failure(reason or Reason.FORBIDDEN, grpc_details))
 
     def on_end(self) -> None:
         if self._task is not None:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from gateway.base.errors import Failure, Reason
+from gateway.base.errors import Failure, Reason, body_too_large
 from gateway.base.request import Header, Request
 from gateway.base.stream import SMALL_BODY, BadResponse, ClientStream, Downstream, Headers
 from gateway.transport.buffers import ParseQueue
@@ -218,8 +218,7 @@ class Compression:
         # The exchange counts the decoded bytes, but endless input may decode to nothing.
         decoder.received += len(data)
         if decoder.received > self._max_body:
-            message = f"The request's body is over the limit of {self._max_body} bytes."
-            self.fail(Failure(Reason.BODY_TOO_LARGE, message))
+            self.fail(body_too_large(self._max_body))
             return
         decoder.input.add(data, end_stream)
         self._decode()
@@ -234,9 +233,8 @@ class Compression:
 
     def resume_reading(self) -> None:
         self._paused = False
-        if self._decoder is not None and (
-            self._decoder.has_work or self._decoder.input.is_complete
-        ):
+        decoder = self._decoder
+        if decoder is not None and (decoder.has_work or decoder.input.is_complete):
             self._steps.join(self._decode)
         else:
             self._client.resume_reading()

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from time import monotonic
 
-from gateway.base.errors import HANDLER_FAILED, Failure, Reason
+from gateway.base.errors import HANDLER_FAILED, Failure, Reason, body_too_large
 from gateway.base.request import GRPC, HTTP, WEBSOCKET, Request
 from gateway.base.stream import BadResponse, ClientStream, Downstream, Headers, Upstream
 from gateway.proxy.compression import Compression
@@ -119,7 +119,7 @@ class Exchange:
         else:
             self._connect()
         if (length := self.request.length) and length > self.max_body:
-            self._refuse_body()
+            self.fail(body_too_large(self.max_body))
 
     def redirect(self, target: RouteConfig) -> None:
         """For a filter: have another application serve the request, if its guards admit it."""
@@ -128,7 +128,7 @@ class Exchange:
         info = self.request.info
         info.source_app, info.sent_path = info.app, info.sent_path or self.request.raw_path
         target.take_over(self.request)
-        self._chain.replace_rest(target.handlers)
+        self._chain.replace_rest(target.target_filters)
 
     def resume(self, body: bytes | None = None) -> None:
         """For the filter that holds the request. One that kept the whole body passes it here."""
@@ -187,7 +187,7 @@ class Exchange:
         self._body_size += len(data)
         self.body_complete = end_stream
         if self._body_size > self.max_body:
-            self._refuse_body()
+            self.fail(body_too_large(self.max_body))
         elif self._chain is not None and (self._chain.sees_request_body or self._state is HELD):
             self._pass_body(data, end_stream, skip=0)
         elif self.upstream is not None:
@@ -402,10 +402,6 @@ class Exchange:
             except Exception:
                 logger.exception("A filter failed on an error response; it goes out unfiltered.")
                 client.on_response_head(status, headers, body, True)
-
-    def _refuse_body(self) -> None:
-        message = f"The request's body is over the limit of {self.max_body} bytes."
-        self.fail(Failure(Reason.BODY_TOO_LARGE, message))
 
     def _time_out(self) -> None:
         request = self.request

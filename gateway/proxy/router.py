@@ -34,11 +34,12 @@ def fallback_reason(
     name: str, app: AppRecord, options: ClusterOptions, config: Config, grpc: bool = False
 ) -> str | None:
     """Why this application's requests go through Serve's proxy, if they do."""
-    if config.app(name).via == "proxy":
+    settings = config.app(name)
+    if settings.via == "proxy":
         return "the configuration says via: proxy"
     if options.has_middleware and not grpc:
         return "Serve's proxy has middleware, which the link would bypass"
-    return app.fallback or (None if config.app(name).balance else app.router_difference)
+    return app.fallback or (None if settings.balance else app.router_difference)
 
 
 class RouteConfig:
@@ -53,7 +54,7 @@ class RouteConfig:
         # worker/chains.py fills in the next five.
         self.filters: Sequence[FilterFactory] = ()  # for a request that matches this route
         self.session_filters: Sequence[FilterFactory] = ()  # for one with an MCP session's id
-        self.handlers: Sequence[FilterFactory] = ()  # for one that a split or a mirror sends here
+        self.target_filters: Sequence[FilterFactory] = ()  # for one from a split or a mirror
         self.root_filters: Sequence[FilterFactory] = ()  # for an attempt from /v1 at the root
         self.models: Any = None  # its `ModelServers`, if the application has models
         self._allowed = Networks(own.allow) if own.allow else None
@@ -124,6 +125,8 @@ class RouteConfig:
 
 
 class ChainBuilder(Protocol):
+    """`worker/chains.py`, which this package may not import."""
+
     def add_filters(self, route: RouteConfig) -> None: ...
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
@@ -163,17 +166,18 @@ class Router:
         self.unmatched = chains.for_unmatched()
         self._routes.clear()
         self._url_routes.clear()
-        self._known_paths.clear()
-        self._known_methods.clear()
-        self.generation += 1
+        self._forget_matches()
 
     def forget(self, apps: Iterable[str]) -> None:
         """These applications have changed in the table."""
         for name in apps:
             self._routes.pop(name, None)
-            self._known_paths.clear()
-            self._known_methods.clear()
-            self.generation += 1
+            self._forget_matches()
+
+    def _forget_matches(self) -> None:
+        self._known_paths.clear()
+        self._known_methods.clear()
+        self.generation += 1
 
     def match(self, request: Request) -> RouteConfig | None:
         self.headers.read(request)

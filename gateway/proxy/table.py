@@ -113,19 +113,17 @@ class Table:
         """What Serve's proxy says to a request that matches no application."""
         if not self.populated:
             return Failure(Reason.UNAVAILABLE, NO_TABLE, retry_after=1)
+        hint = "Ping /ray.serve.RayServeAPIService/ListApplications for available applications."
         if request.protocol != GRPC:
             problem = f"Path '{self.options.root_path}{request.path}' not found."
             hint = "Ping http://.../-/routes for available routes."
+        elif request.grpc_app:
+            problem = f"Application '{request.grpc_app[:256]}' not found."
         else:
-            name = request.grpc_app[:256]
-            problem = (
-                f"Application '{name}' not found." if name else "Application metadata not set."
-            )
-            hint = "Ping /ray.serve.RayServeAPIService/ListApplications for available applications."
-            if not name:
-                count = "More than one application may have"
-                count = count if self.apps_with(request.method) else "No application has"
-                hint += f" {count} the method {request.method[:256]}."
+            problem = "Application metadata not set."
+            is_known = self.apps_with(request.method)
+            count = "More than one application may have" if is_known else "No application has"
+            hint += f" {count} the method {request.method[:256]}."
         return Failure(Reason.NOT_FOUND, f"{problem} {hint}")
 
     def pool(self, app: str, deployment: str) -> Pool:
@@ -167,9 +165,9 @@ class Table:
         else:
             self.deployments[key] = record
             config = PoolConfig(
-                record.available, record.max_queued, record.balance, *record.refusal
+                record.available, record.max_queued, record.balance, *record.refusal, record.ring
             )
-            pool.configure(config._replace(ring=record.ring))
+            pool.configure(config)
 
     def _put_replica(self, replica_id: str, record: ReplicaRecord | None) -> None:
         if record is not None:

@@ -10,16 +10,11 @@ from gateway.base.rates import Buckets, Limit
 from gateway.config.schema import Config
 from gateway.config.settings import Settings
 from gateway.control.messages import WantKeys
-from gateway.filters.access import RefusePlaintextFilter, check_address, limit_address, limit_caller
-from gateway.filters.auth.authentication import Authenticator, KeyFetches, Keyring, hand_over_token
+from gateway.filters.access import check_address, limit_address, limit_caller, refuse_plaintext
+from gateway.filters.auth.authentication import Authenticator, KeyFetches, Keyring, hand_over_jwt
 from gateway.filters.cors import CorsFilter, CorsRules
 from gateway.filters.mirror import MirrorFilter, Mirrors
-from gateway.filters.observability import (
-    Directory,
-    OwnPathsFilter,
-    ServerTimingFilter,
-    TracingFilter,
-)
+from gateway.filters.observability import Directory, ServerTimingFilter, TracingFilter
 from gateway.filters.plugins import LoadedPlugin
 from gateway.filters.sessions import SessionFilter
 from gateway.filters.split import Split
@@ -100,11 +95,11 @@ class Policies:
         directory: Directory,
         send: Callable[[WantKeys], None],
     ) -> None:
-        self._settings = settings
+        self.refuses_plaintext = False  # Call `build_routes` after changing this.
         self._buckets = buckets
         self._router = router
-        self._tracer = recorder.tracer
-        self._refuses_plaintext = False
+        self._timing = ServerTimingFilter if settings.server_timing else None
+        self._tracing = partial(TracingFilter, recorder.tracer) if recorder.tracer else None
         self._directory = directory
         self._mirrors = Mirrors(router, upstreams, recorder)
         self._guards = Guards(buckets, settings.config)
@@ -139,9 +134,8 @@ class Policies:
         self._directory.has_url_models = bool(config.url_apps)
         self.set_shares(self._shares)
 
-    def build_routes(self, refuses_plaintext: bool) -> None:
+    def build_routes(self) -> None:
         """After the configuration or the cluster's options have changed."""
-        self._refuses_plaintext = refuses_plaintext
         self._router.configure(self._config, self)
 
     # The order of the filters
@@ -174,10 +168,10 @@ class Policies:
                 models.split_attempt if split else None,
             )
         guards = _present(
-            ServerTimingFilter if self._settings.server_timing else None,
-            RefusePlaintextFilter if self._refuses_plaintext else None,
+            self._timing,
+            refuse_plaintext if self.refuses_plaintext else None,
             label,
-            partial(TracingFilter, self._tracer) if self._tracer else None,
+            self._tracing,
             *before_limits,
             limit_caller if config.limits_callers else None,
             *after_limits,
@@ -187,14 +181,9 @@ class Policies:
         route.session_filters = (*guards, partial(SessionFilter, route), *onward)
         route.filters = route.session_filters if own.sticky else (*guards, *onward)
         # A split and a mirror check the caller themselves, before they send a request here.
-        jwt = partial(hand_over_token, route) if config.jwt else None
+        jwt = partial(hand_over_jwt, route) if config.jwt else None
         serve = models.serve if models else None
-        route.handlers = _present(label, *by_address, jwt, *after_limits, serve)
-
-    def _identify_at_root(self, exchange: Exchange) -> Filter | None:
-        # An unknown credential may be meant for an application that checks its own.
-        may_refuse = all(app.auth != "none" for app in self._config.apps.values())
-        return self._authenticator.identify(exchange, may_refuse)
+        route.target_filters = _present(label, *by_address, jwt, *after_limits, serve)
 
     def _identify_for_listing(self, exchange: Exchange) -> Filter | None:
         is_listing = exchange.request.path == "/-/routes"
@@ -204,18 +193,21 @@ class Policies:
         return self._root.takes_over(self._router, route, path)
 
     def for_unmatched(self) -> Sequence[FilterFactory]:
-        root = self._root
+        root, config = self._root, self._config
+        # An unknown credential may be meant for an application that checks its own.
+        may_refuse = all(app.auth != "none" for app in config.apps.values())
+        identify = partial(self._authenticator.identify, may_refuse=may_refuse)
         return _present(
-            ServerTimingFilter if self._settings.server_timing else None,
-            self._identify_for_listing if self._config.jwt else None,
-            partial(OwnPathsFilter, self._directory),
-            RefusePlaintextFilter if self._refuses_plaintext else None,
+            self._timing,
+            self._identify_for_listing if config.jwt else None,
+            self._directory.answer_own_paths,
+            refuse_plaintext if self.refuses_plaintext else None,
             root.claim,
-            self._identify_at_root if self._config.has_callers else None,
+            identify if config.has_callers else None,
             root.answer_without_model,
             # These run once for a request, however many applications it tries.
-            partial(TracingFilter, self._tracer) if self._tracer else None,
-            limit_caller if self._config.limits_callers else None,
+            self._tracing,
+            limit_caller if config.limits_callers else None,
             root.serve,
         )
 

@@ -28,7 +28,7 @@ from gateway.routing.replica import Locality, Replica, RoutingContext
 from gateway.telemetry.recorder import Recorder
 from gateway.transport.link_request import UpstreamContext
 from gateway.transport.memory import BufferAccount, resident_bytes
-from gateway.wire.link import Link, Links
+from gateway.wire.link import Link
 from gateway.worker.chains import Policies
 
 logger = logging.getLogger(__name__)
@@ -36,43 +36,14 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 
 
-def describe(clusters: Clusters, links: Links, recorder: Recorder, connections: int) -> WorkerState:
-    """For the status page and the gauges. It omits the table, which may be very large."""
-    queued = Counter[DeploymentKey]()
-    for lengths in queue_lengths(clusters).values():
-        queued.update(dict(lengths))
-    return WorkerState(
-        pid=os.getpid(),
-        busy=recorder.loop_monitor.busy,
-        memory_bytes=resident_bytes(),
-        ongoing=dict(recorder.ongoing),
-        connections=connections,
-        queued=list(queued.items()),
-        links={
-            replica.id: LinkState(
-                _link_state(replica, link),
-                min(replica.inflight, replica.capacity),
-                link.stats,
-                replica.ejected,
-            )
-            for replica, link in links.by_replica.items()
-        },
-    )
-
-
-def queue_lengths(clusters: Clusters) -> dict[str, control.QueueLengths]:
-    return {
-        name: [((pool.app, pool.name), pool.queue.size) for pool in cluster.table.waiting_pools()]
-        for name, cluster in clusters.by_name.items()
-    }
-
-
-def _link_state(replica: Replica, link: Link) -> str:
+def _link_state(replica: Replica, link: Link) -> LinkState:
     if replica.stopping:
-        return "stopping"
-    if replica.unreachable:
-        return "unreachable"
-    return "idle" if link.channel is None else "open"
+        state = "stopping"
+    elif replica.unreachable:
+        state = "unreachable"
+    else:
+        state = "idle" if link.channel is None else "open"
+    return LinkState(state, min(replica.inflight, replica.capacity), link.stats, replica.ejected)
 
 
 class DataPlane:
@@ -95,7 +66,6 @@ class DataPlane:
         self.clusters = Clusters(self.router)
         self.links = ClusterLinks(self.clusters, msgspec.msgpack.Encoder().encode)
         self.directory = Directory(self.router)
-        self.refuses_plaintext = False
         upstreams = UpstreamContext(
             self.links, self.buffers, recorder.open_requests, recorder.count_retry
         )
@@ -108,7 +78,7 @@ class DataPlane:
         self._is_stopping = False
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
-        self.policies.build_routes(self.refuses_plaintext)
+        self.policies.build_routes()
 
     def on_message(self, message: control.ToWorker) -> None:
         match message:
@@ -129,7 +99,7 @@ class DataPlane:
                 self._is_stopping = self.directory.draining = True
             case control.Describe():
                 self._report()
-                self._send(describe(self.clusters, self.links, self.recorder, self.connections()))
+                self._send(self._describe())
 
     def connections(self) -> int:
         """How many clients are connected. Only a subclass with listeners knows."""
@@ -137,7 +107,7 @@ class DataPlane:
 
     def settings_changed(self) -> None:
         """The configuration or the cluster's options have changed."""
-        self.policies.build_routes(self.refuses_plaintext)
+        self.policies.build_routes()
 
     async def close(self) -> None:
         self._timer.cancel()
@@ -202,5 +172,27 @@ class DataPlane:
 
     def _report(self, urgent: bool = False) -> None:
         demand = self.policies.take_demand()
-        queued = queue_lengths(self.clusters)
+        queued = self._queue_lengths()
         self._send(control.Report(urgent, queued, demand, self.recorder.take_report()))
+
+    def _describe(self) -> WorkerState:
+        """For the status page and the gauges. It omits the table, which may be very large."""
+        links = self.links.by_replica
+        queued = Counter[DeploymentKey]()
+        for lengths in self._queue_lengths().values():
+            queued.update(dict(lengths))
+        return WorkerState(
+            pid=os.getpid(),
+            busy=self.recorder.loop_monitor.busy,
+            memory_bytes=resident_bytes(),
+            ongoing=dict(self.recorder.ongoing),
+            connections=self.connections(),
+            queued=list(queued.items()),
+            links={replica.id: _link_state(replica, link) for replica, link in links.items()},
+        )
+
+    def _queue_lengths(self) -> dict[str, control.QueueLengths]:
+        return {
+            name: [((pool.app, pool.name), pool.queue.size) for pool in each.table.waiting_pools()]
+            for name, each in self.clusters.by_name.items()
+        }

@@ -94,7 +94,7 @@ class Worker(DataPlane):
     def _use_certificate(self) -> None:
         tls, certificate = self.config.tls, self._certificate
         wants_https = bool(tls or (tls is None and self.table.options.tls_files))
-        self.refuses_plaintext = wants_https and certificate is None
+        self.policies.refuses_plaintext = wants_https and certificate is None
         context = certificate.server_context() if wants_https and certificate else None
         for http in self._http:
             http.use_tls(context)

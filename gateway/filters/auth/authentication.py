@@ -23,10 +23,10 @@ from gateway.filters.auth import credentials
 from gateway.filters.auth.credentials import (
     Identity,
     UnknownSigningKey,
-    headers_with_tokens,
+    headers_with_jwts,
     identity,
     rates,
-    withhold_tokens,
+    withhold_jwts,
 )
 from gateway.filters.waiting import MAX_WAITING
 from gateway.proxy.client_address import client_host, subscriber
@@ -318,7 +318,7 @@ class Authenticator:
                 exchange.fail(credentials.lacks_rights(message))
                 return
         if request.jwts and _keeps_token(route):
-            request.headers[:] = headers_with_tokens(request)
+            request.headers[:] = headers_with_jwts(request)
         if request.protocol != HTTP:
             self._streams.watch(exchange, route)
 
@@ -344,7 +344,7 @@ class Authenticator:
         A credential that is not ours stays, because the application may check its own.
         """
         if request.caller is not None:
-            withhold_tokens(request)
+            withhold_jwts(request)
             return None
         headers, names = request.headers, self._credential_headers
         sent = []
@@ -401,7 +401,7 @@ class Authenticator:
             if (key := self._keyring.find(digest)) is not None:
                 request.headers.remove(header)
                 result = self._use_key(key, digest, host, guarded)
-            elif not _is_token(secret):
+            elif not _is_jwt(secret):
                 unknown.append(digest)
             elif self._verifier is None or (tokens := tokens + 1) > _MAX_JWTS:
                 result = self._wrong_credential
@@ -439,16 +439,16 @@ class Authenticator:
         return found
 
 
-def hand_over_token(route: RouteConfig, exchange: Exchange) -> None:
+def hand_over_jwt(route: RouteConfig, exchange: Exchange) -> None:
     """The filter for a request that a split or a mirror sends to this application.
 
     The client did not address this application. So if the source withholds the token, this one gets
     it only with `keep_token: true`, and not merely because it is open.
     """
     if route.settings.keep_token:
-        exchange.request.headers[:] = headers_with_tokens(exchange.request)
+        exchange.request.headers[:] = headers_with_jwts(exchange.request)
     elif not _keeps_token(route):
-        withhold_tokens(exchange.request)
+        withhold_jwts(exchange.request)
 
 
 def _keeps_token(route: RouteConfig) -> bool:
@@ -473,6 +473,6 @@ def _secret(header: Header) -> bytes | None:
     return value.strip() if name == b"x-api-key" else None
 
 
-def _is_token(secret: bytes) -> bool:
+def _is_jwt(secret: bytes) -> bool:
     """A JWT has three parts, and the first is a JSON object in Base64."""
     return secret[:2] in (b"ey", b"ew") and secret.count(b".") == 2

@@ -110,7 +110,7 @@ def identity(
     return Identity(caller, expires_at, tuple((n, v.encode()) for n, v in headers.items() if v))
 
 
-def headers_with_tokens(request: Request) -> list[Header]:
+def headers_with_jwts(request: Request) -> list[Header]:
     """The request's headers with its accepted tokens, unless a guard has set others in place."""
     headers = request.headers
     for name, value in request.jwts:
@@ -121,7 +121,7 @@ def headers_with_tokens(request: Request) -> list[Header]:
     return headers
 
 
-def withhold_tokens(request: Request) -> None:
+def withhold_jwts(request: Request) -> None:
     for header in request.jwts:
         if header[0] == b"cookie":
             remove_cookie(request, _cookie_name(header[1]))

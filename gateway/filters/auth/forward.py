@@ -14,8 +14,7 @@ import aiohttp
 from gateway.base.errors import Failure, Reason
 from gateway.base.request import GRPC, Header, Request
 from gateway.base.stream import Headers
-from gateway.filters.auth import credentials
-from gateway.filters.auth.credentials import headers_with_tokens
+from gateway.filters.auth.credentials import headers_with_jwts, may_use_cookies
 from gateway.filters.waiting import (
     AMBIGUOUS_PATH,
     Tasks,
@@ -150,7 +149,7 @@ class AuthService:
             ours |= dict.fromkeys(_MODEL_HEADERS, request.model_id)
         theirs = [
             header
-            for header in headers_with_tokens(request)
+            for header in headers_with_jwts(request)
             if (name := _dashed(header[0])) not in ours and self._is_sent(name)
         ]
         return theirs + [(name, value.encode()) for name, value in ours.items()]
@@ -203,9 +202,7 @@ class ForwardAuthFilter(WaitingFilter):
         """A browser adds the user's session also to requests that another site makes."""
         # After a split, the source's CORS rules count too.
         routes = filter(None, (self.exchange.route, self.exchange.source))
-        return any(
-            credentials.may_use_cookies(self.request, route.settings.cors) for route in routes
-        )
+        return any(may_use_cookies(self.request, route.settings.cors) for route in routes)
 
     def _on_verdict(self, verdict: Verdict | None) -> None:
         if verdict is None:

@@ -69,11 +69,10 @@ class JwtVerifier:
         if (cached := self._cache.get(digest)) is not None:
             return cached if time.time() < cached.expires_at else TOKEN_EXPIRED
         result = self._verify(token)
-        if not isinstance(result, Identity):
-            return result
-        if len(self._cache) >= MAX_CACHED:
-            self._cache.popitem(last=False)
-        self._cache[digest] = result
+        if isinstance(result, Identity):
+            if len(self._cache) >= MAX_CACHED:
+                self._cache.popitem(last=False)
+            self._cache[digest] = result
         return result
 
     def _verify(self, token: bytes) -> Identity | Failure | UnknownSigningKey:
@@ -94,6 +93,7 @@ class JwtVerifier:
                 )
                 if isinstance(result, Identity):
                     return result
+                # A later entry replaces only a 401, because any other refusal tells more.
                 if refusal is None or (
                     type(refusal) is Failure and refusal.reason is Reason.NO_KEY
                 ):
