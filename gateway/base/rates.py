@@ -25,7 +25,8 @@ _HASHED_BUCKETS = 2**16
 _MARKS = 2**16
 _LABELS = 200
 _ROWS = 256
-# In doubles: the keys' buckets, two tables of buckets, marks, labels, and how many rows are in use.
+# The sizes, in doubles, of the parts before the rows: the keys' buckets, the tables of buckets for
+# callers and for addresses, the marks, the labels, and the number of rows in use.
 _PARTS = (2 * MAX_KEYS * BUCKET_CELLS, *[_HASHED_BUCKETS * BUCKET_CELLS] * 2, _MARKS, _LABELS, 1)
 _ROWS_START = 8 * sum(_PARTS)
 BUCKETS_SIZE = _ROWS_START + 4 * COUNTERS * _ROWS
@@ -59,7 +60,7 @@ class Buckets:
         self.announce_row()
 
     def announce_row(self) -> None:
-        """Have `total` include our row. Repeat it, as workers that start together may undo it."""
+        """Make `total` include our row. A worker that starts with us may undo it, so repeat it."""
         if self._in_use[0] < self._rows:
             self._in_use[0] = self._rows
 
@@ -146,7 +147,7 @@ def _headers(
 
 
 class Limit:
-    """A limit with a place of its own, as each key has."""
+    """A rate limit whose bucket has a fixed index in shared memory. API keys use these."""
 
     __slots__ = (
         *("_bucket", "_clock", "_last_charge", "_rate", "_slack"),
@@ -176,7 +177,7 @@ class Limit:
         return self._slack + 1
 
     def set_share(self, share: float) -> None:
-        """This gateway's part of the limit."""
+        """Set the fraction of the limit that this gateway may use."""
         if self._rate != self._whole_rate * share:
             self._add(0)  # Drain the time so far at the old rate.
             self._rate, self._slack = self._whole_rate * share, self._whole_slack * share
@@ -196,6 +197,7 @@ class Limit:
         return excess / self._rate if excess > 1e-6 else 0.0
 
     def settle(self, reserved: float, used: float) -> None:
+        """Replace an amount that `charge` has added by the one that was really used."""
         self.demand += max(used - reserved, 0) / self._whole_rate
         self._add(used - reserved)
 

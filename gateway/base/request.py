@@ -32,16 +32,16 @@ class Caller:
     priority: int
     apps: frozenset[str]  # may hold "*"
     requests: Limit | None = None
-    tokens: Limit | None = None
+    tokens: Limit | None = None  # on a model's tokens
     concurrency: Concurrency | None = None
     models: frozenset[str] | None = None  # None for all
-    issuer: str = ""  # of its token; empty for a key
+    issuer: str = ""  # of its JWT; empty for a key
     is_label: bool = True  # whether metrics have room for its name
-    key_digest: bytes = field(default=b"", repr=False)  # empty for a token
+    key_digest: bytes = field(default=b"", repr=False)  # empty for a JWT
 
     @property
     def label(self) -> str:
-        """Its name in metrics. Once those have too many names, its issuer's stands in."""
+        """Its name in metrics, or its issuer's once metrics have too many callers' names."""
         return self.unique_name if self.is_label else self.issuer
 
     @property
@@ -70,7 +70,7 @@ class StreamInfo:
     log_fields: dict[str, Any] | None = None
     source_app: str = ""  # the application that the client asked for, if a split chose another
     sent_path: bytes = b""  # as the client sent it, if the request's own has been changed
-    used_all_time: bool = False  # it timed out, and not by a shorter timeout of its client's
+    used_all_time: bool = False  # it ran into the route's timeout, not a client's shorter one
     cluster: str = ""  # if the configuration names clusters
 
 
@@ -115,12 +115,12 @@ class Request(msgspec.Struct, eq=False):
     by_host: bool = False  # the client sent no prefix, though `path` has been given one
     caller: Caller | None = None
     jwts: Sequence[Header] = ()  # the headers of accepted JWTs, which are taken out of `headers`
-    charged: tuple[Limit, ...] = ()
+    charged: tuple[Limit, ...] = ()  # the limits that `take_once` has taken from
     priority: int = NORMAL
     affinity: tuple[bytes, ...] = ()  # what `balance: prefix` hashes, best choice first
     home: str = ""  # the id of the replica that must serve it, such as the one with its session
     home_app: str = ""  # that replica's application, which a split then chooses
-    may_leave_home: bool = False  # once that replica is gone
+    may_leave_home: bool = False  # whether another replica may serve it once that one is gone
     error_format: ErrorFormat = PLAIN_TEXT
 
     info: StreamInfo = msgspec.field(default_factory=StreamInfo)

@@ -36,7 +36,7 @@ class Downstream(Protocol):
         """End with an error. After the head, the response must not look complete."""
 
     def is_writable(self) -> bool:
-        """After a no, the downstream calls `resume_writing` when it has room again."""
+        """After returning False, the downstream calls `resume_writing` when it has room again."""
 
     def pause_reading(self) -> None: ...
 

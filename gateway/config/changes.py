@@ -53,6 +53,8 @@ def listed(phrases: Sequence[str], most: int = 20) -> str:
 
 
 def adds_callers(old: Config, new: Config) -> bool:
+    """Whether `new` admits a key or an issuer that `old` keeps out."""
+
     def callers(config: Config) -> set[str | None]:
         return {key.sha256 for key in config.keys} | {entry.issuer for entry in config.jwt}
 
@@ -87,6 +89,7 @@ def _widened_rights(old: Rights, new: Rights) -> Iterator[str]:
 
 
 def _covers(old: Jwt, new: Jwt) -> bool:
+    """Whether `old` accepts every JWT that `new` does, with at least the same rights."""
     return (
         {*new.audience} <= {*old.audience}
         and all({*values} <= {*new.require.get(claim, ())} for claim, values in old.require.items())

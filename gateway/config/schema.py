@@ -577,8 +577,8 @@ class App(Section):
     compress: bool = False
     """Compress responses, and decode compressed requests."""
     cors: OrOff[Cors] = None
-    """A CORS policy that replaces the application's own. With `off` its own stays, which on the
-    model routes allows every origin."""
+    """A CORS policy that replaces the application's own. With `off`, the application keeps its own,
+    and the model routes stay open to every origin."""
     split: dict[str, Percent] = {}
     """Percentages of its requests, by the application that answers them. They add up to 100."""
     split_header: Name | None = None

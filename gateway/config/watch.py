@@ -45,8 +45,10 @@ class ConfigWatch:
         self._problem: dict[str, str] = {}  # why the file on disk is not applied, by reason
         self._needs_restart: list[str] = []
         self._changed_at = time.monotonic()
-        self._try_at = math.inf
-        self._was_in_place = self._has_stalled = self._asked = False
+        self._try_at = math.inf  # when to load the file next
+        self._was_in_place = False  # whether the last change rewrote the file, and was no rename
+        self._has_stalled = False  # whether its writer has paused with the file open
+        self._asked = False  # whether `reload` has been called since the last poll
         self._wake = asyncio.Event()
         for certificate in self._certificates():
             _read_at_start(certificate)
@@ -64,7 +66,7 @@ class ConfigWatch:
         self._wake.set()
 
     async def run(self, on_config: Callable[[], None], on_certificate: Callable[[], None]) -> None:
-        previous = loaded = None
+        previous = loaded = None  # the certificates' files at the last poll, and those in force
         while True:
             timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._wake.set)
             await self._wake.wait()

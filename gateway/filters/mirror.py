@@ -55,7 +55,7 @@ class MirrorFilter(Filter):
         self._mirrors = mirrors
         self._percentages = percentages
         self._planned: list[tuple[RouteConfig, Request]] = []
-        self._early_body = bytearray()
+        self._early_body = bytearray()  # what has come before the copies start
         self._body_complete = False
         self._copies: list[Copy] = []
 

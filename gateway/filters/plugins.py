@@ -26,7 +26,7 @@ from gateway.proxy.filter import Filter
 
 logger = logging.getLogger(__name__)
 
-MAX_EVENTS = 100  # names that one plug-in counts under
+MAX_EVENTS = 100  # the event names of one plug-in; further ones are counted as "other"
 _MAX_LOG_FIELDS = 16
 _RESERVED = {name.encode() for name in RESERVED_HEADERS}
 
@@ -42,7 +42,7 @@ class LoadedPlugin:
         try:
             self.instance = plugin.create_plugin(entry.use, entry.options, folder)
         except BaseException:
-            # The supervisor could make it, so its module may have changed since then.
+            # The supervisor has loaded it once, so its module has probably changed since then.
             logger.exception("Cannot load %s, so its requests fail until it loads.", entry.use)
 
     def filter(self, exchange: Exchange) -> Filter | None:

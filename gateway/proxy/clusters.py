@@ -52,7 +52,7 @@ class Cluster:
         self.require_tls = False
 
     def can_serve(self, pool: Pool) -> bool:
-        """A quiet control plane does not count, unless a replica must first be started."""
+        """Running replicas serve even without a bridge. Starting one from zero needs the bridge."""
         state, record = self.state, self.table.deployments.get((pool.app, pool.name))
         if record is None or not record.available or not state.reachable:
             return False
@@ -216,6 +216,7 @@ class Clusters:
         kind: str = "",
         only: str = "",
     ) -> Upstream | Failure:
+        """`kind` is "llm" for a call to a model's server. `only` names the cluster to use."""
         places = find()
         if self._header and not only:
             only = (request.header(self._header) or b"").decode("latin-1")

@@ -70,7 +70,7 @@ def _values(headers: Headers, name: bytes) -> bytes:
 
 
 class Pieces:
-    """Bytes that wait for their step."""
+    """A queue of bytes that wait to be decoded or encoded, one step at a time."""
 
     def __init__(self) -> None:
         self.cost = 0  # their memory

@@ -71,7 +71,7 @@ class FilterChain:
         # Whether any of those filters has these phases.
         self.sees_request_body = self.sees_response_body = self.sees_dispatch = False
         self._filters: list[Filter] = []
-        self._waiting = iter(factories)
+        self._waiting = iter(factories)  # those that the request has not reached
 
     def replace_rest(self, factories: Sequence[FilterFactory]) -> None:
         self._waiting = iter(factories)

@@ -111,11 +111,13 @@ class RoutedRequest(UpstreamRequest):
         sees_body = request.protocol == HTTP and (self._chooses_app or table.options.router_body)
         self._shown: list[bytes] = []  # the start of the body, for the router
         self._missing = table.options.router_max_body if sees_body else 0  # bytes yet to show it
-        self._asked = False  # until then, it may be queued only to wait for a first replica
+        # Until the router is asked, the request may be queued only to wait for a first replica.
+        self._asked = False
         self._is_pinned = False  # to the replica that the router named
         self._question: Question | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._started_at = self._missed_at = 0.0
+        self._started_at = 0.0
+        self._missed_at = 0.0  # when the router first named a replica that is gone
 
     # From the downstream
 

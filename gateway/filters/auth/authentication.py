@@ -37,7 +37,7 @@ from gateway.proxy.router import RouteConfig
 if TYPE_CHECKING:
     from gateway.filters.auth.jwt import JwtVerifier
 
-# The wrong credentials that one address may send.
+# The rate at which one address may send wrong credentials.
 PER_SECOND, BURST = 1, 20
 SWEEP_SECONDS = 0.5
 # Verifying a JWT again costs a signature check, so many streams are spread over several sweeps.

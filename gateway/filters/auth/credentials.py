@@ -111,7 +111,7 @@ def identity(
 
 
 def headers_with_jwts(request: Request) -> list[Header]:
-    """The request's headers with its accepted tokens, unless a guard has set others in place."""
+    """The request's headers with its accepted JWTs, unless a guard has set others in place."""
     headers = request.headers
     for name, value in request.jwts:
         if name == b"cookie":
