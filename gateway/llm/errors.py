@@ -1,6 +1,5 @@
 """OpenAI's envelope for errors, and a model's own error as a failure."""
 
-from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -62,5 +61,8 @@ def _envelope(failure: Failure) -> bytes:
     return orjson.dumps({"error": openai_error(failure)})
 
 
+def openai_error_event(failure: Failure) -> bytes:
+    return b"data: %s\n\n" % _envelope(failure)
+
+
 OPENAI = ErrorFormat(b"application/json", _envelope)
-OPENAI_STREAM = replace(OPENAI, event=lambda failure: b"data: %s\n\n" % _envelope(failure))

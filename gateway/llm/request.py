@@ -69,7 +69,7 @@ class ModelFilter(Filter):
         self._own_route = exchange.route
         self._attempt_filters = attempt_filters
         info = self.request.info
-        self._labels = (info.app, info.deployment, info.route)
+        self._labels = (info.app, info.deployment, info.route)  # before any attempt changes them
         self._pieces: list[bytes] = []
         self._size = 0
         self._attempt: Attempt | None = None
@@ -144,10 +144,12 @@ class ModelFilter(Filter):
         self.writer.close()
         # The request's record keeps the time that has passed, and limits that are paid stay paid.
         request, info = self.request, failed.request.info
-        times = (info.queue_seconds, info.replica_seconds)
-        request.info = StreamInfo(*self._labels, info.outcome, "", *times)
+        request.info = StreamInfo(*self._labels, outcome=info.outcome)
+        request.info.queue_seconds = info.queue_seconds
+        request.info.replica_seconds = info.replica_seconds
         request.charged, self.exchange.request = failed.request.charged, request
-        self.writer.keep_error_format()
+        if self.writer.has_begun:  # Keep-alives have opened a stream, so errors must be its events.
+            request.error_format = failed.request.error_format
         info.outcome = str(status)  # for the plug-ins of the failed attempt
         failed.close()
         # This waits for the loop's next turn, because the pool or link that called us is not done.
@@ -181,7 +183,6 @@ class ModelFilter(Filter):
             attempt.max_body = route.max_body
         filters = self._attempt_filters if self._own_route else route.root_filters
         attempt.run(filters, self.body.data)
-        self.writer.keep_error_format()
 
     def _call_model(self, attempt: "Attempt") -> Steps[None]:
         """Translate an admitted attempt, reserve its tokens, and send it."""
@@ -191,7 +192,6 @@ class ModelFilter(Filter):
         api = servers.api(self._path, attempt.model_name)
         # A guard that changes headers has the session's id read again, from Serve's header alone.
         attempt.request.session_id = attempt.request.session_id or session_of(self.request, body)
-        self.writer.keep_error_format()
         self._account(len(body.data) * (_COPIES_IN_TRANSLATION if api.translation else 1))
         yield
         call = self._call = (TokenCount if api is COUNT_TOKENS else ModelCall)(self, servers, api)
@@ -287,7 +287,6 @@ class Attempt(Exchange):
 
     def fail(self, failure: Failure) -> None:
         if not self.ended:
-            self.owner.writer.keep_error_format()
             self._parent.fail(failure)
 
     shed = fail

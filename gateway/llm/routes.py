@@ -75,6 +75,8 @@ class ModelRoutes:
             request.error_format = error_format(request, path)
             if template := template_of(path):
                 request.info.route = request.root_path + request.prefix + template
+        if isinstance(exchange, Attempt):  # An earlier attempt may have opened the client's stream.
+            request.error_format = exchange.owner.request.error_format
 
     def default_cors(self, exchange: Exchange) -> Filter | None:
         request, path = exchange.request, api_path(exchange.request)

@@ -11,12 +11,11 @@ from time import monotonic
 
 from gateway.base.errors import Failure
 from gateway.base.stream import Headers
-from gateway.llm.apis.chat import Translator
-from gateway.llm.errors import OPENAI_STREAM, Refusal, bad_answer, model_failure
+from gateway.llm.apis.chat import KEEP_ALIVE, Translator
+from gateway.llm.errors import Refusal, bad_answer, model_failure, openai_error_event
 from gateway.proxy.exchange import Exchange
 
 _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
-_COMMENT = b": keep-alive\n\n"
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _MAX_KEPT = 32 * 1024 * 1024
 _ACCOUNT_STEP = 16 * 1024
@@ -28,7 +27,6 @@ class AnswerWriter:
     def __init__(self, exchange: Exchange) -> None:
         self._translator: Translator | None = None
         self.has_begun = False  # a byte has left, if only of a keep-alive
-        self._error_format = OPENAI_STREAM  # from then on
         self.is_complete = False
         self._exchange = exchange
         self._streams = False
@@ -46,15 +44,9 @@ class AnswerWriter:
         self._status, self._headers, self._whole = 0, [_EVENT_STREAM], None
         self._wrote_at = self._wrote_at or monotonic()
         if self.has_begun and translator is not None:
-            self._error_format = replace(self._error_format, event=translator.fail)
-        self.keep_error_format()
+            self._send_errors_as_events()
         if streams:
             self._wait(self._wrote_at + keep_alive - monotonic())
-
-    def keep_error_format(self) -> None:
-        """Each attempt's request starts with a plain format, which an open stream cannot take."""
-        if self.has_begun:
-            self._exchange.request.error_format = self._error_format
 
     def on_head(self, status: int, headers: Headers, is_event_stream: bool) -> None:
         self._status = status
@@ -66,7 +58,7 @@ class AnswerWriter:
             if not is_good_stream or any(name.lower() in fixed for name, _ in headers):
                 self._stop_timer()
             if is_event_stream:
-                self._exchange.request.error_format = OPENAI_STREAM
+                self._send_errors_as_events()
             return
         self._headers = [h for h in headers if not h[0].lower().startswith(b"content-")]
         if is_good_stream:
@@ -120,12 +112,17 @@ class AnswerWriter:
         if self.has_begun or self._whole is None:
             info = request.info
             info.log_fields = {**(info.log_fields or {}), "stream_error": failure.http_status}
-            assert OPENAI_STREAM.event is not None
-            events = self._translator.fail if self._translator else OPENAI_STREAM.event
+            events = self._translator.fail if self._translator else openai_error_event
             self._write(events(failure), True)
         else:
             self._status = failure.http_status
             self._write(request.error_format.body(failure), True)
+
+    def _send_errors_as_events(self) -> None:
+        """Tells the exchange how to announce a failure of its own in this stream."""
+        request = self._exchange.request
+        event = self._translator.fail if self._translator else openai_error_event
+        request.error_format = replace(request.error_format, event=event)
 
     def _write(self, data: bytes, end_stream: bool) -> None:
         self.is_complete = end_stream
@@ -135,12 +132,9 @@ class AnswerWriter:
                 self._exchange.on_response_body(data, end_stream)
             return
         self.has_begun, self._wrote_at = True, monotonic()
-        request = self._exchange.request
-        if self._translator is not None and not end_stream:
-            request.error_format = replace(request.error_format, event=self._translator.fail)
-        elif not self._status:
-            request.error_format = OPENAI_STREAM
-        self._error_format = request.error_format
+        is_keep_alive = not self._status
+        if is_keep_alive or (self._translator is not None and not end_stream):
+            self._send_errors_as_events()
         self._exchange.on_response_head(self._status or 200, self._headers, data, end_stream)
 
     def _account(self, size: int) -> None:
@@ -158,7 +152,7 @@ class AnswerWriter:
         # The loop's timers count in milliseconds, and may fire a little early.
         self._wait(left if left > 0.002 else self._keep_alive)
         if left <= 0.002 and self._is_between_events and self._exchange.is_writable():
-            self._write(self._translator.ping if self._translator else _COMMENT, False)
+            self._write(self._translator.ping if self._translator else KEEP_ALIVE, False)
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

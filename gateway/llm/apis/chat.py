@@ -40,6 +40,8 @@ TEXT: Final = "text"
 REFUSAL: Final = "refusal"
 TOOL_CALL: Final = "tool call"
 
+KEEP_ALIVE: Final = b": keep-alive\n\n"  # a comment, in server-sent events
+
 # What reading JSON of an unexpected shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError)
 
@@ -277,7 +279,7 @@ class Block:
 class Translator:
     """Reads one chat completion, whole or streamed. A subclass writes it in its own API."""
 
-    ping: ClassVar[bytes]
+    ping: ClassVar[bytes] = KEEP_ALIVE
 
     def __init__(self, model: str, estimate: int) -> None:
         """`estimate` stands for the prompt's tokens if the model reports no usage."""

@@ -395,8 +395,6 @@ def _response_format(form: _Format | None) -> Json | None:
 
 
 class ResponsesTranslator(Translator):
-    ping = b": keep-alive\n\n"
-
     def __init__(self, model: str, estimate: int, options: Json) -> None:
         super().__init__(model, estimate)
         self._head = {
