@@ -286,17 +286,17 @@ class LlmCall(Call):
         return self.details.method
 
     async def serve(self) -> None:
-        model, request_id = self.context.model, self.head.request_id
+        model, request_id, details = self.context.model, self.head.request_id, self.details
         self._steps: StepTimes = {}
-        method, leg = self.method_name, self.details.leg
+        method, leg = details.method, details.leg
         try:
             if method not in _METHODS and not model.has_extra(method):
-                message = f"The model {self.details.model} does not support {method}."
+                message = f"The model {details.model} does not support {method}."
                 raise ModelError(404, message, "not_found_error")
             if self.head.model_id and not model.has_adapters:
-                message = f"The model {self.details.model} does not exist."
+                message = f"The model {details.model} does not exist."
                 raise ModelError(404, message, "not_found_error")
-            body = await self._read_request(leg)
+            body = await self._read_request(details)
             streams = method in _GENERATING and bool(body.get("stream"))
             if asking := streams and model_stream.options_for_usage(body):
                 body["stream_options"] = asking
@@ -316,17 +316,17 @@ class LlmCall(Call):
             if explained.status >= 500:
                 raise
 
-    async def _read_request(self, leg: str) -> dict[str, Any]:
+    async def _read_request(self, details: ModelDetails) -> dict[str, Any]:
         data = await self.read_all()
         # In the decode leg, prefill's kv_transfer_params come ahead of the client's body.
-        cut = self.details.handoff_size
+        leg, cut = details.leg, details.handoff_size
         try:
             body: dict[str, Any] = json.loads(data[cut:])
         except RecursionError:
             raise ModelError(400, "The request's body is nested too deeply.") from None
         except ValueError as error:  # The worker only skims a large body.
             raise ModelError(400, f"The request's body is not valid JSON: {error}") from None
-        body["model"] = self.details.model
+        body["model"] = details.model
         if leg:
             body.setdefault("request_id", self.head.request_id)
         if leg == "decode":

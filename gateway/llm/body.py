@@ -7,7 +7,7 @@ Long work is written as generators, so that other requests can run between its s
 
 import json
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
@@ -103,12 +103,12 @@ NO_BODY = Body(b"", {})
 def read(data: bytes, form_type: bytes | None = None) -> Steps[Body]:
     """`form_type` is the request's Content-Type, on a route that takes a form."""
     try:
-        return (yield from _read(data) if form_type is None else _read_form(data, form_type))
+        return (yield from _read_json(data) if form_type is None else _read_form(data, form_type))
     except Refusal as refusal:
         return Body(data, {}, is_whole=False, error=refusal.failure)
 
 
-def _read(data: bytes) -> Steps[Body]:
+def _read_json(data: bytes) -> Steps[Body]:
     if len(data) <= SMALL:
         return Body(data, _parse(json.loads, data))
     yield
@@ -154,7 +154,7 @@ def _read_form(data: bytes, content_type: bytes) -> Steps[Body]:
         start = end + 2
         yield
     content_type = b'multipart/form-data; boundary="%b"' % boundary.encode()
-    return Form(data, fields, True, None, content_type, delimiter, tuple(parts))
+    return Form(data, fields, content_type=content_type, delimiter=delimiter, parts=tuple(parts))
 
 
 def read_whole(body: Body) -> Steps[dict[str, Any]]:
@@ -189,7 +189,7 @@ def encode(value: Any) -> bytes:
         return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _parse(loads: Any, data: bytes) -> dict[str, Any]:
+def _parse(loads: Callable[[bytes], Any], data: bytes) -> dict[str, Any]:
     try:
         fields = loads(data)
     except RecursionError:

@@ -53,10 +53,8 @@ if TYPE_CHECKING:
 _NO_REPLICA = Failure(Reason.UNAVAILABLE, "The model has no replica.", retry_after=1)
 _REPLICA_CHECK_SECONDS = 0.5
 _ERROR_EVENT = (b'data: {"error"', b'data:{"error"')
-_NOT_ON_OFFER = (
-    402,
-    404,
-)  # The account at a URL has no credit left, or its model is retired.
+# The account at a URL has no credit left, or its model is retired.
+_NOT_ON_OFFER = (402, 404)
 _REFUSAL_START = 8 * 1024  # the bytes of an error that are searched for its cause
 _COUNT = re.compile(rb'"(?:count|input_tokens)":\s*(\d{1,12})\s*[,}]')
 _COUNT_SECONDS = 5  # An agent waits for the count, so a busy or starting model is not worth more.
@@ -81,10 +79,14 @@ class ModelCall:
         self._via_proxy = bool(owner.exchange.route and owner.exchange.route.http_fallback)
         self._name = ""  # of the model, with any adapter
         self._model: ServedModel | None = None  # None if only the ingress knows that name
+        self._is_url = False
+        # For metrics. A name that only an ingress knows is the client's text, so it is no label.
+        self._model_label = ""
         self._translator: Translator | None = None
         self._new_path = CHAT.path if api.translation else ""  # if it is not the client's
         self._left_out = LeftOut()  # by the translation
-        self._refusal: tuple[int, Headers, bytearray] | None = None  # while it is being read
+        # The status, headers and text so far of a refusal that a repair may answer.
+        self._refusal: tuple[int, Headers, bytearray] | None = None
         self._usage = UsageTracker(self._exchange.started_at)
         self._hider: UsageHider | None = None
         self._has_started = self._has_answered = False
@@ -101,20 +103,20 @@ class ModelCall:
 
         Unless it `is_resolved`, `name` is whatever the client sent. Raises `Refusal`.
         """
-        caller, servers, translation = self._request.caller, self._servers, self._api.translation
-        is_restricted = caller is not None and caller.models is not None
+        servers, catalog, translation = self._servers, self._servers.catalog, self._api.translation
         # An ingress may accept a body or a model that the gateway does not understand.
-        is_lenient = servers.catalog.uses_ingress or self._via_proxy
-        is_lenient |= self._api.is_extra and not servers.catalog.discovered
+        is_lenient = catalog.uses_ingress or self._via_proxy
+        is_lenient |= self._api.is_extra and not catalog.discovered
         # An alias may have the name of one of its models, so it is never resolved twice.
-        chooser = Chooser(servers.catalog, {} if is_resolved else servers.aliases, self._request)
-        may_differ = (is_lenient or self._api.is_extra) and not isinstance(body, Form)
-        if is_restricted and may_differ and body.error is None:
+        chooser = Chooser(catalog, {} if is_resolved else servers.aliases, self._request)
+        ingress_may_parse = (is_lenient or self._api.is_extra) and not isinstance(body, Form)
+        if chooser.is_restricted and ingress_may_parse and body.error is None:
             yield from refuse_two_models(body.data)
         found = body.error or chooser.choose(name)
         if not isinstance(found, Failure):
             self._name, self._model = found[0]
-        elif not is_lenient or (is_restricted and found.reason is not Reason.NOT_FOUND):
+            self._is_url, self._model_label = self._model.is_url, self._model.id
+        elif not is_lenient or (chooser.is_restricted and found.reason is not Reason.NOT_FOUND):
             raise Refusal(found)
         elif isinstance(name, str):
             self._name = name
@@ -122,7 +124,7 @@ class ModelCall:
         if translation is not None or done:
             body, chat = yield from _rewrite(body, translation, list(done.values()))
             fields, self._left_out = chat.fields, chat.left_out
-        elif self._model is not None and self._model.is_url and not body.is_whole:
+        elif self._is_url and not body.is_whole:
             # A server of another kind must not be left to choose between two members of one name.
             body = Body(body.data, (yield from read_whole(body)))
         if translation is not None or self._api.path == CHAT.path:
@@ -135,7 +137,7 @@ class ModelCall:
         # Ray's ingress also takes 1 or "true" for `stream`. A plain model is promised a boolean.
         if isinstance(flag := body.fields.get("stream"), bool | None):
             return
-        if is_lenient or servers.catalog.discovered:
+        if is_lenient or catalog.discovered:
             with contextlib.suppress(ValidationError):
                 self.body = body.with_fields(stream=_as_flag(flag))
                 return
@@ -160,7 +162,7 @@ class ModelCall:
         api = self._api
         if model is not None and model.is_url:
             self._to_url(model, body)
-        elif api.ingress_only or self._via_proxy or model is None or servers.needs_ingress(model):
+        elif model is None or api.ingress_only or self._via_proxy or servers.needs_ingress(model):
             self._to_ingress(body)
         elif not api.is_extra or (api is TOKENIZE and model.discovered):
             self._to_model(model, body)
@@ -182,7 +184,7 @@ class ModelCall:
 
     def cancel(self) -> None:
         """Stop the leg, and give the request's record the time of all legs."""
-        self._stop_timer()
+        self._stop_timers()
         self._drop_body()
         if self._leg is not None:
             self._leg.cancel()
@@ -345,7 +347,7 @@ class ModelCall:
         message = f"The model gave no answer in {self._servers.first_item_seconds:g} s."
         self.on_failure(Failure(Reason.TIMEOUT, message))
 
-    def _stop_timer(self) -> None:
+    def _stop_timers(self) -> None:
         for timer in filter(None, (self._timer, self._replica_check)):
             timer.cancel()
         self._timer = self._replica_check = None
@@ -371,8 +373,7 @@ class ModelCall:
         if self._handoff is None or status != 200:
             self._drop_body()
             headers = self._usage.read_head(status, headers)
-            is_url = self._model is not None and self._model.is_url
-            is_its_fault = _is_models_fault(status) or (is_url and status in _NOT_ON_OFFER)
+            is_its_fault = _is_models_fault(status) or (self._is_url and status in _NOT_ON_OFFER)
             if is_its_fault and self._owner.choices:
                 self._fail_over(status)
                 return
@@ -391,7 +392,7 @@ class ModelCall:
         if not end_stream and len(text) < _REFUSAL_START:
             return
         repairs, self.repairs, self._refusal = self.repairs, [], None
-        for repair in repairs if self._owner.body is not NO_BODY else ():
+        for repair in repairs:
             if found := repair.refusal.search(bytes(text[:_REFUSAL_START])):
                 self.cancel()
                 self._owner.try_again(repair, partial(repair.apply, found))
@@ -428,7 +429,7 @@ class ModelCall:
                 self._fail_over(status)
                 return False
         self._has_answered = True
-        self._stop_timer()
+        self._stop_timers()
         self._owner.on_answer()
         return True
 
@@ -463,31 +464,25 @@ class ModelCall:
             error = "" if self._writer.is_complete else "cancelled"
         # A request that was refused costs nothing. One that was abandoned has been worked on.
         # Serve's proxy does not say when a replica has it, so there only our own refusal is free.
-        is_relayed = (
-            self._via_proxy and self._over_http and not (self._model and self._model.is_url)
-        )
+        is_relayed = self._via_proxy and self._over_http and not self._is_url
         is_relayed &= failure is None or failure.reason is Reason.TIMEOUT
         was_sent = usage.status or info.replica_id or is_relayed
         is_charged = was_sent and usage.status < 400 and self._api.path != COUNT_TOKENS.path
         prompt, answer = self._measure(error, self.estimate if is_charged else None)
         if self._model is not None:
             info.log_fields = {"model": self._name, **(info.log_fields or {})}
-        self._count_left_out()
-        # A name that only an ingress knows is the client's text, so it must not become a label.
-        count_usage(self._exchange, self._model.id if self._model else "")
-        return (prompt or 0) + answer
-
-    def _count_left_out(self) -> None:
-        info, model = self._request.info, self._model.id if self._model else ""
-        for kind, count in self._left_out.counts.items():
-            self._exchange.recorder.count(metrics.LEFT_OUT.name, (info.app, model, kind), count)
         if names := self._left_out.names:
             info.log_fields = {**(info.log_fields or {}), "left_out": ",".join(names)}
+        for kind, count in self._left_out.counts.items():
+            labels = (info.app, self._model_label, kind)
+            self._exchange.recorder.count(metrics.LEFT_OUT.name, labels, count)
+        count_usage(self._exchange, self._model_label)
+        return (prompt or 0) + answer
 
     def _fail_over(self, status: int) -> None:
         self.cancel()
         self._measure(str(status))
-        labels = (self._request.info.app, self._model.id if self._model else "")
+        labels = (self._request.info.app, self._model_label)
         self._exchange.recorder.count(metrics.FAILOVERS.name, labels)
         self._owner.fail_over(status)
 
@@ -505,7 +500,7 @@ class TokenCount(ModelCall):
 
     def prepare(self, body: Body, name: Any, is_resolved: bool) -> Steps[None]:
         yield from super().prepare(body, name, is_resolved)
-        if self._model is not None and self._model.is_url:
+        if self._is_url:
             self._untranslated = Body(body.data, (yield from read_whole(body)))
 
     def start(self) -> None:
@@ -526,8 +521,9 @@ class TokenCount(ModelCall):
         self._limit_wait()
 
     def _limit_wait(self) -> None:
+        """Answers with the estimate if the model takes too long."""
         if self._leg is not None:
-            self._stop_timer()
+            self._stop_timers()
             self._timer = asyncio.get_running_loop().call_later(_COUNT_SECONDS, self._answer, None)
 
     def on_response_head(

@@ -49,6 +49,10 @@ class ServedModel:
     def is_url(self) -> bool:
         return not self.server
 
+    @property
+    def deployments(self) -> Iterator[str]:
+        return filter(None, (self.prefill, self.server))
+
 
 class Catalog:
     models: Mapping[str, ServedModel]
@@ -130,9 +134,10 @@ class RootCatalog(Catalog):
         for id, names in owners.items():
             owners[id] = [name for name in names if name not in routers] or names
         self.owners = {id: _sources(names, config) for id, names in owners.items()}
-        for name in (name for name in self.apps if name in apps and apps[name].route == "/"):
-            # The root is this application's own prefix, so here its ids mean its models.
-            self.owners |= {id: [name] for id in self.apps[name].models}
+        for name, catalog in self.apps.items():
+            if name in apps and apps[name].route == "/":
+                # The root is this application's own prefix, so here its ids mean its models.
+                self.owners |= {id: [name] for id in catalog.models}
         self.models = {id: self.apps[names[0]].models[id] for id, names in self.owners.items()}
         self.duplicates = [id for id, names in self.owners.items() if len(names) > 1]
 
@@ -186,6 +191,7 @@ class Chooser:
         self._aliases = aliases
         self._request = request
         self._is_open = is_open
+        self.is_restricted = request.caller is not None and request.caller.models is not None
 
     def choose(self, name: Any) -> list[Choice] | Failure:
         """The models to try, in order, for a request's `model` field. The list is never empty."""
@@ -261,17 +267,13 @@ class ModelServers:
             app.name, app.record if app.name in table.apps else None, config
         )
         self.knows_routes = app.templates is not None  # of its ingress
-        self._urls = urls
+        self.has_own_balance = config.app(app.name).balance is not None
         self.aliases = config.llm.aliases
         self.keep_alive = config.llm.keep_alive
         timeout = app.record.llm.timeout if app.record.llm else None
         self.first_item_seconds = FIRST_ITEM_SECONDS if timeout is None else timeout
-        self._app = app.name
-        self.has_own_balance = config.app(app.name).balance is not None
-        self._pools = table.pools
-        self._deployments = table.deployments
-        self._in_clusters = table.pools_in_clusters
-        self._templates = app.templates
+        self._app, self._templates = app.name, app.templates
+        self._table, self._urls = table, urls
         self._apis = {path: self._own_version(api) for path, api in APIS.items()}
 
     def api(self, path: str, name: Any) -> Api:
@@ -283,39 +285,43 @@ class ModelServers:
         return self._urls[self._app, model.id]
 
     def pool(self, deployment: str) -> Pool | Failure:
-        record = self._deployments.get((self._app, deployment))
-        if why := "it is not deployed" if record is None else record.fallback:
+        record = self._table.deployments.get((self._app, deployment))
+        why = record.fallback if record else "it is not deployed"
+        if why:
             message = f"The deployment {deployment} is unavailable, because {why}."
             return Failure(Reason.UNAVAILABLE, message, retry_after=1)
-        return self._pools[self._app, deployment]
+        return self._table.pools[self._app, deployment]
 
     def needs_ingress(self, model: ServedModel) -> bool:
         """Ray's ingress can reach a server that the link cannot, as one with a custom router."""
-        if not model.direct or not model.discovered:
-            return not model.direct
+        if not model.direct:
+            return True
+        if not model.discovered:
+            return False
         if isinstance(self.pool(model.server), Failure):
             return True
-        record = self._deployments[self._app, model.server]
+        record = self._table.deployments[self._app, model.server]
         return record.router_difference is not None and not self.has_own_balance
 
     def is_down(self, model: ServedModel) -> bool:
         """Whether it has no replica, and does not scale up from zero either."""
-        for name in filter(None, (model.server, model.prefill)):
-            record = self._deployments.get((self._app, name))
+        for name in model.deployments:
+            record = self._table.deployments.get((self._app, name))
             if record is None or record.fallback or record.scales_to_zero:
                 continue
-            if not any(map(Pool.has_usable_replica, self._in_clusters((self._app, name)))):
+            pools = self._table.pools_in_clusters((self._app, name))
+            if not any(map(Pool.has_usable_replica, pools)):
                 return True
         return False
 
     def balances_by_prefix(self, model: ServedModel) -> bool:
         if model.is_url:
             return self.url_server(model).pool.balance == "prefix"
-        pools = (self._pools.get((self._app, n)) for n in (model.server, model.prefill) if n)
+        pools = (self._table.pools.get((self._app, name)) for name in model.deployments)
         return any(pool and pool.balance == "prefix" for pool in pools)
 
     def loaded_adapters(self, model: ServedModel) -> list[str]:
-        pools = self._in_clusters((self._app, model.server))
+        pools = self._table.pools_in_clusters((self._app, model.server))
         held = {name for pool in pools for r in pool.replicas.values() for name in r.models}
         return sorted(name for name in held if name.startswith(model.id + ":"))
 
@@ -414,8 +420,10 @@ def _problems_of_queue(
 
 
 def _problems_of_urls(config: Config) -> Iterator[str]:
-    for model in (model for model in config.models if model.secret_env):
-        if not os.environ.get(model.secret_env or "", "").strip():
+    for model in config.models:
+        if not model.secret_env:
+            continue
+        if not os.environ.get(model.secret_env, "").strip():
             yield f"The model {model.id} is unavailable, because {model.secret_env} is not set."
         if any(map(is_remote_http, model.url or ())):
             yield f"The key of the model {model.id} travels unencrypted; use an https:// URL."
@@ -426,8 +434,8 @@ def _problems_of_application(
 ) -> Iterator[str]:
     for id in catalog.duplicates:
         yield f"Two models of {app} have the id {id}, so requests for it fail; rename one."
+    record = table.apps.get(app)  # It may have only models at URLs, and be in no cluster.
     # With direct streaming, the ingress is the model's own server.
-    record = table.apps.get(app)  # No cluster has the application of a model at a URL.
     is_direct = record and record.ingress_router and not record.fallback
     if catalog.customised and config.app(app).openai == "auto" and not is_direct:
         finding = f"{app} has a customised OpenAI ingress, so its requests go through that"
@@ -435,7 +443,7 @@ def _problems_of_application(
             finding = f"{app} goes through its ingress, because {found.reason}"
         yield f"{finding}; set `openai: gateway` to bypass it, or `openai: ingress` to keep it."
     for model in catalog.models.values():
-        for name in filter(None, (model.prefill, model.server) if model.direct else ()):
+        for name in model.deployments if model.direct else ():
             deployment = table.deployments.get((app, name))
             if deployment is None:
                 yield f"The model {model.id} needs {name}, which {app} does not have."

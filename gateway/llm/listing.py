@@ -89,8 +89,6 @@ class ListingFilter(Filter):
         self._chooser = Chooser(servers.catalog, servers.aliases, self.request)
         self._via_proxy = bool(exchange.route and exchange.route.http_fallback)
         self._uses_ingress = servers.catalog.uses_ingress or self._via_proxy
-        caller = self.request.caller
-        self._is_restricted = caller is not None and caller.models is not None
         self._to_add: list[Card] = []  # what the ingress's listing lacks
         self._edits = False
         self._body = bytearray()
@@ -121,7 +119,7 @@ class ListingFilter(Filter):
             cards = self._usable(listing["data"] + self._to_add)
             return orjson.dumps(listing | _listing(self.request, cards))
         except (ValueError, TypeError, KeyError, AttributeError):
-            if self._is_restricted:
+            if self._chooser.is_restricted:
                 self.exchange.fail(_UNREADABLE)
             return bytes(self._body)
 
@@ -136,7 +134,7 @@ class ListingFilter(Filter):
         configured = [model for model in reached if not model.discovered]
         self._to_add = [card for model in configured for card in self._cards(model)] + aliases
         reformats = speaks_anthropic(self.request, MODELS_PATH) and not self._uses_ingress
-        self._edits = bool(self._to_add) or self._is_restricted or reformats
+        self._edits = bool(self._to_add) or self._chooser.is_restricted or reformats
         if self._edits:
             self.request.remove_header(b"accept-encoding")
 

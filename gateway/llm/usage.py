@@ -79,7 +79,9 @@ class UsageTracker:
         events = self._reader.feed(data)
         self._reader.partial = self._reader.partial[:_LONGEST_EVENT]
         for index, event in enumerate(events):
-            if _has_token(event):
+            chunk = _chunk_of(event)
+            # An ingress that serves Responses or Messages itself sends its tokens as a `delta`.
+            if model_stream.has_output(chunk) or "delta" in chunk:
                 self._first_token_at, self._events = monotonic(), len(events) - index
                 return
 
@@ -156,13 +158,13 @@ class UsageTracker:
         return tokens
 
 
-def _has_token(event: bytes) -> bool:
+def _chunk_of(event: bytes) -> dict[str, Any]:
+    """It is empty for a comment, or for `[DONE]`."""
     try:
         chunk = orjson.loads(model_stream.data_of(event))
-    except orjson.JSONDecodeError:  # a comment, or `[DONE]`
-        return False
-    # An ingress that serves Responses or Messages itself sends its tokens as a `delta`.
-    return model_stream.has_output(chunk) or (isinstance(chunk, dict) and "delta" in chunk)
+    except orjson.JSONDecodeError:
+        return {}
+    return chunk if isinstance(chunk, dict) else {}
 
 
 class UsageHider:
@@ -183,11 +185,8 @@ class UsageHider:
 
 
 def _is_only_usage(event: bytes) -> bool:
-    try:
-        chunk = b'"usage"' in event and orjson.loads(model_stream.data_of(event))
-    except orjson.JSONDecodeError:
-        return False
-    return isinstance(chunk, dict) and bool(chunk.get("usage")) and not chunk.get("choices")
+    chunk = _chunk_of(event) if b'"usage"' in event else {}
+    return bool(chunk.get("usage")) and not chunk.get("choices")
 
 
 def count_usage(exchange: Exchange, model_id: str) -> None:

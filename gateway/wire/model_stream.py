@@ -28,9 +28,9 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
 
 
-def has_output(chunk: Any) -> bool:
+def has_output(chunk: dict[str, Any]) -> bool:
     """Whether a chunk holds a token. A chat's first one often holds only the role."""
-    choices = chunk.get("choices") if isinstance(chunk, dict) else None
+    choices = chunk.get("choices")
     for choice in choices if isinstance(choices, list) else ():
         if isinstance(choice, dict):
             delta = choice.get("delta")
@@ -47,9 +47,8 @@ def options_for_usage(body: dict[str, Any]) -> dict[str, Any] | None:
     """
     options = body.get("stream_options")
     options = options if isinstance(options, dict) else {}
-    asks = options.get("include_usage")
-    # Servers read these other values as true, too.
-    if asks is True or str(asks).lower() in ("1", "true"):
+    # Servers also read 1 and "true" as true.
+    if str(options.get("include_usage")).lower() in ("1", "true"):
         return None
     kept = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
     return {**kept, "include_usage": True}

@@ -18,7 +18,7 @@ def is_customised(cls, **arguments):
     from gateway.ray_compat.driver.llm_apps import describe
 
     keywords = {"Ingress": cloudpickle.dumps({"llm_deployments": {}, **arguments})}
-    found = describe("app", "Ingress", cloudpickle.dumps(cls), keywords)
+    found = describe("app", "Ingress", cloudpickle.dumps(cls), keywords, {})
     assert found.error is None
     return found.customised
 

@@ -102,7 +102,7 @@ def describe(
     ingress: str,
     definition: bytes,
     keywords: Mapping[str, bytes],
-    definitions: Mapping[str, bytes] | None = None,
+    definitions: Mapping[str, bytes],
 ) -> LlmApplication:
     """`definition` is the ingress's pickled class.
 
@@ -113,9 +113,9 @@ def describe(
         if "llm_deployments" not in arguments:
             return _read_direct_streaming(ingress, arguments)
         found = _read(app, arguments, definition, keywords)
-        if definitions is not None and not found.customised:
+        if not found.customised:
             for model in found.models:
-                if not _is_known_server(Outline(definitions[model.server])):
+                if not _is_known_server(Outline(definitions[model.server]).root):
                     reason = _UNKNOWN_SERVER.format(model.server)
                     return found._replace(customised=True, reason=reason)
         return found
@@ -145,7 +145,7 @@ def _model_id(config: Placeholder) -> str:
 def _read(
     app: str, arguments: Mapping[str, Any], definition: bytes, keywords: Mapping[str, bytes]
 ) -> LlmApplication:
-    handles = arguments.get("llm_deployments", ())
+    handles = arguments["llm_deployments"]
     cards = arguments.get("model_cards", {})
     # Ray 2.55 passes a list, and its ingress asks each server for its id.
     named = handles.items() if isinstance(handles, dict) else [(None, h) for h in handles]
@@ -171,17 +171,13 @@ def _read(
     return LlmApplication(tuple(models), customised=not stock)
 
 
-def _is_known_server(definition: Outline) -> bool:
+def _is_known_server(cls: Any) -> bool:
     """Whether a pickled class is one of Ray's servers, or visibly a subclass of one.
 
     A class that can be imported is pickled as its name alone, which hides its bases.
     """
-    return _descends(definition.root)
-
-
-def _descends(cls: Any) -> bool:
     if cls.origin.endswith("._make_skeleton_class"):  # It is pickled by value.
-        return any(map(_descends, cls.arguments[2]))
+        return any(map(_is_known_server, cls.arguments[2]))
     return names.is_llm_server(*cls.origin.rsplit(".", 1))
 
 

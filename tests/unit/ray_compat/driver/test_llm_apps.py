@@ -14,6 +14,6 @@ def test_a_pickle_is_read_without_running_what_it_names(tmp_path):
 
 
 def test_an_unreadable_application_counts_as_customised_and_says_why():
-    found = describe("app", "Ingress", b"", {"Ingress": b"not a pickle"})
+    found = describe("app", "Ingress", b"", {"Ingress": b"not a pickle"}, {})
     assert found.customised
     assert found.error
