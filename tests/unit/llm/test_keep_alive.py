@@ -91,3 +91,19 @@ async def test_the_next_model_gets_a_request_whose_first_fails_after_a_ping(api,
             message = "too long" if second == "fails" else "over the limit"
             with pytest.raises((openai.APIError, anthropic.APIError), match=message):
                 await asyncio.to_thread(list, stream)
+
+
+@pytest.mark.parametrize("prefix", ["", "/one"])
+@pytest.mark.parametrize("api", APIS)
+@on_uvloop
+async def test_an_attempt_that_a_split_moves_after_a_ping_fails_with_an_event(
+    api, prefix, tmp_path
+):
+    models = {"one": ["large", "small"], "two": ["small"]}
+    apps = {"one": {"split": {"two": 100}}, "two": {"timeout": "1ms"}}
+    async with serving(models, absent=["two"], llm=LLM, apps=apps) as rig:
+        rig.scripts["large"] = {"gate": str(tmp_path / "gate"), "leg": "decode", "fail": "raise"}
+        stream = await asyncio.to_thread(open_stream, rig.url + prefix, api)
+        (tmp_path / "gate").touch()
+        with pytest.raises((openai.APIError, anthropic.APIError), match="timed out"):
+            await asyncio.to_thread(list, stream)
