@@ -34,7 +34,7 @@ from gateway.llm.body import (
 )
 from gateway.llm.catalog import Chooser, ModelServers, ServedModel
 from gateway.llm.errors import Refusal, bad_request, model_failure
-from gateway.llm.usage import TokenUsage, UsageHider, UsageTracker, count_usage
+from gateway.llm.usage import TokenUsage, UsageHider, UsageTracker, choice_count, count_usage
 from gateway.proxy.ingress_router import link_request
 from gateway.telemetry import metrics
 from gateway.transport.link_request import UpstreamRequest
@@ -243,6 +243,8 @@ class ModelCall:
         is_chat = self._api.generates and not self._api.ingress_only
         if is_chat and body.fields.get("stream") and (asking := options_for_usage(body.fields)):
             changes["stream_options"], self._hider = asking, UsageHider()
+        if is_chat and "n" in body.fields:
+            self._usage.choice_count = choice_count(body.fields)
         return body.with_fields(**changes) if changes else body
 
     def _await_first_item(self, model: ServedModel, body: Body) -> None:

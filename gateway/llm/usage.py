@@ -22,6 +22,7 @@ from gateway.wire import model_stream
 # Quotes inside a JSON string are escaped, so a model's text cannot match this.
 _USAGE = re.compile(rb'"usage"\s{0,4}:\s{0,4}(?=\{)')
 _ERROR = re.compile(rb'data: ?(\{"error": ?[{"].*)')
+_LLAMA_CPP = b'"predicted_n":'  # in the timings that only llama.cpp puts beside its usage
 _LONGEST_USAGE_KEY, _LONGEST_USAGE = 16, 4096
 _DONE = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
 _LONGEST_EVENT = 1024 * 1024
@@ -47,6 +48,7 @@ class UsageTracker:
         self.status = 0
         self.answer_size = 0  # in bytes, if it is generated text and not a stream
         self.streams = False
+        self.choice_count = 1  # the request's `n`
         self.steps: dict[bytes, float] = {}  # when prefill and decode started and ended
         self._arrived_at = arrived_at
         self._first_token_at: float | None = None
@@ -55,6 +57,8 @@ class UsageTracker:
         self._reader = model_stream.EventReader()
         self._tail = b""  # where a usage object may have begun
         self._counts: dict[str, int] = {}
+        self._is_usage_per_choice = False
+        self._reports = self._reported_output = 0  # the usage objects, and their output tokens
 
     def read_head(self, status: int, headers: Headers) -> Headers:
         """Returns the headers without those that the agent meant for us."""
@@ -94,10 +98,15 @@ class UsageTracker:
             self._counts["stream_error"] = model_failure(0, error[1]).http_status
         data = self._tail + data
         self._tail = data[-_LONGEST_USAGE_KEY:]
+        if self.choice_count > 1 and _LLAMA_CPP in data:
+            self._is_usage_per_choice = True
         for key in _USAGE.finditer(data):
             text = data[key.end() : key.end() + _LONGEST_USAGE].decode("latin-1")
             try:
-                self._counts |= model_stream.token_counts(_decode_start(text)[0])
+                counts = model_stream.token_counts(_decode_start(text)[0])
+                self._counts |= counts
+                self._reports += 1
+                self._reported_output += counts.get("output_tokens", 0)
             except (ValueError, RecursionError):
                 if len(text) < _LONGEST_USAGE:  # Its end is still to come.
                     self._tail = data[key.start() :]
@@ -122,7 +131,15 @@ class UsageTracker:
             fields.get("stream_error") or (self.status >= 400 and self.status) or ""
         )
         guesses = {} if estimate is None else {"input": estimate}
-        if first is not None:
+        if self._is_usage_per_choice and self._reports:
+            # llama.cpp reports each choice of a stream apart, and only the first of a whole answer.
+            # A choice with no report is taken to be as long as the others.
+            if self._reports < self.choice_count:
+                fields.pop("output_tokens", None)
+                guesses["output"] = self._reported_output * self.choice_count // self._reports
+            else:
+                fields["output_tokens"] = self._reported_output
+        elif first is not None:
             # Each event counts as a token, except an error and the closing `[DONE]`.
             others = ("stream_error" in fields) + (self._is_done or not error)
             guesses["output"] = max(1, self._events - others)
@@ -232,7 +249,11 @@ def _longest_answer(fields: Mapping[str, Any] | None, limit: Limit) -> int:
         return 0
     usual = int(min(_USUAL_ANSWER, _MOST_OF_LIMIT * limit.capacity))
     bound = next(filter(None, (_count(fields.get(name)) for name in _ANSWER_BOUNDS)), usual)
-    return bound * (_count(fields.get("n")) or 1)
+    return bound * choice_count(fields)
+
+
+def choice_count(fields: Mapping[str, Any]) -> int:
+    return _count(fields.get("n")) or 1
 
 
 def _count(value: Any) -> int:

@@ -113,6 +113,30 @@ async def test_it_has_the_guards_and_limits_of_any_model():
         assert len(seen.requests) == 1
 
 
+@pytest.mark.parametrize(
+    ("is_llama_cpp", "reports", "counted", "estimated"),
+    [(True, [3, 5], 8, 0), (True, [3], 6, 6), (False, [8], 8, 0), (False, [3, 8], 8, 0)],
+    ids=["llama.cpp's stream", "llama.cpp's whole answer", "a total", "a running total"],
+)
+@on_uvloop
+async def test_every_choice_is_counted(is_llama_cpp, reports, counted, estimated):
+    def chunk(count):
+        timings = {"timings": {"predicted_n": count}} if is_llama_cpp else {}
+        usage = {"completion_tokens": count, "prompt_tokens": 28}
+        return json.dumps({"choices": [], "usage": usage, **timings})
+
+    async with provider() as seen, hosting(seen.url) as rig:
+        if stream := len(reports) > 1:
+            events = "".join(f"data: {chunk(count)}\n\n" for count in reports)
+            seen.answer = replying(200, events, **{"content-type": "text/event-stream"})
+        else:
+            seen.answer = replying(200, chunk(*reports))
+        assert (await rig.ask("hosted", n=2, stream=stream)).is_success
+        labels, totals = ("hosted", "hosted", ""), rig.counted(metrics.CALLER_TOKENS)
+        assert totals == {(*labels, "input"): 28, (*labels, "output"): counted}
+        assert rig.counted(metrics.ESTIMATED_TOKENS).total() == estimated
+
+
 @pytest.mark.parametrize("size", [10, 600_000])
 @on_uvloop
 async def test_the_server_sees_one_model_whatever_the_body_repeats(size):
