@@ -9,6 +9,7 @@ Output passes a `WriteBuffer`, which joins small writes and reports its size to 
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
@@ -111,41 +112,22 @@ class WriteBatch:
             writer.flush()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class WriteBuffer:
-    """Writes to one connection, and ends it. `paused` means that the engine's buffer is full."""
+    """Writes to one connection, times its reader, and ends it."""
 
-    __slots__ = (
-        "_batch",
-        "_buffers",
-        "_descriptor",
-        "_ended",
-        "_held",
-        "_written",
-        "backlog",
-        "closing",
-        "failure",
-        "paused",
-        "transport",
-    )
-
-    def __init__(
-        self,
-        transport: asyncio.Transport,
-        descriptor: int,
-        buffers: BufferAccount,
-        batch: WriteBatch,
-    ) -> None:
-        self.transport = transport
-        self.paused = False
-        self.closing = False
-        self.failure: Failure | None = None  # set if the memory account reset the connection
-        self.backlog = 0  # bytes charged to the budget
-        self._descriptor = descriptor
-        self._buffers = buffers
-        self._batch = batch
-        self._held = b""  # until the batch ends
-        self._written = 0
-        self._ended = False
+    transport: asyncio.Transport
+    descriptor: int
+    _buffers: BufferAccount
+    _batch: WriteBatch
+    paused: bool = False  # the engine's buffer is full
+    closing: bool = False
+    failure: Failure | None = None  # set if the memory account reset the connection
+    _backlog: int = 0  # bytes charged to the memory account
+    _held: bytes = b""  # until the batch ends
+    _written: int = 0
+    _ended: bool = False
+    _clock: sockets.StallClock = field(default_factory=sockets.StallClock)
 
     def write(self, data: bytes) -> None:
         if not data or self._ended:
@@ -156,7 +138,7 @@ class WriteBuffer:
             self.flush()
         elif self.paused:
             # Keep it here: an engine's buffer spends far more memory on a piece than a few bytes.
-            self.recount()
+            self._recount()
         elif is_first:
             self._batch.join(self)
 
@@ -166,14 +148,14 @@ class WriteBuffer:
             self._written += len(data)
             self.transport.write(data)
             if self.paused:
-                self.recount()
+                self._recount()
 
     def is_writable(self) -> bool:
-        return not self.paused or self._buffers.has_room(self.backlog)
+        return not self.paused or self._buffers.has_room(self._backlog)
 
     def pause(self) -> None:
         self.paused = True
-        self.recount()
+        self._recount()
 
     def resume(self) -> None:
         self.paused = False
@@ -181,13 +163,8 @@ class WriteBuffer:
         if self._held:
             self._batch.join(self)
 
-    def recount(self) -> None:
-        """Ask the engine for its backlog, as it reports neither a small nor a shrinking one."""
-        if self.failure is None:
-            self._charge(self.transport.get_write_buffer_size() + len(self._held))
-
     def shed(self, failure: Failure) -> None:
-        self.failure, self.backlog, self._held = failure, 0, b""
+        self.failure, self._backlog, self._held = failure, 0, b""
         self.reset()
 
     def connection_lost(self) -> None:
@@ -195,10 +172,15 @@ class WriteBuffer:
         self._held = b""
         self.resume()
 
-    def delivered(self) -> int:
-        """Bytes that the client has taken. The kernel's buffer hides a slow reader's progress."""
-        unsent = self.transport.get_write_buffer_size() + sockets.unsent_bytes(self._descriptor)
-        return self._written - unsent
+    def has_stalled(self, now: float) -> bool:
+        """Whether the client reads too slowly. Call this each second, which also recounts."""
+        self._recount()
+        if not (self.paused or self.closing):
+            self._clock.stop()
+            return False
+        # The kernel's buffer would hide a slow reader's progress, so its bytes count as unsent.
+        unsent = self.transport.get_write_buffer_size() + sockets.unsent_bytes(self.descriptor)
+        return self._clock.has_stalled(now, self._written - unsent, self._buffers.limits)
 
     def write_eof(self) -> None:
         self.flush()
@@ -215,11 +197,16 @@ class WriteBuffer:
         """End at once, in a way that no client can take for the end of a response."""
         self.flush()
         if not self.transport.is_closing() or self.transport.get_write_buffer_size():
-            sockets.reset_on_close(self._descriptor)
+            sockets.reset_on_close(self.descriptor)
         self.closing = self._ended = True
         self.transport.abort()
 
+    def _recount(self) -> None:
+        """Ask the engine for its backlog, as it reports neither a small nor a shrinking one."""
+        if self.failure is None:
+            self._charge(self.transport.get_write_buffer_size() + len(self._held))
+
     def _charge(self, backlog: int) -> None:
-        if backlog != self.backlog:
-            self.backlog = backlog
+        if backlog != self._backlog:
+            self._backlog = backlog
             self._buffers.hold_response(self, backlog)

@@ -7,6 +7,7 @@ the response has come.
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic
 from typing import Any
@@ -50,22 +51,15 @@ class UpstreamState(Enum):
 NEW, QUEUED, ASSIGNED, SENT, ACCEPTED, DONE = UpstreamState
 
 
+@dataclass(eq=False)
 class UpstreamContext:
     """What a worker's upstream requests share."""
 
-    def __init__(
-        self,
-        links: Links,
-        buffers: BufferAccount,
-        open_requests: Callable[[], int],
-        count_retry: Callable[[str, str], None],
-    ) -> None:
-        """`count_retry` gets the application's name and the reason."""
-        self.links = links
-        self.buffers = buffers
-        self.open_requests = open_requests
-        self.count_retry = count_retry
-        self.replaying = 0
+    links: Links
+    buffers: BufferAccount
+    open_requests: Callable[[], int]
+    count_retry: Callable[[str, str], None]  # with the application's name and the reason
+    replaying: int = 0
 
     def may_replay(self) -> bool:
         """A retry budget, so that lost links cannot multiply the load."""
@@ -386,6 +380,7 @@ class UpstreamRequest:
             self._count_bytes()
 
     def _resubmit(self) -> None:
+        """A subclass may send the request elsewhere."""
         self._pool.resubmit(self)
 
     def _start_over(self, why: str) -> None:

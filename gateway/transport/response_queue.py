@@ -22,7 +22,8 @@ class ResponseQueue:
         self._items: deque[bytes] = deque()
         self._size = 0
         self._sending = 0  # the item that was last taken counts until the next is asked for
-        self._partial = self._reported = 0
+        self._partial = 0  # of a message that is not yet whole
+        self._reported = 0  # to the memory account
         self._arrived: asyncio.Future[None] | None = None
         self._reading_resumed: asyncio.Future[None] | None = None
 

@@ -1,7 +1,6 @@
 """The HTTP listener. It accepts connections, hands them to an engine, and drains them at a stop.
 
-It knows a connection only as a `ClientConnection`, whatever the version of HTTP. One timer checks
-all their time limits each second, so that no request needs a timer of its own.
+One timer checks every connection's time limits each second, so that no request needs its own.
 """
 
 import asyncio
@@ -13,12 +12,10 @@ import ssl
 import time
 from collections.abc import Callable
 from email.utils import formatdate
-from typing import Protocol
 
 from gateway.base.errors import Failure
-from gateway.base.request import Address
 from gateway.base.stream import Handler, Headers
-from gateway.transport.buffers import ParseQueue, WriteBatch, WriteBuffer
+from gateway.transport.buffers import ParseQueue, WriteBatch
 from gateway.transport.engines import Engine, UvloopEngine
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.http2.connection import Http2Connection
@@ -35,18 +32,7 @@ _MAX_CONNECTIONS = 20_000
 _TICK_SECONDS = 1.0
 _CHECKS_PER_TURN = 1000
 
-
-class ClientConnection(Protocol):
-    """What the server needs of a connection, which calls `HttpServer.forget` when it has ended."""
-
-    def check(self, now: float) -> None:
-        """End whatever is over a time limit."""
-
-    def close_if_idle(self, idle_since: float) -> None:
-        """The server is stopping: close, if no request has been open since that time."""
-
-    def shut_down(self) -> None:
-        """End now, whatever is open."""
+ClientConnection = HttpConnection | Http2Connection
 
 
 def _descriptors_for_clients() -> int:
@@ -102,7 +88,7 @@ class HttpServer:
         """Stop listening, and give open requests `timeout` seconds."""
         self.draining = True
         deadline = time.monotonic() + timeout
-        # Closing the socket would reset those that the kernel has already let in.
+        # Closing the socket would reset connections that the kernel has already let in.
         while self._listening and self._has_room() and self._accept_one():
             pass
         self._listening = False
@@ -116,17 +102,8 @@ class HttpServer:
             connection.shut_down()
         await asyncio.sleep(0.05)
 
-    def switch_to_http2(
-        self, old: ClientConnection, writer: WriteBuffer, ends: tuple[int, str, Address, Address]
-    ) -> Http2Connection:
-        """`ends` are the connection's descriptor, its scheme, and the client's and our address."""
-        connection = Http2Connection(self, writer, *ends)
-        writer.transport.set_protocol(connection)
-        self.connections.remove(old)
-        self.connections.add(connection)
-        return connection
-
     def forget(self, connection: ClientConnection) -> None:
+        """Each connection calls this when it has ended."""
         self.connections.discard(connection)
         if not self._accepting:
             self._update_accepting()

@@ -12,11 +12,13 @@ import socket
 import struct
 import sys
 import termios
+from collections.abc import Iterator
 from enum import Enum, auto
 
 from gateway.base.errors import Failure, Reason
 from gateway.config.schema import Limits
 
+SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
 SLOW_SENDER = Failure(Reason.SLOW_CLIENT, "The request's body arrived too slowly.")
 SLOW_READER = Failure(Reason.SLOW_CLIENT, "The response was read too slowly.")
 # Only Linux tells of a close that waits behind unread bytes.
@@ -70,9 +72,15 @@ def unsent_bytes(descriptor: int) -> int:
 
 def reset_on_close(descriptor: int) -> None:
     # Under TLS, the socket can be closed a turn before its transport says so.
-    with contextlib.suppress(OSError):
-        sock = socket.socket(fileno=descriptor)
-        try:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        finally:
-            sock.detach()
+    with contextlib.suppress(OSError), borrow(descriptor) as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+
+
+@contextlib.contextmanager
+def borrow(descriptor: int) -> Iterator[socket.socket]:
+    """A socket object for a descriptor that its owner will close."""
+    sock = socket.socket(fileno=descriptor)
+    try:
+        yield sock
+    finally:
+        sock.detach()

@@ -10,6 +10,7 @@ import os
 import platform
 import socket
 from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -143,31 +144,18 @@ class SocketifyEngine:
         return handle
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class _Transport(asyncio.Transport):
-    __slots__ = (
-        "_backlog",
-        "_backlog_size",
-        "_closing",
-        "_descriptor",
-        "_engine",
-        "_eof_due",
-        "_handle",
-        "_reading",
-        "_writing_paused",
-        "protocol",
-    )
-
-    def __init__(
-        self, engine: SocketifyEngine, handle: Any, descriptor: int, protocol: asyncio.Protocol
-    ) -> None:
-        self.protocol = protocol
-        self._engine = engine
-        self._descriptor = descriptor
-        self._handle = handle  # None once closed: uSockets frees it, and may reuse the address
-        self._backlog: deque[memoryview] | None = None
-        self._backlog_size = 0
-        self._reading = True
-        self._closing = self._eof_due = self._writing_paused = False
+    _engine: SocketifyEngine
+    _handle: Any  # None once closed: uSockets frees it, and may reuse the address
+    _descriptor: int
+    protocol: asyncio.Protocol
+    _backlog: deque[memoryview] | None = None
+    _backlog_size: int = 0
+    _reading: bool = True
+    _writing_paused: bool = False
+    _closing: bool = False
+    _eof_due: bool = False
 
     def write(self, data: Any) -> None:
         if self._closing:

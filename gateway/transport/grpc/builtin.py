@@ -18,9 +18,11 @@ from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import StringValue
 
 from gateway.base.request import Request
+from gateway.control.records import GrpcServices
 from gateway.transport.grpc.call import make_request
+from gateway.transport.grpc.clients import Clients
 from gateway.transport.grpc.connection import OpenCall
-from gateway.transport.grpc.methods import set_status
+from gateway.transport.grpc.methods import Context, Method, set_status
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +30,6 @@ HEALTH = "grpc.health.v1.Health"
 _REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
 _STATUSES = ("UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN")
 _WATCH_SECONDS = 0.25
-
-Serve = Callable[[OpenCall], Awaitable[bytes | None]]
 
 
 def _file(name: str, service: str, **messages: Sequence[str]) -> Any:
@@ -188,24 +188,34 @@ class AppDirectory(Protocol):
 
 
 class BuiltinServices:
-    def __init__(self, directory: AppDirectory, methods: Iterable[str], files: Sequence[bytes]):
+    def __init__(self, directory: AppDirectory, clients: Clients, services: GrpcServices) -> None:
         self._directory = directory
-        self._services = {path.rpartition("/")[0].lstrip("/") for path in methods}
-        self._reflection = Reflection(self._services, files)
+        self._clients = clients
+        self._services = {path.rpartition("/")[0].lstrip("/") for path in services.methods}
+        self._reflection = Reflection(self._services, services.files)
 
-    def methods(self, with_reflection: bool) -> dict[str, tuple[Serve, bool]]:
-        """By path, each with whether the server streams."""
-        methods: dict[str, tuple[Serve, bool]] = {
-            "/ray.serve.RayServeAPIService/Healthz": (self._healthz, False),
-            "/ray.serve.RayServeAPIService/ListApplications": (self._list_apps, False),
-            f"/{HEALTH}/Check": (self._check, False),
-            f"/{HEALTH}/Watch": (self._watch, True),
+    def methods(self, with_reflection: bool) -> dict[str, Method]:
+        """By path."""
+        methods = {
+            "/ray.serve.RayServeAPIService/Healthz": self._method(self._healthz),
+            "/ray.serve.RayServeAPIService/ListApplications": self._method(self._list_apps),
+            f"/{HEALTH}/Check": self._method(self._check),
+            f"/{HEALTH}/Watch": self._method(self._watch, server_streams=True),
         }
         # The two versions have the same messages.
         for version in ("v1", "v1alpha") if with_reflection else ():
             path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
-            methods[path] = (self._reflect, True)
+            methods[path] = self._method(self._reflect, server_streams=True)
         return methods
+
+    def _method(
+        self, serve: Callable[[OpenCall], Awaitable[bytes | None]], server_streams: bool = False
+    ) -> Method:
+        async def run(context: Context) -> bytes | None:
+            call = self._clients.open_builtin(context)
+            return call.finish(await serve(call))
+
+        return Method(run, server_streams)
 
     # Serve's two responses have the wire form of these well-known types, so no Ray is needed.
 

@@ -46,7 +46,7 @@ _MIN_BUILTIN_CALLS = 16
 
 
 class _Permit(NamedTuple):
-    """A call that waits for leave to read its first message."""
+    """A call that waits for permission to read its first message."""
 
     granted: asyncio.Future[None]
     connection: GrpcConnection
@@ -73,12 +73,11 @@ class Clients:
         self.relayed.add(call)
         if self._pressure_until:
             call.read_permit = asyncio.get_running_loop().create_future()
-            connection = self.connections[call.peer]
-            self._permits.append(_Permit(call.read_permit, connection, time.monotonic()))
+            self._permits.append(_Permit(call.read_permit, call.connection, time.monotonic()))
         return call, None
 
     def open_builtin(self, context: Context) -> OpenCall:
-        """These need no key, so they have a limit of their own, where the oldest makes room."""
+        """Built-in methods need no key, so they have their own limit. The oldest call gives way."""
         if len(self.builtin) >= max(self._buffers.limits.max_grpc_calls // 4, _MIN_BUILTIN_CALLS):
             oldest = next(iter(self.builtin))
             del self.builtin[oldest]
@@ -99,9 +98,13 @@ class Clients:
             connection = self.connections[peer] = GrpcConnection(self._buffers)
             if self._watch is None:
                 self._watch = asyncio.create_task(self._watch_connections())
-        return OpenCall(context, peer, connection, self._buffers, self._forget)
+        connection.calls += 1
+        call = OpenCall(context, peer, connection, self._buffers, self._forget)
+        context.add_done_callback(call.on_done)
+        return call
 
     def _forget(self, call: OpenCall) -> None:
+        call.connection.calls -= 1
         if call.is_builtin:
             self.builtin.pop(call, None)
         else:

@@ -29,7 +29,7 @@ from gateway.base.request import Address
 from gateway.config.schema import KIB, MIB, Limits
 from gateway.transport.grpc.methods import Context
 from gateway.transport.memory import BufferAccount, Holder
-from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock
+from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock, borrow
 
 _BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 # Built-in methods need no key, and their requests are names.
@@ -41,6 +41,7 @@ BUILTIN_TOO_LARGE = Failure(
 _MAX_UNFINISHED_BUILTIN = MIB
 # Frames and TLS records add to each message: about this much, and under a hundredth of its size.
 _FRAMING = 64
+_MESSAGE_PREFIX = 5  # gRPC's own flag and length
 # A client may send 64 KiB before it is asked, so this much at once suggests a large message.
 _BULK = 48 * KIB
 # The memory account ignores a smaller response, because `max_grpc_calls` bounds their number.
@@ -57,14 +58,14 @@ _OUTPUT_STEP = 256 * 1024
 
 
 class Socket(NamedTuple):
-    """One that grpcio accepted, and may close at any time. Each use checks that it is the same."""
+    """A socket that grpcio may close at any time, so each use checks that its ends are the same."""
 
     descriptor: int
     ends: tuple[object, object]
 
     def byte_counts(self) -> tuple[int, ...] | None:
         """What the client has acknowledged and what it has sent, or None once it is closed."""
-        with contextlib.suppress(OSError, struct.error), _borrow(self.descriptor) as sock:
+        with contextlib.suppress(OSError, struct.error), borrow(self.descriptor) as sock:
             if _ends(sock) == self.ends and sys.platform == "linux":
                 info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
                 return _BYTE_COUNTS.unpack(info)
@@ -72,7 +73,7 @@ class Socket(NamedTuple):
 
     def shut_down(self) -> None:
         # Through a copy, which cannot become another socket between the check and the act.
-        with contextlib.suppress(OSError), _borrow(self.descriptor) as sock, sock.dup() as copy:
+        with contextlib.suppress(OSError), borrow(self.descriptor) as sock, sock.dup() as copy:
             if _ends(copy) == self.ends:
                 copy.shutdown(socket.SHUT_RDWR)
 
@@ -87,7 +88,7 @@ def accepted_on(port: int) -> Iterator[tuple[Address, Socket] | None]:
     with os.scandir("/proc/self/fd") as entries:
         for entry in entries:
             found = None
-            with contextlib.suppress(OSError), _borrow(int(entry.name)) as sock:
+            with contextlib.suppress(OSError), borrow(int(entry.name)) as sock:
                 if sock.family != socket.AF_UNIX and sock.getsockname()[1] == port:
                     host, client_port, *_ = sock.getpeername()
                     found = (plain_host(host), client_port), Socket(sock.fileno(), _ends(sock))
@@ -102,15 +103,6 @@ def plain_host(host: str) -> str:
 
 def _ends(sock: socket.socket) -> tuple[object, object]:
     return sock.getsockname(), sock.getpeername()
-
-
-@contextlib.contextmanager
-def _borrow(descriptor: int) -> Iterator[socket.socket]:
-    sock = socket.socket(fileno=descriptor)
-    try:
-        yield sock
-    finally:
-        sock.detach()
 
 
 @lru_cache(maxsize=1024)
@@ -142,7 +134,7 @@ class _Wait:
 
 
 class GrpcConnection:
-    """A holder of the requests' bytes that grpcio has not yet handed over."""
+    """Reports to the memory account the requests' bytes that grpcio has not yet handed over."""
 
     def __init__(self, buffers: BufferAccount) -> None:
         self.socket: Socket | None = None
@@ -240,65 +232,41 @@ def too_large(limit: int) -> Failure:
     return Failure(Reason.BODY_TOO_LARGE, f"A message is over the limit of {limit} bytes.")
 
 
+@dataclass(slots=True, eq=False)
 class OpenCall:
     """A call's reads and writes, from its head until grpcio has let go of it."""
 
-    __slots__ = (
-        "_buffers",
-        "_connection",
-        "_holds_response",
-        "_on_over",
-        "context",
-        "inflates",
-        "is_builtin",
-        "is_over",
-        "may_be_quiet",
-        "peer",
-        "read_permit",
-        "received",
-        "relay",
-        "sent",
-    )
-
-    def __init__(
-        self,
-        context: Context,
-        peer: str,
-        connection: GrpcConnection,
-        buffers: BufferAccount,
-        on_over: Callable[["OpenCall"], None],
-    ) -> None:
-        self.context = context
-        self.peer = peer
-        self.relay: Holder | None = None  # it counts the response, until `finish`
-        self.is_builtin = self.is_over = False
-        self.may_be_quiet = False  # between requests, as a bidirectional stream may
-        self.read_permit: asyncio.Future[None] | None = None  # its first read waits for this
-        self.inflates = True
-        self.received = self.sent = 0
-        self._connection = connection
-        self._buffers = buffers
-        self._holds_response = False
-        self._on_over = on_over
-        connection.calls += 1
-        context.add_done_callback(self._on_done)
+    context: Context
+    peer: str
+    connection: GrpcConnection
+    _buffers: BufferAccount
+    _on_over: Callable[["OpenCall"], None]
+    relay: Holder | None = None  # it counts the response, until `finish`
+    is_builtin: bool = False
+    is_over: bool = False
+    may_be_quiet: bool = False  # between requests, as a bidirectional stream may
+    inflates: bool = True
+    read_permit: asyncio.Future[None] | None = None  # its first read waits for this
+    received: int = 0  # the bytes of its whole messages
+    sent: int = 0
+    _holds_response: bool = False
 
     @property
     def awaits_request(self) -> bool:
-        return not self.received and not self.may_be_quiet and self in self._connection.reading
+        return not self.received and not self.may_be_quiet and self in self.connection.reading
 
     async def read(self) -> Any:
         """The next message, or `grpc.aio.EOF`."""
         if self.read_permit is not None:
             await self.read_permit
-        connection, size = self._connection, 0
+        connection, size = self.connection, 0
         connection.reading[self] = connection.bytes_received
         try:
             message = await self.context.read()
             if message is grpc.aio.EOF:
                 return message
             size = len(message)
-            self.received += size + 5
+            self.received += size + _MESSAGE_PREFIX
         finally:
             connection.end_read(self, size)
         if self.is_builtin and size > MAX_BUILTIN_MESSAGE:
@@ -311,12 +279,12 @@ class OpenCall:
         self._begin_write(len(message))
         try:
             await self.context.write(message)
-            self.sent += len(message) + 5
+            self.sent += len(message) + _MESSAGE_PREFIX
         finally:
             self._end_write()
 
     def finish(self, response: bytes | None) -> bytes | None:
-        """For the method's result, which grpcio goes on sending after the method has returned."""
+        """Count the method's result, which grpcio goes on sending after the method has returned."""
         self.relay = None
         if not self.is_over:
             self._begin_write(len(response) if response else 0)
@@ -331,7 +299,7 @@ class OpenCall:
         """End the call now, whatever it waits for."""
         if self.is_over:
             return
-        connection = self._connection
+        connection = self.connection
         self.context.cancel(grpc.StatusCode[failure.reason.grpc_code], failure.message)
         if not self.context.cancels_writes and self in connection.writing and connection.socket:
             connection.socket.shut_down()
@@ -361,20 +329,19 @@ class OpenCall:
         return asyncio.CancelledError()
 
     def _begin_write(self, size: int) -> None:
-        self._connection.writing[self] = size
+        self.connection.writing[self] = size
         if size > COUNTED_RESPONSE and self.relay is None:
             self._holds_response = True
             self._buffers.hold_response(self, size)
 
     def _end_write(self) -> None:
-        self._connection.end_write(self)
+        self.connection.end_write(self)
         if self._holds_response:
             self._holds_response = False
             self._buffers.hold_response(self, 0)
 
-    def _on_done(self, _context: object) -> None:
+    def on_done(self, _context: object) -> None:
         self.is_over = True
         self.relay = None
         self._end_write()
-        self._connection.calls -= 1
         self._on_over(self)

@@ -56,17 +56,16 @@ class Completions:
         threading.Thread(target=self._wait, name="grpc-events", daemon=True).start()
 
     def _wait(self) -> None:
+        hand_over = partial(self._loop.call_soon_threadsafe, self._turn, context=self._context)
         while not self._loop.is_closed():
             try:
-                self._hand_over(self._queue.poll(None))
+                # No variable holds the event, or its message would stay in memory while we sleep.
+                hand_over(self._queue.poll(None))
             except Exception:
                 if not self._loop.is_closed():
                     logger.exception("Lost an event of a gRPC call.")
             else:
                 self._loop_is_done.acquire()
-
-    def _hand_over(self, event: Any) -> None:
-        self._loop.call_soon_threadsafe(self._turn, event, context=self._context)
 
     def _turn(self, event: Any = None) -> None:
         delivered = True

@@ -18,7 +18,7 @@ class Context(Protocol):
         """End the call with this status, and cancel the method's task."""
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        """Just one. It runs when the status has left, or the call was cancelled."""
+        """A call has one callback. It runs when the status has left, or the call was cancelled."""
 
     def read(self) -> Awaitable[Any]:
         """The next message, or `grpc.aio.EOF`."""
@@ -65,7 +65,7 @@ class Method(NamedTuple):
 
 class GrpcListener(Protocol):
     def bind(self, address: str, credentials: grpc.ServerCredentials | None) -> object:
-        """Raises RuntimeError if the address is not to be had."""
+        """Raises RuntimeError if the address cannot be used."""
 
     async def start(self) -> None: ...
 

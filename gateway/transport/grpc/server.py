@@ -15,7 +15,7 @@ from gateway.config.schema import Limits
 from gateway.control.records import GrpcMethod, GrpcServices
 from gateway.transport.grpc import trial
 from gateway.transport.grpc.aio import AioListener
-from gateway.transport.grpc.builtin import AppDirectory, BuiltinServices, Serve
+from gateway.transport.grpc.builtin import AppDirectory, BuiltinServices
 from gateway.transport.grpc.call import GrpcDownstream, make_request
 from gateway.transport.grpc.clients import Clients
 from gateway.transport.grpc.methods import (
@@ -97,10 +97,8 @@ class GrpcServer:
         if (services, with_reflection) == self._services:
             return
         self._services = services, with_reflection
-        methods = services.methods
-        builtin = BuiltinServices(self._directory, methods, services.files)
-        relays = {path: self._relay(path, shape) for path, shape in methods.items()}
-        own = {path: self._builtin(*how) for path, how in builtin.methods(with_reflection).items()}
+        own = BuiltinServices(self._directory, self.clients, services).methods(with_reflection)
+        relays = {path: self._relay(path, shape) for path, shape in services.methods.items()}
         # As on Serve's proxy, an application's own health service is called, but not its `Healthz`.
         self._methods = own | relays | {p: own[p] for p in own if p.startswith("/ray.serve.")}
         self._problem = services.error
@@ -152,13 +150,6 @@ class GrpcServer:
     async def _unavailable(self, context: Context) -> bytes:
         set_status(context, grpc.StatusCode.UNAVAILABLE, self._problem or "")
         return b""
-
-    def _builtin(self, serve: Serve, server_streams: bool) -> Method:
-        async def run(context: Context) -> bytes | None:
-            call = self.clients.open_builtin(context)
-            return call.finish(await serve(call))
-
-        return Method(run, server_streams)
 
     def _relay(self, path: str, shape: GrpcMethod) -> Method:
         client_streams, server_streams = shape.client_streams, shape.server_streams

@@ -5,13 +5,14 @@ import time
 from enum import Enum, auto
 from typing import TYPE_CHECKING, cast
 
-from gateway.base.errors import Failure, Reason
+from gateway.base.errors import Failure
 from gateway.base.request import WEBSOCKET, Address
 from gateway.base.stream import SMALL_BODY, BadResponse, ClientStream, Headers
 from gateway.transport.buffers import BULK_SLICE, PARSE_SECONDS, SLICE, InputBuffer, WriteBuffer
 from gateway.transport.http1.parser import ParsedRequest, RequestParser
 from gateway.transport.http1.response import ResponseEncoder, refusal
-from gateway.transport.sockets import SLOW_SENDER, PeerState, StallClock, peer_state
+from gateway.transport.http2.connection import Http2Connection
+from gateway.transport.sockets import SLOW_HEAD, SLOW_SENDER, PeerState, StallClock, peer_state
 from gateway.transport.websocket import WebSocket
 
 if TYPE_CHECKING:
@@ -23,8 +24,6 @@ _LINGER_SECONDS = 5.0
 _UNCOUNTED = 4 * 1024
 
 _HTTP2_START = b"PRI "
-
-_SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
 
 
 class Phase(Enum):
@@ -70,7 +69,6 @@ class HttpConnection(asyncio.Protocol):
         self._server = server
         self._descriptor = descriptor
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
-        self._ends = (descriptor, scheme, client, local)
         self._input = InputBuffer()
         self._writer: WriteBuffer
         self._phase = OPENING
@@ -84,7 +82,7 @@ class HttpConnection(asyncio.Protocol):
         self._websocket: WebSocket | None = None
         self._reading_paused = False  # what the engine was last told
         self._received = self._counted = 0
-        self._upload_clock, self._download_clock = StallClock(), StallClock()
+        self._upload_clock = StallClock()
 
     # From the engine
 
@@ -221,13 +219,9 @@ class HttpConnection(asyncio.Protocol):
             writer.close()
         if not writer.closing and (self._reading_paused or writer.transport.is_closing()):
             self._check_client_left()
-        writer.recount()
-        if writer.paused or writer.closing:
-            if self._download_clock.has_stalled(now, writer.delivered(), limits):
-                writer.reset()
-            return
-        self._download_clock.stop()
-        if self._phase is LINGERING:
+        if writer.has_stalled(now):
+            writer.reset()
+        if writer.paused or writer.closing or self._phase is LINGERING:
             return
         if self._websocket is not None:
             self._websocket.check(now, is_read=not self._reading_paused)
@@ -238,24 +232,26 @@ class HttpConnection(asyncio.Protocol):
                 self._give_up(SLOW_SENDER)
         elif self._phase is HEAD:
             if now - self._since > limits.header_timeout:
-                self._give_up(_SLOW_HEAD)
+                self._give_up(SLOW_HEAD)
         else:
             idle_limit = self._server.keep_alive if self._phase is IDLE else limits.header_timeout
             if now - self._since > idle_limit:
                 writer.close()
 
     def close_if_idle(self, idle_since: float) -> None:
+        """The server is stopping: close, if no request has been open since that time."""
         if self._phase in (NEW, IDLE, LINGERING) and self._since < idle_since:
             self._writer.close()
 
     def shut_down(self) -> None:
+        """End now, whatever is open."""
         if self._websocket is not None:
             self._websocket.going_away()
         elif self._phase not in (OPENING, CLOSED):
             self._writer.reset()
 
     def _may_be_http2(self, data: bytes) -> bool:
-        """With or without ALPN, HTTP/2 begins with a preface. Bytes that could start it wait."""
+        """Switch to HTTP/2 on its preface. Returns whether the bytes are, or may yet be, that."""
         if self._received > len(data) + self._input.size:
             return False  # The parser has had the first bytes.
         start = self._input.peek(len(_HTTP2_START)) + data[: len(_HTTP2_START)]
@@ -266,7 +262,14 @@ class HttpConnection(asyncio.Protocol):
             data = self._input.take(self._input.size)
             self._drop_input()
             self._phase = CLOSED
-            self._server.switch_to_http2(self, self._writer, self._ends).data_received(data)
+            parser = self._parser
+            http2 = Http2Connection(
+                self._server, self._writer, parser.scheme, parser.client, parser.local
+            )
+            self._writer.transport.set_protocol(http2)
+            self._server.connections.remove(self)
+            self._server.connections.add(http2)
+            http2.data_received(data)
         return True
 
     def _check_client_left(self) -> None:
@@ -455,9 +458,7 @@ class HttpConnection(asyncio.Protocol):
             self._server.parse_queue.join(self._parse_input)
         waiting = self._flow is PAUSED or unparsed or self._parser.requests
         pause = self._phase is not LINGERING and bool(waiting)
-        if pause != self._reading_paused and not self._writer.transport.is_closing():
+        transport = self._writer.transport
+        if pause != self._reading_paused and not transport.is_closing():
             self._reading_paused = pause
-            if pause:
-                self._writer.transport.pause_reading()
-            else:
-                self._writer.transport.resume_reading()
+            (transport.pause_reading if pause else transport.resume_reading)()

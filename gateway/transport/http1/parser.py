@@ -48,7 +48,7 @@ class _Refused(Exception):
 
 
 class RequestParser:
-    def __init__(self, limits: Limits, scheme: str, client: Address, server: Address) -> None:
+    def __init__(self, limits: Limits, scheme: str, client: Address, local: Address) -> None:
         self.requests: deque[ParsedRequest] = deque()
         self.failure: Failure | None = None  # where the bytes stopped making sense
         self.in_head = False
@@ -57,7 +57,7 @@ class RequestParser:
         self.body_left = 0  # of a declared length
         self.upgrade_data: bytes | None = None  # what followed a WebSocket's handshake
         self._max_bytes, self._max_fields = limits.max_header_bytes, limits.max_header_fields
-        self._scheme, self._client, self._server = scheme, client, server
+        self.scheme, self.client, self.local = scheme, client, local
         self._parser = httptools.HttpRequestParser(self)
         self._parsed: ParsedRequest | None = None
         self._target = b""
@@ -167,9 +167,9 @@ class RequestParser:
             query,
             self._headers,
             version,
-            self._scheme,
-            self._client,
-            self._server,
+            self.scheme,
+            self.client,
+            self.local,
             self._length,
         )
         if version == "1.0" and request.header(b"transfer-encoding"):
@@ -207,7 +207,7 @@ class RequestParser:
         return url.path or b"/", url.query or b""
 
     def _take_body(self, data: bytes) -> bytes:
-        """Go round httptools, which would only copy these bytes. Returns what follows the body."""
+        """Bypass httptools, which would only copy these bytes. Returns what follows the body."""
         body, rest = data[: self.body_left], data[self.body_left :]
         self.on_body(body)
         if not self.body_left:
@@ -222,7 +222,7 @@ class RequestParser:
             self.heads_cost -= self.requests.pop().cost
             self.failure = MALFORMED
         elif (request.header(b"upgrade") or b"").strip().lower() == b"websocket":
-            request.protocol, request.scheme = WEBSOCKET, self._scheme.replace("http", "ws")
+            request.protocol, request.scheme = WEBSOCKET, self.scheme.replace("http", "ws")
             self.upgrade_data = rest
         else:
             # An upgrade that we decline, such as h2c. httptools has skipped the body, so

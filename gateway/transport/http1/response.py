@@ -114,7 +114,7 @@ class ResponseEncoder:
         return data
 
     def _add_headers(self, headers: Headers, parts: list[bytes]) -> None:
-        """Those that frame the body are only noted, as `start` writes its own."""
+        """Headers that frame the body are only noted, as `start` writes its own."""
         for header in headers:
             line = _lines.get(header)
             if line is None:

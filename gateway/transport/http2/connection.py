@@ -17,7 +17,7 @@ from gateway.base.request import Address
 from gateway.transport.buffers import BULK_SLICE, PARSE_SECONDS, InputBuffer, WriteBuffer
 from gateway.transport.http1.parser import MALFORMED
 from gateway.transport.http2.stream import Http2Stream
-from gateway.transport.sockets import PeerState, StallClock, peer_state
+from gateway.transport.sockets import SLOW_HEAD, PeerState, peer_state
 
 if TYPE_CHECKING:
     from gateway.transport.server import HttpServer
@@ -38,7 +38,6 @@ _PREFACE_SIZE, _FRAME_HEADER_SIZE, _LARGEST_FRAME = 24, 9, 16 * 1024
 _DATA, _HEADERS, _CONTINUATION, _END_HEADERS = 0, 1, 9, 4
 
 _FLOOD = Failure(Reason.BAD_REQUEST, "The connection sent too many frames that ask for nothing.")
-_SLOW_HEAD = Failure(Reason.SLOW_CLIENT, "The request's headers did not arrive in time.")
 
 
 class FrameCounter:
@@ -49,8 +48,8 @@ class FrameCounter:
     def __init__(self) -> None:
         self.head_since: float | None = None  # when a block of headers began that is not yet whole
         self._skip = _PREFACE_SIZE  # bytes until the next frame
-        self._partial = b""  # of a frame's header
-        self._ends_head = False  # whether the current frame does
+        self._partial = b""  # the start of a frame's header
+        self._ends_head = False  # whether the current frame ends a block of headers
 
     def count(self, data: bytes, now: float) -> int:
         """Returns how many frames other than DATA begin in these bytes."""
@@ -76,7 +75,6 @@ class Http2Connection(asyncio.Protocol):
         self,
         server: "HttpServer",
         writer: WriteBuffer,
-        descriptor: int,
         scheme: str,
         client: Address,
         local: Address,
@@ -87,13 +85,11 @@ class Http2Connection(asyncio.Protocol):
         self.frames_allowed: float = _FRAME_BURST
         self.heads_cost = 0  # the memory that the heads of the open streams take
         self._writer = writer
-        self._descriptor = descriptor
         self._streams: dict[int, Http2Stream] = {}
         self._input = InputBuffer()
         self._frames = FrameCounter()
         self._frames_while_unread = self._counted = 0
-        self._download_clock = StallClock()
-        # `_since` is when the last stream closed, or else when the connection did.
+        # `_since` is when the connection opened, last lost a stream, or closed.
         self._since = self._checked = time.monotonic()
         self._warned_at: float | None = None  # when the client was told that the server will stop
         self._was_used = self._said_goodbye = self.closed = False
@@ -143,11 +139,6 @@ class Http2Connection(asyncio.Protocol):
         self._writer.connection_lost()
         self._close(self._writer.failure)
 
-    # From the memory account
-
-    def shed(self, failure: Failure) -> None:
-        self._give_up(failure)
-
     # From the server
 
     def check(self, now: float) -> None:
@@ -159,19 +150,15 @@ class Http2Connection(asyncio.Protocol):
         if not writer.closing and self._has_ended(now):
             writer.close()
             self._close()
-        writer.recount()
-        if not (writer.paused or writer.closing):
-            self._download_clock.stop()
-        elif self._download_clock.has_stalled(now, writer.delivered(), limits):
-            writer.reset()
-            self._close()
+        if writer.has_stalled(now):
+            self.shut_down()
         if self.closed:
             return
         for stream in list(self._streams.values()):
             stream.check(now, self._reading_paused, writer.paused)
         head_since = self._frames.head_since
         if head_since and now - head_since > limits.header_timeout and not self._reading_paused:
-            self._give_up(_SLOW_HEAD)
+            self.shed(SLOW_HEAD)
         elif not self._streams:
             limit = self.server.keep_alive if self._was_used else limits.header_timeout
             if now - self._since > limit:
@@ -231,7 +218,7 @@ class Http2Connection(asyncio.Protocol):
             if self._writer.paused:
                 self._frames_while_unread += frames
             if self.frames_allowed < 0:
-                self._give_up(_FLOOD)
+                self.shed(_FLOOD)
                 return
             try:
                 self.h2.receive_data(data)
@@ -316,7 +303,8 @@ class Http2Connection(asyncio.Protocol):
             self.h2.send_goaway()
             self.flush()
 
-    def _give_up(self, failure: Failure) -> None:
+    def shed(self, failure: Failure) -> None:
+        """End the connection and all its streams, because it is over a limit."""
         if not self.closed:
             self.server.on_refusal(failure)
             self.h2.terminate_connection(ErrorCode.ENHANCE_YOUR_CALM)
@@ -329,7 +317,7 @@ class Http2Connection(asyncio.Protocol):
             return True
         if self.closed:
             return now - self._since > _LINGER_SECONDS
-        return self._reading_paused and peer_state(self._descriptor) is not PeerState.PRESENT
+        return self._reading_paused and peer_state(self._writer.descriptor) is not PeerState.PRESENT
 
     def _close(self, failure: Failure | None = None) -> None:
         if self.closed:

@@ -317,7 +317,7 @@ class Http2Stream:
 
 
 def _add_headers(headers: Headers, fields: list[Header]) -> int | None:
-    """Returns the Content-Length, which is left out."""
+    """Append the headers to `fields`, except for the Content-Length, which is returned."""
     length = None
     for header in headers:
         if (field := _checked.get(header)) is not None:

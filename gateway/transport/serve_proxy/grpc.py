@@ -156,7 +156,7 @@ class GrpcRelay:
             await self._room.wait()
 
     def _finish(self) -> bool:
-        """True the first time."""
+        """Drop the request. Returns whether the call was still open."""
         was_open, self._finished = not self._finished, True
         self._unsent.clear()
         self._buffers.hold_request(self, 0)

@@ -87,7 +87,7 @@ class ProxyConnection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.is_full = False
         if self.relay is not None:
-            self.relay.on_room()
+            self.relay.regulate_client()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.relay is not None:
@@ -106,12 +106,6 @@ class ConnectionPool:
             if not connection.transport.is_closing():
                 return connection
         return None
-
-    async def dial(self, origin: Origin) -> ProxyConnection:
-        opening = asyncio.get_running_loop().create_connection(
-            ProxyConnection, origin.host, origin.port, ssl=_unverified() if origin.tls else None
-        )
-        return (await asyncio.wait_for(opening, _CONNECT_SECONDS))[1]
 
     def give_back(self, origin: Origin, connection: ProxyConnection) -> None:
         expiry = asyncio.get_running_loop().call_later(
@@ -251,7 +245,7 @@ class HttpRelay:
             self._early_body += data
         else:
             self._send_body(data, end_stream)
-        self._regulate_client()
+        self.regulate_client()
 
     def start(self) -> None:
         if self._downstream is None:
@@ -288,9 +282,6 @@ class HttpRelay:
             self._proxy_paused = True
             connection.transport.pause_reading()
 
-    def on_room(self) -> None:
-        self._regulate_client()
-
     def on_close(self) -> None:
         if self._head_passed and self._response.ends_by_closing:
             self._pass_response(b"", True)
@@ -300,8 +291,12 @@ class HttpRelay:
     # The request
 
     async def _dial(self) -> None:
+        host, port, tls = self._origin
+        opening = asyncio.get_running_loop().create_connection(
+            ProxyConnection, host, port, ssl=_unverified() if tls else None
+        )
         try:
-            connection = await self._connections.dial(self._origin)
+            _, connection = await asyncio.wait_for(opening, _CONNECT_SECONDS)
         except (OSError, asyncio.TimeoutError):
             self._dialling = None
             self._fail(_OUT_OF_REACH)
@@ -322,7 +317,7 @@ class HttpRelay:
             return
         body, self._early_body = bytes(self._early_body), bytearray()
         self._send_body(body, self._body_complete)
-        self._regulate_client()
+        self.regulate_client()
 
     def _own_headers(self) -> list[Header]:
         declared = self._request.header(b"content-length") or b""
@@ -358,7 +353,8 @@ class HttpRelay:
             return len(self._early_body)
         return self._connection.transport.get_write_buffer_size()
 
-    def _regulate_client(self) -> None:
+    def regulate_client(self) -> None:
+        """Pause the client while the proxy is behind, and count what the proxy has yet to take."""
         downstream, connection = self._downstream, self._connection
         if downstream is None:
             return
@@ -487,10 +483,10 @@ class WebSocketRelay(HttpRelay):
     def _release(self, connection: ProxyConnection, reusable: bool) -> None:
         if self._closing is not None:
             self._closing.cancel()
-        if self._framer is not None:
-            self._framer.discard()
+        if framer := self._framer:
+            framer.discard()
             self._buffers.hold_response(self, 0)
-        if self._framer is not None and self._framer.peer_has_closed and not connection.is_full:
+        if framer and framer.peer_has_closed and not connection.is_full:
             connection.transport.close()  # after our own close frame
         else:
             connection.reset()
