@@ -4,6 +4,9 @@ grpcio hands over whole messages only, and Python cannot set its memory quota. S
 way is measured from outside: the bytes that the kernel has counted on the socket, less those of
 whole messages. That is known for a connection and not for a call, so the calls that are waiting
 share the result. Only Linux counts a socket's bytes; elsewhere only whole messages are seen.
+
+grpcio copies a message that it writes, and keeps ours too until the client has taken it. The memory
+account counts the message once, so unread answers can take twice `total_response_buffer`.
 """
 
 import asyncio
