@@ -15,7 +15,7 @@ from gateway.ray_compat.driver.actor_calls import (
     CallError,
     RemoteError,
 )
-from gateway.ray_compat.driver.controller import Controller, read_status
+from gateway.ray_compat.driver.controller import Controller
 from gateway.ray_compat.driver.descriptions import (
     ClusterDescription,
     DeploymentConfig,
@@ -206,9 +206,9 @@ class ControllerWatch:
                 await self._list_deployments()
 
     async def _read_status(self, controller: Controller) -> None:
-        """Requests are routed without it, so a Ray that cannot tell it holds up nothing."""
+        """Routing does not need the status, so a failure to read it is only logged."""
         try:
-            self._set_status(await read_status(controller))
+            self._set_status(await controller.read_status())
         except RemoteError as error:
             if str(error) != self._status_problem:
                 self._status_problem = str(error)
@@ -220,7 +220,7 @@ class ControllerWatch:
             self._on_status(before)
 
     def _has_unlisted(self) -> bool:
-        """An application without a route is announced by no long poll."""
+        """No long poll announces an application without a route, but the status names it."""
         apps, specs = self.view.status.apps, self.view.specs
         return any((app, name) not in specs for app in apps for name in apps[app].deployments)
 
@@ -260,7 +260,7 @@ async def _load_services(controller: Controller, import_paths: Sequence[str]) ->
     except RemoteError as error:
         logger.error("Cannot load the cluster's grpc_servicer_functions: %s", error)
         return GrpcServices(error=f"grpc_servicer_functions cannot be loaded: {error}")
-    methods = {path: GrpcMethod(**method._asdict()) for path, method in servicers.methods.items()}
+    methods = {path: GrpcMethod(**fields) for path, fields in servicers.methods.items()}
     problem = None
     if servicers.problems:
         problem = f"grpc_servicer_functions cannot be loaded: {'; '.join(servicers.problems)}"

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from gateway.base.certificates import new_identity
+from gateway.config.settings import ClusterSettings
 from gateway.control.messages import encode
 from gateway.control.records import DeploymentKey, GrpcMethod
 from gateway.ray_compat import names, version
@@ -53,17 +53,14 @@ class Installation:
 class Installer:
     def __init__(
         self,
+        settings: ClusterSettings,
         secrets: Sequence[str],
-        ports: tuple[int, int] | None,
-        encrypt: bool,
         on_change: Callable[[DeploymentKey], None],
     ) -> None:
         self.installations: dict[DeploymentKey, dict[str, Installation]] = {}  # by replica id
-        self.link_handles: Sequence[str] = ()  # the option's value
         self._turning_off: dict[DeploymentKey, dict[str, asyncio.Task[None]]] = {}
+        self._settings = settings
         self._secrets = secrets
-        self._ports = ports
-        self._encrypt = encrypt
         self._on_change = on_change
         self._grpc_methods: Mapping[str, GrpcMethod] = {}
 
@@ -103,7 +100,7 @@ class Installer:
 
     def _handle_mode(self, key: DeploymentKey) -> str:
         """Which of this deployment's handle calls take the link: "all", "auto" or "off"."""
-        option = tuple(self.link_handles)
+        option = tuple(self._settings.link_handles)
         if option == ("auto",):
             # Where no call can be carried, replicas that gateways do not reach need no agent.
             is_too_old = version.release_of(version.installed()) < version.OLDEST_FOR_HANDLES
@@ -112,7 +109,7 @@ class Installer:
         return "all" if is_named and option != ("off",) else "off"
 
     def _turn_handles_off(self, key: DeploymentKey, replicas: Mapping[str, RunningReplica]) -> None:
-        """Once in each replica, where an earlier bridge may have turned them on."""
+        """Tell each replica once, because a bridge with other options may have turned them on."""
         told = self._turning_off.pop(key, {})
         if replicas:
             self._turning_off[key] = {
@@ -157,23 +154,19 @@ class Installer:
         self, key: DeploymentKey, installation: Installation
     ) -> tuple[int, tuple[str, ...]]:
         replica = installation.replica
-        package, sources = agent_package()
-        is_renewal = installation.port is not None
-        return await replica.actor.install_agent(
-            package, {} if is_renewal else sources, self._bootstrap(key, replica)
-        )
-
-    def _bootstrap(self, key: DeploymentKey, replica: RunningReplica) -> dict[str, Any]:
-        """Plain values only, because the replica cannot import our types."""
-        return {
+        # Plain values only, because the replica cannot import our types.
+        bootstrap = {
             "host": replica.node_ip,
-            "ports": self._ports,
+            "ports": self._settings.link_ports,
             "keys": [link_key(secret, replica.id) for secret in self._secrets],
-            "identity": new_identity() if self._encrypt else None,
+            "identity": new_identity() if self._settings.encrypt else None,
             "lease": _LEASE_SECONDS,
             "grpc_methods": {path: encode(method) for path, method in self._grpc_methods.items()},
             "link_handles": self._handle_mode(key),
         }
+        package, sources = agent_package()
+        is_renewal = installation.port is not None
+        return await replica.actor.install_agent(package, {} if is_renewal else sources, bootstrap)
 
 
 async def _turn_off(replica: RunningReplica) -> None:

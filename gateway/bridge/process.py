@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from ray import serve
 
@@ -24,15 +24,7 @@ from gateway.ray_compat import driver, names
 
 logger = logging.getLogger(__name__)
 
-
-class Target(Protocol):
-    """What `gateway run` deploys."""
-
-    def submit(self) -> None:
-        """Start Serve if need be. Does not wait for an application."""
-
-    def follow(self) -> list[str]:
-        """Blocks until each application runs or has failed, and returns those that failed."""
+Target = ImportPath | ServeFile  # what `gateway run` deploys
 
 
 def run(parent: Parent[BridgeBootstrap]) -> None:
@@ -93,12 +85,9 @@ async def _serve(
     sender(channel)(started)
     failure = asyncio.create_task(_wait_for_total_failure(target))
     await asyncio.wait([serving, raylet_ended, failure], return_when=asyncio.FIRST_COMPLETED)
-    if failure.done():
-        sender(channel)(GaveUp(failure.result(), final=True))
-        channel.flush()
-        _exit(1)
-    if raylet_ended.done():
-        sender(channel)(GaveUp("This Ray node has stopped.", expected=not started.own_cluster))
+    if failure.done() or raylet_ended.done():
+        node_stopped = GaveUp("This Ray node has stopped.", expected=not started.own_cluster)
+        sender(channel)(GaveUp(failure.result(), final=True) if failure.done() else node_stopped)
         channel.flush()
         _exit(1)
     if not serving.cancelled():

@@ -37,7 +37,7 @@ _ANSWER_SECONDS = 2.0
 _READ, _CALLS_OTHERS = "agent.meter:read", "agent.meter:calls_others"
 
 Reading = Mapping[str, Any]  # see `agent/meter.py`
-_CARRIED = ""  # in place of a reason
+_CARRIED = ""  # Counts are by the reason why the link was not taken. This key is for the others.
 _RATES = ("per_second", "carried_per_second", "open", "queued")
 
 
@@ -52,9 +52,7 @@ class ActivitySum:
         """`replicas` is how many the deployment has, of which these have answered."""
         scale = replicas / len(readings)
         served: defaultdict[str, float] = defaultdict(float)
-        calls: defaultdict[DeploymentKey, dict[str, float]] = defaultdict(
-            lambda: dict.fromkeys(_RATES, 0.0)
-        )
+        calls = defaultdict[DeploymentKey, dict[str, float]](lambda: dict.fromkeys(_RATES, 0.0))
         unreachable: dict[DeploymentKey, str] = {}
         for _, reading in readings:
             for name, rate in reading["served"].items():
@@ -92,9 +90,8 @@ class ActivitySum:
             before = self._counted.get(id, {} if scale == 1 else now)
             self._counted[id] = now
             for (callee, reason), count in now.items():
-                self._counts[callee][reason] += round(
-                    (count - before.get((callee, reason), 0)) * scale
-                )
+                added = count - before.get((callee, reason), 0)
+                self._counts[callee][reason] += round(added * scale)
 
     def _calls(
         self, callee: DeploymentKey, rates: Mapping[str, float], unreachable: str

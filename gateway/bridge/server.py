@@ -101,8 +101,7 @@ class Subscriber:
 
 class Bridge:
     def __init__(self, settings: ClusterSettings, tokens: Sequence[str], node: Node) -> None:
-        self._encrypt = settings.encrypt
-        self._meter = settings.meter
+        self._settings = settings
         self._keys = [bridge_key(token) for token in tokens or [""]]
         # Agents listen beyond loopback, so they need a secret even when the bridge has none.
         self._own_secret = None if tokens else secrets.token_urlsafe(32)
@@ -117,10 +116,10 @@ class Bridge:
         self._settle_by = self._settle_limit = math.inf
 
     async def serve(self, sock: socket.socket) -> None:
-        identity = new_identity() if self._encrypt else None
+        identity = new_identity() if self._settings.encrypt else None
         listener = Listener(sock, lambda: self._keys, self._accept, MAX_CONTROL_BLOCK, identity)
         jobs = [self._watch.run(), self._publish_changes(), self._send_heartbeats()]
-        if self._meter:
+        if self._settings.meter:
             sampler = Sampler(self._watch.view, self._apps_with_traffic, self._table.observe)
             jobs.append(sampler.run())
         try:
@@ -203,9 +202,8 @@ class Bridge:
                 self._changed.set()
             age = self._contact_age()
             subscribers = list(self._subscribers)
-            for subscriber, shares in zip(
-                subscribers, divide([subscriber.demand for subscriber in subscribers]), strict=True
-            ):
+            all_shares = divide([subscriber.demand for subscriber in subscribers])
+            for subscriber, shares in zip(subscribers, all_shares, strict=True):
                 subscriber.send(Heartbeat(age, shares))
                 if subscriber.reporter is not None:
                     subscriber.reporter.report()

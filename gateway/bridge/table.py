@@ -22,7 +22,6 @@ from gateway.control.records import (
     DeploymentRecord,
     DeploymentState,
     DiscoveredModel,
-    GrpcServices,
     LlmApp,
     ReplicaRecord,
     RoutePattern,
@@ -74,7 +73,8 @@ def deployment_part(
 ) -> Snapshot:
     """One deployment's record, and one for each of its replicas that has an agent.
 
-    If it `is_routed`, an ingress request router runs its request router, whichever that is.
+    `is_routed` means that an ingress request router chooses its replicas. That router runs the
+    deployment's own request router, so a custom one needs no fallback.
     """
     # Without a controller no new replica will start, so requests should not wait for one.
     unavailable = key in view.unavailable or (view.is_shut_down and not view.replicas.get(key))
@@ -157,28 +157,6 @@ def grpc_methods(agents: Iterable[Installation], last: AppRecord | None) -> tupl
     return tuple(sorted({path for paths in reports for path in paths}))
 
 
-def cluster_options(
-    description: ClusterDescription,
-    services: GrpcServices,
-    node: Node,
-    encrypt: bool,
-    draining: bool,
-) -> ClusterOptions:
-    return ClusterOptions(
-        cluster=node.cluster,
-        ray=node.ray_version,
-        node=node.id,
-        zone=node.zone,
-        encrypt=encrypt,
-        proxy=ServeProxy(**description.proxies._asdict()),
-        grpc=services,
-        draining=draining,
-        losses=names.losses(),
-        finds_models=names.finds_models(),
-        **description.options._asdict(),
-    )
-
-
 def app_state(app: AppStatus) -> AppState:
     """Serve's status of an application, as the record that gateways show."""
     deployments = {encodable(name): _deployment_state(d) for name, d in app.deployments.items()}
@@ -243,9 +221,9 @@ class LlmDiscovery:
             for (app, name), spec in view.specs.items():
                 self._versions.setdefault(app, {})[name] = spec.version
         current = {key: self._versions.get(key[0], {}) for key in view.routes or ()}
-        names = {app for app, _ in current}
+        with_route = {app for app, _ in current}
         self._read = {key: read for key, read in self._read.items() if key in current}
-        self.apps = {name: app for name, app in self.apps.items() if name in names}
+        self.apps = {name: app for name, app in self.apps.items() if name in with_route}
         unread = {key: now for key, now in current.items() if self._read.get(key) != now}
         if unread and controller is not None and self._reading is None:
             self._reading = asyncio.create_task(self._read_apps(controller, unread))
@@ -261,7 +239,9 @@ class LlmDiscovery:
             for name, ingress in unread:
                 if name in found:
                     spec = (self._specs or {}).get((name, ingress))
-                    self.apps[name] = _record(name, found[name], spec.llm_timeout if spec else None)
+                    self.apps[name] = _llm_record(
+                        name, found[name], spec.llm_timeout if spec else None
+                    )
                 else:
                     self.apps.pop(name, None)
             self._read.update(unread)
@@ -273,7 +253,7 @@ class LlmDiscovery:
             self._on_change()
 
 
-def _record(name: str, app: LlmApplication, timeout: float | None) -> LlmApp:
+def _llm_record(name: str, app: LlmApplication, timeout: float | None) -> LlmApp:
     if app.error:
         logger.warning(
             "Cannot read the models of %s, so its own ingress serves it: %s", name, app.error
@@ -302,16 +282,12 @@ class TableBuilder:
             self._replicas_changed, self._status_changed, self._layout_changed
         )
         self._llm = LlmDiscovery(self._layout_changed)
-        self._installer = Installer(
-            secrets, settings.link_ports, settings.encrypt, self._replicas_changed
-        )
-        self._installer.link_handles = settings.link_handles
+        self._installer = Installer(settings, secrets, self._replicas_changed)
         self._node = node
         self._encrypt = settings.encrypt
         self._on_stale = on_stale
         self._wanted: set[DeploymentKey] = set()
         self._published: set[DeploymentKey] = set()  # those that gateways send requests to
-        self._watched: set[DeploymentKey] = set()
         self._observations: dict[tuple[str, object], Change] = {}  # not yet taken
         self._ingresses: dict[str, DeploymentKey] = {}
         self._routers: dict[str, DeploymentKey] = {}  # those that choose an ingress's replica
@@ -334,10 +310,7 @@ class TableBuilder:
         options = self.snapshot.options
         if self._layout_is_stale:
             self._follow_layout()
-            draining = self._node.id in view.status.draining_nodes
-            options = cluster_options(
-                view.description, view.services, self._node, self._encrypt, draining
-            )
+            options = self._cluster_options(view.description)
             self._layout_is_stale = False
         parts = self._rebuild_stale_parts()
 
@@ -366,6 +339,22 @@ class TableBuilder:
         description = self.watch.view.description
         unheard += description is not None and not description.knows_proxies
         return unheard + self._installer.count_pending() + self._llm.is_reading
+
+    def _cluster_options(self, description: ClusterDescription) -> ClusterOptions:
+        view, node = self.watch.view, self._node
+        return ClusterOptions(
+            cluster=node.cluster,
+            ray=node.ray_version,
+            node=node.id,
+            zone=node.zone,
+            encrypt=self._encrypt,
+            proxy=ServeProxy(**description.proxies._asdict()),
+            grpc=view.services,
+            draining=node.id in view.status.draining_nodes,
+            losses=names.losses(),
+            finds_models=names.finds_models(),
+            **description.options,
+        )
 
     def _is_unheard(self, key: DeploymentKey) -> bool:
         if names.TABLE.lost:
@@ -409,12 +398,11 @@ class TableBuilder:
         self._ingresses = {key[0]: key for key in view.routes or ()}
         self._routers = {key[0]: key for key, spec in view.specs.items() if spec.routes_ingress}
         wanted = self._wanted & view.specs.keys()
-        keys = {*self._ingresses.values(), *self._llm.model_servers(), *wanted}
-        keys.update(key for app, key in self._routers.items() if app in self._ingresses)
-        watched = keys | view.specs.keys()
-        self._stale |= self._watched | watched
-        self._published, self._watched = keys, watched
-        self.watch.watch(watched)
+        routers = (key for app, key in self._routers.items() if app in self._ingresses)
+        self._published = {*self._ingresses.values(), *self._llm.model_servers(), *wanted, *routers}
+        watched = self._published | view.specs.keys()
+        self._stale |= watched
+        self.watch.watch(watched)  # It reports each deployment that it drops as changed.
 
     def _rebuild_stale_parts(self) -> dict[DeploymentKey, Snapshot]:
         """A deployment that fails keeps its old part, and does not hold up the others."""

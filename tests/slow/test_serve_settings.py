@@ -38,5 +38,5 @@ def test_variables_of_the_cluster_of_a_node_and_of_an_ingress():
         eventually(lambda: cluster.call(what_the_bridge_reads)[0].proxies.moved, 120, 0.5)
         description, specs = cluster.call(what_the_bridge_reads)
     assert description.proxies.moved == {"127.0.0.2": ports}
-    assert (description.options.prefer_node, description.options.prefer_zone) == (False, True)
+    assert (description.options["prefer_node"], description.options["prefer_zone"]) == (False, True)
     assert specs["probe", "Probe"].llm_timeout == 12

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import pydantic.v1
 import ray
 import watchfiles
 import yaml
 from ray import serve
 from ray.exceptions import RuntimeEnvSetupError
+from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
 import gateway
@@ -31,10 +31,8 @@ from gateway.control.messages import ServeAddresses
 from gateway.control.parent import guard_process_group
 from gateway.ray_compat.driver import deploy
 from gateway.ray_compat.driver.controller import serve_is_running
-from gateway.ray_compat.driver.deploy import Application, ServeConfig
 
 logger = logging.getLogger(__name__)
-
 
 _REMEDY = "name a Serve application as MODULE:VARIABLE, from the folder that holds the module"
 _RENEWAL_SECONDS = 60
@@ -130,7 +128,7 @@ class ServeFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._config = ServeConfig(yaml.safe_load(path.read_bytes()))
+            self._config = deploy.ServeConfig(yaml.safe_load(path.read_bytes()))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         except yaml.YAMLError as error:
@@ -146,7 +144,7 @@ class ServeFile:
         self._config.submit()
 
     def follow(self) -> list[str]:
-        """Returns the applications that failed."""
+        """Blocks until each application runs or has failed, and returns those that failed."""
         waiting, failed = set(self._config.app_names), []
         while waiting:
             time.sleep(0.2)
@@ -163,8 +161,7 @@ class ServeFile:
 
 
 def _first_problem(error: ValueError) -> str:
-    # Older Rays raise the ValidationError of pydantic 1.
-    if not isinstance(error, pydantic.ValidationError | pydantic.v1.ValidationError):
+    if not isinstance(error, pydantic.ValidationError):
         return str(error)
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
@@ -239,17 +236,19 @@ class ImportPath:
             raise UserError(f"Cannot load {target} ({module_name} has no {name}); {_REMEDY}.")
         found = getattr(module, name)
         try:
-            return Application(found, self._settings.arguments)
+            return deploy.build_application(found, self._settings.arguments)
         except (Exception, SystemExit) as error:
             if inspect.isfunction(found):
                 traceback.print_exc()
                 raise _CodeError(f"The builder {target} failed; correct the error above.") from None
-            remedy = "leave them out" if isinstance(found, serve.Application) else _REMEDY
+            remedy = "leave them out" if isinstance(found, Application) else _REMEDY
             raise UserError(f"Cannot load {target} ({str(error).rstrip('.')}); {remedy}.") from None
 
     def _run(self, application: Application) -> bool:
         try:
-            application.run(self._settings.name, self._settings.route_prefix)
+            serve.run(
+                application, name=self._settings.name, route_prefix=self._settings.route_prefix
+            )
         except (RuntimeError, RayServeException, ValueError, TypeError) as error:
             show_failure(self._settings.name, str(error))
             return False

@@ -51,12 +51,6 @@ def deferred_output() -> Iterator[None]:
             os.write(2, held.read())
 
 
-def show_only_warnings() -> None:
-    """Call after `ray.init`. Serve's own log level would apply to the application's logger too."""
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    driver.hide_serve_info_logs()
-
-
 def find_cluster(address: str) -> str | None:
     """The address of a cluster that answers now."""
     try:
@@ -203,7 +197,9 @@ def _init(deploy: DeploySettings | None, options: Mapping[str, Any]) -> Any:
             raise UserError(f"Ray refuses the runtime environment: {error}") from None
         raise
     if deploy is not None:
-        show_only_warnings()
+        # Serve's own log level is not used, because it would apply to the application's logger too.
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        driver.hide_serve_info_logs()
     return context
 
 

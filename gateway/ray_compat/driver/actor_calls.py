@@ -75,13 +75,10 @@ class ReplicaActor:
             raise RemoteError(result["error"])
         return int(result["port"]), tuple(result["grpc_methods"])
 
-    async def call_shipped(
-        self, package: str, sources: Mapping[str, str], function: str, *arguments: Any
-    ) -> Any:
+    async def call_shipped(self, package: str, sources: Mapping[str, str], function: str) -> Any:
         """Call `module:name` of the agent's package. `sources` may be empty after the first."""
         self._actor = self._actor or await self._find()
-        call = in_actors.call_shipped
-        return await run_in_actor(self._actor, call, package, sources, function, *arguments)
+        return await run_in_actor(self._actor, in_actors.call_shipped, package, sources, function)
 
     async def turn_handles_off(self) -> None:
         """Gives handle calls back to Serve's router, whichever agent took them."""

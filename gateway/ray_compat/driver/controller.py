@@ -19,9 +19,7 @@ from .descriptions import (
     DeploymentUpdate,
     Proxies,
     Route,
-    ServeOptions,
     ServeStatus,
-    ServicerMethod,
     Servicers,
 )
 
@@ -44,7 +42,7 @@ def serve_is_running() -> bool:
 class Controller:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
-        self._proxy_ports = _ProxyPorts()
+        self._proxy_ports: dict[Any, Ports] = {}  # by a proxy's actor
 
     @classmethod
     async def find(cls) -> "Controller":
@@ -69,17 +67,9 @@ class Controller:
         else:
             has_zones = not names.ZONES.lost
             found = await run_in_actor(self._actor, in_actors.describe_cluster, has_zones)
-        proxies = Proxies(**found["proxies"])
-        usual = (proxies.http_port, proxies.grpc_port)
-        moved = await self._proxy_ports.moved(found["movable_proxies"], usual)
-        return ClusterDescription(
-            ServeOptions(**found["options"]),
-            proxies._replace(moved=moved),
-            found["zones"],
-            found["grpc_servicers"],
-            found["is_recovering"],
-            found["knows_proxies"],
-        )
+        actors = found.pop("movable_proxies")
+        found["proxies"] = await self._with_moved(Proxies(**found["proxies"]), actors)
+        return ClusterDescription(**found)
 
     async def list_deployments(self) -> dict[DeploymentKey, DeploymentSpec]:
         if names.TABLE.lost:
@@ -94,8 +84,7 @@ class Controller:
             found = await asyncio.to_thread(load, None, import_paths)
         else:
             found = await run_in_actor(self._actor, load, import_paths)
-        methods = {path: ServicerMethod(**method) for path, method in found["methods"].items()}
-        return Servicers(methods, found["files"], found["problems"])
+        return Servicers(**found)
 
     async def find_llm_apps(
         self, ingresses: Iterable[DeploymentKey]
@@ -111,40 +100,33 @@ class Controller:
             for app, pickles in found.items()
         }
 
+    async def read_status(self) -> ServeStatus:
+        if names.STATES.lost:
+            return ServeStatus({}, frozenset())
+        found = await run_in_actor(self._actor, in_actors.read_states)
+        apps = {}
+        for name, app in found["apps"].items():
+            deployments = {n: DeploymentStatus(**each) for n, each in app["deployments"].items()}
+            apps[name] = AppStatus(**app | {"deployments": deployments})
+        return ServeStatus(apps, frozenset(found["draining_nodes"]))
 
-async def read_status(controller: Controller) -> ServeStatus:
-    if names.STATES.lost:
-        return ServeStatus({}, frozenset())
-    found = await run_in_actor(controller._actor, in_actors.read_states)
-    apps = {}
-    for name, app in found["apps"].items():
-        deployments = {n: DeploymentStatus(**each) for n, each in app["deployments"].items()}
-        apps[name] = AppStatus(**app | {"deployments": deployments})
-    return ServeStatus(apps, frozenset(found["draining_nodes"]))
+    async def _with_moved(self, proxies: Proxies, actors: Mapping[str, Any]) -> Proxies:
+        """Add the proxies whose node's environment has given them other ports than the cluster's.
 
-
-class _ProxyPorts:
-    """Finds the proxies whose node's environment has given them other ports than the cluster's.
-
-    Only a proxy knows its own ports, so each is asked once.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[Any, Ports] = {}
-
-    async def moved(self, actors: Mapping[str, Any], usual: Ports) -> dict[str, Ports]:
-        """`actors` and the result are by node address."""
-        self._known = {a: self._known[a] for a in actors.values() if a in self._known}
+        `actors` are by node address. Only a proxy knows its own ports, so each is asked once.
+        """
+        usual, known = (proxies.http_port, proxies.grpc_port), self._proxy_ports
+        self._proxy_ports = {a: known[a] for a in actors.values() if a in known}
         await asyncio.gather(
-            *(self._ask(a, usual) for a in actors.values() if a not in self._known)
+            *(self._ask_ports(a, usual) for a in actors.values() if a not in known)
         )
-        ports = {node: self._known.get(actor, usual) for node, actor in actors.items()}
-        return {node: own for node, own in ports.items() if own != usual}
+        ports = {node: self._proxy_ports.get(actor, usual) for node, actor in actors.items()}
+        return proxies._replace(moved={node: own for node, own in ports.items() if own != usual})
 
-    async def _ask(self, actor: Any, usual: Ports) -> None:
+    async def _ask_ports(self, proxy: Any, usual: Ports) -> None:
         try:
-            answer = run_in_actor(actor, in_actors.proxy_ports, usual)
-            self._known[actor] = await asyncio.wait_for(answer, _ANSWER_SECONDS)
+            answer = run_in_actor(proxy, in_actors.proxy_ports, usual)
+            self._proxy_ports[proxy] = await asyncio.wait_for(answer, _ANSWER_SECONDS)
         except (CallError, asyncio.TimeoutError) as error:
             logger.debug("A proxy did not name its ports, and will be asked again: %r", error)
 

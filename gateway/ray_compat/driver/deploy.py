@@ -35,20 +35,11 @@ _OPTIONAL_FIELDS = {
 }
 
 
-class Application:
-    def __init__(
-        self, application_or_builder: object, arguments: Mapping[str, str] | None = None
-    ) -> None:
-        """Raises `TypeError` or `ValueError` if it is neither."""
-        from ray.serve._private import api as serve_api
+def build_application(application_or_builder: object, arguments: Mapping[str, str]) -> Any:
+    """Raises `TypeError` or `ValueError` if it is neither."""
+    from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 
-        self._application = serve_api.call_user_app_builder_with_args_if_necessary(
-            application_or_builder, dict(arguments or {})
-        )
-
-    def run(self, name: str = "default", route_prefix: str = "/") -> None:
-        """Returns once it is running."""
-        serve.run(self._application, name=name, route_prefix=route_prefix)
+    return call_user_app_builder_with_args_if_necessary(application_or_builder, dict(arguments))
 
 
 class ServeConfig:
@@ -173,6 +164,7 @@ def keep_folders(folders: Options) -> None:
 
 
 def _validate(document: object) -> Any:
+    """Older releases use pydantic 1, whose error is raised here as one of pydantic 2."""
     if issubclass(ServeDeploySchema, pydantic.BaseModel):
         return ServeDeploySchema.model_validate(document)
     try:

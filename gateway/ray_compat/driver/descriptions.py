@@ -1,6 +1,6 @@
 """What the Serve controller says about a cluster, as plain data that is the same on every Ray."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...routing.ring import RingLayout
 from ..load_report import AutoscalingWindow
@@ -64,25 +64,8 @@ class Proxies(NamedTuple):
     open_ports: tuple[tuple[str, str], ...] = ()  # each a host, and a port or a range of ports
 
 
-class ServeOptions(NamedTuple):
-    root_path: str
-    http_timeout: float | None
-    grpc_timeout: float | None
-    keep_alive: float
-    session_header: str
-    forwarded_allow_ips: str | None
-    tls_files: tuple[str, str] | None  # a certificate and its key
-    has_middleware: bool
-    reflection: bool
-    prefer_node: bool = True
-    prefer_zone: bool = True
-    router_timeout: float = 5
-    router_body: bool = False
-    router_max_body: int = 8 * 1024 * 1024
-
-
 class ClusterDescription(NamedTuple):
-    options: ServeOptions
+    options: dict[str, Any]  # Serve's settings, named as the table's `ClusterOptions` names them
     proxies: Proxies
     zones: dict[str, str]  # by node id
     grpc_servicers: tuple[str, ...]  # import paths
@@ -90,16 +73,10 @@ class ClusterDescription(NamedTuple):
     knows_proxies: bool = True
 
 
-class ServicerMethod(NamedTuple):
-    client_streams: bool
-    server_streams: bool
-    request_class: tuple[str, str]  # its module and its name there
-
-
 class Servicers(NamedTuple):
-    methods: dict[str, ServicerMethod]  # by path
+    methods: dict[str, dict[str, Any]]  # by path, the fields of the table's `GrpcMethod`
     files: tuple[bytes, ...]  # descriptors, each after those that it imports
-    problems: tuple[str, ...] = ()  # each function or method that was left out, and why
+    problems: tuple[str, ...]  # each function or method that was left out, and why
 
 
 class DeploymentStatus(NamedTuple):

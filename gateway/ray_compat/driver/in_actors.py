@@ -1,12 +1,18 @@
 """Functions that run inside Serve's actors, through `__ray_call__`.
 
-The gateway is not installed there. So these are pickled by value, import what they need
-themselves, and return plain data.
+The gateway is not installed there. So these are pickled by value, use nothing else of ours, and
+return plain data.
 """
 
 # Pickling leaves out names that only a class body uses, as annotations would.
 from __future__ import annotations
 
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -24,9 +30,9 @@ def install_agent(
 
 
 def import_shipped(package: str, sources: Mapping[str, str], module: str) -> Any:
+    # Imported here, because a pickle brings along only the submodules that it sees being used.
     import importlib.abc
     import importlib.util
-    import sys
 
     class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
         serves = package
@@ -48,16 +54,12 @@ def import_shipped(package: str, sources: Mapping[str, str], module: str) -> Any
     return importlib.import_module(f"{package}.{module}")
 
 
-def call_shipped(
-    actor: Any, package: str, sources: Mapping[str, str], function: str, *arguments: Any
-) -> Any:
+def call_shipped(actor: Any, package: str, sources: Mapping[str, str], function: str) -> Any:
     """Call `module:name` with the actor. Raises `LookupError` if it needs `sources`."""
-    import sys
-
     module, name = function.split(":")
     if not sources and package not in sys.modules:
         raise LookupError(package)
-    return getattr(import_shipped(package, sources, module), name)(actor, *arguments)
+    return getattr(import_shipped(package, sources, module), name)(actor)
 
 
 # In the controller: the cluster and its deployments
@@ -87,7 +89,6 @@ def describe_options(
     http_options: Any, grpc_options: Any, nodes: Collection[str]
 ) -> dict[str, Any]:
     """`nodes` are the addresses of the healthy proxies."""
-    import os
 
     def timeout(options: Any) -> float | None:
         own = getattr(options, "request_timeout_s", None)
@@ -157,9 +158,6 @@ def _open_ports(
 
 def _setting(name: str, default: Any) -> Any:
     """One of Serve's constants. Older releases keep some beside the proxy."""
-    import contextlib
-    import importlib
-
     for module in ("constants", "proxy"):
         with contextlib.suppress(ImportError, AttributeError):
             return getattr(importlib.import_module(f"ray.serve._private.{module}"), name)
@@ -195,8 +193,6 @@ def list_deployments(controller: Any) -> dict[tuple[str, str], Any]:
 
 def _llm_timeout(replica_config: Any) -> float | None:
     """The timeout that ray.serve.llm's ingress would read from this deployment's environment."""
-    import os
-
     name = "RAY_SERVE_LLM_ROUTER_HTTP_TIMEOUT"
     runtime_env = getattr(replica_config, "ray_actor_options", {}).get("runtime_env") or {}
     text = (runtime_env.get("env_vars") or {}).get(name, os.environ.get(name))
@@ -280,8 +276,6 @@ def _deployment(controller: Any, state: Any, free: list[dict[str, float]]) -> di
 
 def _lacks(controller: Any, replica: Any, free: list[dict[str, float]]) -> dict[str, float]:
     """What a replica asks for, if it has no node and no node has that much free."""
-    import time
-
     if replica.actor_node_id or time.time() - (replica._start_time or 0) < _PLACEMENT_SECONDS:
         return {}
     asked = {name: n for name, n in (replica._actor.actor_resources or {}).items() if n}
@@ -313,8 +307,6 @@ def load_servicers(_controller: Any, servicer_functions: Sequence[str]) -> dict[
 
     What cannot be read is left out, and named in `problems`.
     """
-    import logging
-
     methods: dict[str, Any] = {}
     files: dict[str, bytes] = {}
     problems = []
@@ -345,7 +337,6 @@ def load_servicers(_controller: Any, servicer_functions: Sequence[str]) -> dict[
 
 def _register(function_path: str) -> tuple[str, dict[str, Any]]:
     """The module that defines a servicer function, and the handlers that it adds, by path."""
-    import importlib
     from unittest.mock import Mock
 
     module, _, name = function_path.replace(":", ".").rpartition(".")
@@ -368,8 +359,6 @@ def _register(function_path: str) -> tuple[str, dict[str, Any]]:
 
 def _parser_name(deserializer: Any) -> tuple[str, str]:
     """Where a replica finds the request's class, or else the function that parses it."""
-    import sys
-
     if deserializer is None:
         return "builtins", "bytes"
     if deserializer.__name__ != "FromString":
@@ -395,8 +384,6 @@ def _parser_name(deserializer: Any) -> tuple[str, str]:
 
 
 def _service_file(service: str, servicer_module: str) -> Any:
-    import importlib
-
     from google.protobuf import descriptor_pool
 
     pool = descriptor_pool.Default()

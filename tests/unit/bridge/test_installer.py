@@ -67,6 +67,5 @@ def test_exactly_the_modules_that_a_replica_can_import_are_shipped():
 )
 def test_what_link_handles_means_for_a_replica(monkeypatch, option, release, mode):
     monkeypatch.setattr(version, "installed", lambda: release)
-    installer = Installer(["secret"], None, False, print)
-    installer.link_handles = option
+    installer = Installer(ClusterSettings(link_handles=option), ["secret"], print)
     assert installer._handle_mode(("shop", "Ranker")) == mode

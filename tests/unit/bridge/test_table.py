@@ -19,12 +19,11 @@ from gateway.ray_compat.driver.descriptions import (
     ReplicaSet,
     Route,
     RunningReplica,
-    ServeOptions,
 )
 
 FIRST = ("app0", "Model")
 CONFIG = DeploymentConfig(False, -1, None, "ray.Router", "least-load", None)
-OPTIONS = ServeOptions("", None, None, 90, "x-session-id", None, None, False, True)
+OPTIONS = {"root_path": "", "keep_alive": 90}
 
 
 @pytest.fixture(autouse=True)

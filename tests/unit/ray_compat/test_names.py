@@ -180,7 +180,7 @@ def test_the_second_way_to_the_routes_keeps_serves_tls(monkeypatch):
 
     controller = SimpleNamespace(get_serve_instance_details=SimpleNamespace(remote=details))
     found = asyncio.run(Controller(controller).describe_cluster())
-    assert found.options.tls_files == ("cert.pem", "key.pem")
+    assert found.options["tls_files"] == ("cert.pem", "key.pem")
 
 
 def test_a_ray_on_which_serve_cannot_be_kept_on_loopback_is_not_deployed_to(monkeypatch):
