@@ -77,7 +77,7 @@ _error: Exception | None = None
 def read(actor: Any) -> dict[str, Any] | None:
     """The last five seconds. The first call starts the meter, and gets None. Any thread."""
     if _error is not None:
-        raise _error
+        raise _error.with_traceback(None)  # Otherwise each reading would lengthen its traceback.
     if _meter is None or _meter.removed:
         # An empty context, so that the timers inherit nothing from the bridge's call.
         system_loop_of(actor).call_soon_threadsafe(_start, actor, context=contextvars.Context())
