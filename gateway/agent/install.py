@@ -5,6 +5,7 @@ import concurrent.futures
 import contextvars
 import dataclasses
 import errno
+import functools
 import inspect
 import socket
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from .llm_call import model_for
 
 # One for each way of listening that a bridge has asked for: with TLS or not, and on which ports.
 _agents: dict[tuple[bool, tuple[int, int] | None], Agent] = {}
-_switches: dict[int, Switch] = {}  # by actor, of which a process has one
+_switch_of = functools.cache(Switch)  # A replica has one, which all its agents share.
 
 
 def install(actor: Any, bootstrap: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,10 +56,8 @@ def _ensure_agent(actor: Any, bootstrap: Bootstrap) -> dict[str, Any]:
         agent = _agents[variant] = Agent(adapter, model, sock, bootstrap.identity)
     agent.renew(bootstrap)
     if bootstrap.link_handles != "off" and not names.HANDLES.lost:
-        if id(actor) not in _switches:
-            _switches[id(actor)] = Switch(actor)
         encrypted, all_traffic = bootstrap.identity is not None, bootstrap.link_handles == "all"
-        _switches[id(actor)].turn_on(agent, encrypted, all_traffic)
+        _switch_of(actor).turn_on(agent, encrypted, all_traffic)
     else:
         hook.turn_off_any(actor)
     # Serve calls the method that has the last part of the path as its name.

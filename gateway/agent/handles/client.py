@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...ray_compat.handles.hook import HandleEndpoint, callee_of
@@ -160,17 +161,17 @@ class HandleClient:
             channel.flush()
 
 
+@dataclass
 class Member:
     """One replica in Serve's list, and how far we are in learning its endpoint."""
 
-    def __init__(self, info: CalleeReplica) -> None:
-        self.info = info
-        self.replica: Replica | None = None  # once its endpoint is known
-        self.usable_at = time.monotonic()  # when it was last usable, or first listed
-        self.asking: asyncio.Task[None] | None = None
-        self.ask_at = 0.0
-        self.blocked_address = ""  # where it listens, if that could not be reached
-        self.pause = _FIRST_PAUSE
+    info: CalleeReplica
+    replica: Replica | None = None  # once its endpoint is known
+    usable_at: float = field(default_factory=time.monotonic)  # when last usable, or first listed
+    asking: asyncio.Task[None] | None = None
+    ask_at: float = 0.0
+    blocked_address: str = ""  # where it listens, if that could not be reached
+    pause: float = _FIRST_PAUSE
 
 
 class CalleeLinks(Links):
@@ -212,9 +213,7 @@ class Callee:
     @property
     def is_idle(self) -> bool:
         """A cancelled call has ended for its caller, but holds a slot until its handler stops."""
-        return not self.open_calls and not any(
-            replica.inflight for replica in self.links.by_replica
-        )
+        return not (self.open_calls or any(replica.inflight for replica in self.links.by_replica))
 
     def why_unusable(self) -> str:
         """Why the link cannot take a call now, or "". First catches up with Serve's replicas."""

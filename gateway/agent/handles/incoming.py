@@ -42,7 +42,7 @@ class IncomingCall(Call):
         return self.head.method
 
     def prepare(self) -> None:
-        self._serve_request = self._methods.read_request(self._details.request)
+        self._serve_request = values.decode_metadata(self._details.request)
         self._grpc = grpc_transport_of(self._serve_request)
 
     async def serve(self) -> None:

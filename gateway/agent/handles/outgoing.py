@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...ray_compat.handles import values
 from ...ray_compat.handles.grpc_transport import GrpcTransport
+from ...ray_compat.handles.replica import fetch
 from ...ray_compat.handles.result import (
     RESPONSES,
     Inbox,
@@ -117,7 +118,7 @@ class Arguments:
 
 def _result_of(inbox: Inbox) -> Encoded:
     """Raises `NotCarried` for an error or an `ObjectRef`, so that Serve handles that call."""
-    if inbox.items and isinstance(item := inbox.items[0][0], (bytes, Large)):
+    if isinstance(item := inbox.peek(), (bytes, Large)):
         return item
     raise NotCarried("response_argument")
 
@@ -204,7 +205,7 @@ class OutgoingCall:
         self._names = names = request.describe()
         _, self._route, self.request_id, self.model_id, self.session_id = names
         try:
-            pickled = request.pickle()
+            pickled = values.encode_metadata(request.metadata)
             "".join(names).encode()  # A lone surrogate would fail later, in msgpack.
         except Exception:
             raise NotCarried("unpicklable") from None
@@ -249,9 +250,7 @@ class OutgoingCall:
 
     def divert(self, reason: str) -> None:
         """Give a call that has not started to Serve's router."""
-        if self._state is QUEUED:
-            self._callee.pool.withdraw(self)
-            self._set_queued(False)
+        self._leave_queue()
         count_not_carried(self._router.callee, reason)
         try:
             self.inbox.routed = self._request.send_by_serve()
@@ -427,7 +426,7 @@ class OutgoingCall:
                 channel.send(encode(Credit(self._stream_id, self._unacked_bytes)))
                 self._unacked_bytes = 0
             if self._ticket:
-                ref, self._ticket = self._info.fetch(self._ticket), ""
+                ref, self._ticket = fetch(self._info.actor, self._ticket), ""
                 if not self._discarding:
                     inbox.add(ref, _REFERENCE_SIZE)
                 self._client.run(self._cancel_unless_fetched(ref))
@@ -447,9 +446,7 @@ class OutgoingCall:
             with suppress(Exception):
                 inbox.routed.cancel()
         elif not inbox.ended and (self._details.is_streaming or not inbox.items):
-            if self._state is QUEUED:
-                self._callee.pool.withdraw(self)
-                self._set_queued(False)
+            self._leave_queue()
             self._interrupt()
             self._end(cancelled())
 
@@ -467,6 +464,11 @@ class OutgoingCall:
         self.inbox.items.clear()
         self._read_on()
 
+    def _leave_queue(self) -> None:
+        if self._state is QUEUED:
+            self._callee.pool.withdraw(self)
+            self._set_queued(False)
+
     def _set_queued(self, queued: bool) -> None:
         if queued != self._counted_as_queued:
             self._counted_as_queued = queued
@@ -482,7 +484,8 @@ class OutgoingCall:
         inbox = self.inbox
         if inbox.ended:
             return
-        if carried := inbox.routed is None and self.arrival:
+        carried = inbox.routed is None and self.arrival > 0  # The pool numbers what it has taken.
+        if carried:
             count_carried(self._router.callee)
         inbox.failure, inbox.ended, inbox.on_room = failure, True, None
         inbox.notify()

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple, Protocol
 import ray
 from ray.serve import context as serve_context
 
-from ..replica.adapter import ServeRequest
 from ..replica.entry import WrapperMethods
 from ..replica.hooks import Hooks
-from .values import decode_metadata, encode_error
+from .values import encode_error
 
 
 class LocalReplica:
@@ -49,14 +48,10 @@ class HandleMethods:
             wrapper._run_sync_methods_in_threadpool and wrapper._run_user_code_in_separate_thread
         )
 
-    def read_request(self, pickled: bytes) -> ServeRequest:
-        return decode_metadata(pickled)  # type: ignore[no-any-return]
-
     def name_client(self, request: Any) -> None:
         """Copy the client's address into the request context. A call's head lacks it."""
-        vars(serve_context._serve_request_context.get())["_client"] = getattr(
-            request, "_client", ""
-        )
+        context = serve_context._serve_request_context.get()
+        vars(context)["_client"] = getattr(request, "_client", "")
 
     def generate(
         self, request: Any, arguments: Any, keywords: Any

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, NoReturn, Protocol
 
 import ray
@@ -45,35 +46,23 @@ class Raised(NamedTuple):
     encoded: bytes
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Inbox:
     """What has come back of one call. The router's loop writes, and any thread reads.
 
     An item is an encoded value, a `Raised`, or an `ObjectRef` to either.
     """
 
-    __slots__ = (
-        "_read",
-        "_waiters",
-        "_written",
-        "assigned",
-        "ended",
-        "failure",
-        "grpc",
-        "items",
-        "on_room",
-        "routed",
-    )
-
-    def __init__(self, grpc: GrpcTransport | None) -> None:
-        self.grpc = grpc  # what encodes the items, if Ray does not
-        self.items: deque[tuple[Any, int]] = deque()  # each with its size
-        self.assigned = False  # it has left the queue for a replica
-        self.ended = False
-        self.failure: BaseException | None = None  # why it ended early
-        self.routed: Any = None  # Serve's own response, if its router took the call after all
-        self.on_room: Callable[[], None] | None = None
-        self._waiters: deque[tuple[Condition, Callable[[], None]]] = deque()
-        self._written = self._read = 0
+    grpc: GrpcTransport | None  # what encodes the items, if Ray does not
+    items: deque[tuple[Any, int]] = field(default_factory=deque)  # each with its size
+    assigned: bool = False  # it has left the queue for a replica
+    ended: bool = False
+    failure: BaseException | None = None  # why it ended early
+    routed: Any = None  # Serve's own response, if its router took the call after all
+    on_room: Callable[[], None] | None = None
+    _waiters: deque[tuple[Condition, Callable[[], None]]] = field(default_factory=deque)
+    _written: int = 0  # bytes
+    _read: int = 0
 
     # For the writer, which wakes the readers with `notify`
 
@@ -92,8 +81,9 @@ class Inbox:
     def notify(self) -> None:
         waiters = self._waiters
         for waiter in waiters.copy() if waiters else ():
-            if waiter[0](self) and self._remove(waiter):
-                waiter[1]()
+            condition, callback = waiter
+            if condition(self) and self._remove(waiter):
+                callback()
 
     # For readers
 
@@ -105,9 +95,11 @@ class Inbox:
 
     def is_in_ray(self) -> bool:
         """Whether its result is with Serve's router or in the object store."""
-        if self.items:
-            return isinstance(self.items[0][0], ray.ObjectRef)
-        return self.routed is not None
+        return self.routed is not None or isinstance(self.peek(), ray.ObjectRef)
+
+    def peek(self) -> Any:
+        """The first item, or None. A call with one result leaves it here, to be read again."""
+        return self.items[0][0] if self.items else None
 
     def take(self) -> Any:
         """Raises `IndexError` if there is nothing."""
@@ -195,7 +187,7 @@ def inbox_of(response: Any) -> Inbox:
 async def fetch_from_ray(inbox: Inbox) -> Encoded | None:
     """A result that came through Ray, or None if it failed or the link cannot carry it."""
     try:
-        ref = await inbox.routed._to_object_ref() if inbox.routed else inbox.items[0][0]
+        ref = await inbox.routed._to_object_ref() if inbox.routed else inbox.peek()
         # Where Ray can wait without fetching, a value that is too large stays on its node.
         await (ref._ready() if hasattr(ref, "_ready") else ref)
         if (get_local_object_locations([ref])[ref]["object_size"] or 0) > values.MAX_INLINE:
@@ -231,7 +223,7 @@ class _Result:
     def cancel(self) -> None:
         self._control.cancel()
 
-    async def _wait(self, condition: Any) -> None:
+    async def _wait(self, condition: Condition) -> None:
         try:
             await self._inbox.wait(condition)
         except asyncio.CancelledError:
@@ -282,7 +274,7 @@ class UnaryResult(_Result):
             timeout_s = max(0.0, timeout_s - (time.monotonic() - started_at))
         if inbox.routed is not None:
             return inbox.routed.result(timeout_s=timeout_s, _skip_asyncio_check=True)
-        return self._open_sync(self._item(), timeout_s)
+        return self._open_sync(inbox.peek(), timeout_s)
 
     async def get_async(self) -> Any:
         inbox = self._inbox
@@ -290,7 +282,7 @@ class UnaryResult(_Result):
             await self._wait(Inbox.is_readable)
         if inbox.routed is not None:
             return await (await inbox.routed._fetch_future_result_async()).get_async()
-        return await self._open_async(self._item())
+        return await self._open_async(inbox.peek())
 
     def to_object_ref(self, *, timeout_s: float | None = None) -> Any:
         inbox = self._inbox
@@ -311,11 +303,7 @@ class UnaryResult(_Result):
             await self._open_async(None)
         return self._make_ref()
 
-    def _item(self) -> Any:
-        items = self._inbox.items
-        return items[0][0] if items else None
-
-    def _ref_condition(self) -> Any:
+    def _ref_condition(self) -> Condition:
         """A reference is made before its value has come, if this replica can serve it later."""
         replica = self._replica
         may_be_pending = (
@@ -325,15 +313,14 @@ class UnaryResult(_Result):
 
     def _make_ref(self) -> Any:
         if self._ref is None:
-            replica, item = self._replica, self._item()
+            replica, item = self._replica, self._inbox.peek()
             if isinstance(item, ray.ObjectRef):
                 self._ref = item
             elif replica.has_one_loop and self._inbox.is_readable():
                 self._ref = self._put(item)
             else:
-                self._ref = fetch(
-                    replica.actor_handle, replica.pending_results.add(self._serve_ref)
-                )
+                ticket = replica.pending_results.add(self._serve_ref)
+                self._ref = fetch(replica.actor_handle, ticket)
         return self._ref
 
     async def _serve_ref(self) -> Any:

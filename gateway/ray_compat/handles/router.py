@@ -22,8 +22,7 @@ from ray.util.tracing import tracing_helper
 from ..replica.adapter import INTERNAL_ID_PREFIX
 from . import hook
 from .grpc_transport import grpc_transport_of
-from .replica import fetch
-from .values import NotCarried, encode_metadata
+from .values import NotCarried
 
 _REPORTS_RUNNING = constants.RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE
 _PREFERS_ZONE = constants.RAY_SERVE_PROXY_PREFER_LOCAL_AZ_ROUTING
@@ -35,7 +34,7 @@ _DEFAULT_ROUTER = (
 # How long a call whose link broke waits to hear from Ray whether the replica has died.
 _VERDICT_SECONDS = 5.0
 _CALLS_AT_ONCE = 1024
-# Enough to be cheaper than one by one, and too few to hold up the next call for long.
+# Queue waits are recorded in batches, which are small so that none delays the next call for long.
 _WAITS_AT_ONCE = 32
 # The attribute that holds a `ServeRouter`. Each release of the agent has its own.
 _VIEW = "_gateway_view_" + __name__.partition(".")[0]
@@ -58,14 +57,8 @@ class CalleeReplica(NamedTuple):
         except RayError:
             return None  # Most likely it has died, and is about to leave the list.
 
-    def fetch(self, ticket: str) -> Any:
-        return fetch(self.actor, ticket)
-
     def unavailable(self) -> BaseException:
-        error: BaseException = ActorUnavailableError(
-            "its link broke", self.actor._actor_id.binary()
-        )
-        return error
+        return ActorUnavailableError("its link broke", self.actor._actor_id.binary())  # type: ignore[no-any-return]
 
     async def explain_lost_link(self) -> BaseException:
         """Ray's own error if the replica has died, which takes Ray a moment to know."""
@@ -161,7 +154,8 @@ class ServeRouter:
     def check_queue(self, request: "HandleRequest") -> BaseException | None:
         """Serve's error, if the queue is full. Calls that wait in Serve's router count too."""
         metrics = self._metrics
-        if -1 != metrics._deployment_config.max_queued_requests <= metrics.num_queued_requests:
+        limit = metrics._deployment_config.max_queued_requests
+        if limit != -1 and metrics.num_queued_requests >= limit:
             try:
                 with metrics.wrap_request_assignment(request.metadata):
                     pass
@@ -271,9 +265,6 @@ class HandleRequest:
     def counter(self) -> tuple[Any, str, str]:
         """Serve's count of `.remote()` calls on this handle, with the route and the application."""
         return self._handle.request_counter, self.metadata.route, self.metadata.app_name
-
-    def pickle(self) -> bytes:
-        return encode_metadata(self.metadata)
 
     def trace(self) -> None:
         """Record the router's span, and name it in `headers` as the parent of the callee's."""

@@ -10,7 +10,6 @@ from .. import names
 from .hooks import Hooks
 
 DeploymentKey = tuple[str, str]
-Function = Callable[..., Any]
 
 # Serve calls one of these whenever a router's number of open calls has changed.
 _LEVEL_CHANGES = (
@@ -44,15 +43,11 @@ class _RouterTotals:
     time since the last change is added to the total.
     """
 
-    __slots__ = (
-        *("at", "callee", "calls", "manager", "queued", "queued_seconds"),
-        *("resolving", "running", "running_seconds"),
-    )
-
     def __init__(self, manager: Any) -> None:
         self.manager = weakref.ref(manager)
         self.callee = (manager._deployment_id.app_name, manager._deployment_id.name)
-        self.calls = self.queued = self.running = self.resolving = 0
+        self.calls = self.queued = self.running = 0
+        self.resolving = 0  # calls that Serve counts as queued while they wait for an argument
         self.at = self.queued_seconds = self.running_seconds = 0.0
 
     def update(self, manager: Any) -> None:
@@ -132,7 +127,7 @@ class CallTiming:
     def _follow_level(self, arguments: tuple[Any, ...], _keywords: Any, _result: Any) -> None:
         self._totals_of(arguments[0]).update(arguments[0])
 
-    def _unqueue(self, resolve: Function) -> Function:
+    def _unqueue(self, resolve: Callable[..., Any]) -> Callable[..., Any]:
         """Older releases count a call as queued while it waits for another call's result."""
 
         def count(asyncio_router: Any, change: int) -> None:

@@ -168,16 +168,13 @@ class DirectMethods:
         self._asgi_args = ASGIArgs
         self.loop: asyncio.AbstractEventLoop = wrapper._user_code_event_loop
         self._wrapper = wrapper
-        self._info = getattr(wrapper, "get_user_method_info", None) or wrapper._get_user_method_info
-
-    def info(self, name: str) -> Any:
-        return self._info(name)
+        self.info = getattr(wrapper, "get_user_method_info", None) or wrapper._get_user_method_info
 
     async def call(self, request: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return await self._run(self._info(request.call_method), arguments, keywords)
+        return await self._run(self.info(request.call_method), arguments, keywords)
 
     async def call_http(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        method = self._info("__call__")
+        method = self.info("__call__")
         if method.is_asgi_app:
             await self._run(method, (scope, receive, send), {})
             return
