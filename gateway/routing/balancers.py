@@ -8,6 +8,7 @@ The exception is `ServeRing`, whose sessions wait for their own replicas while o
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -32,42 +33,12 @@ _RECENT = 32  # requests that are remembered, for each replica
 _POPULAR = 48  # a prefix is popular if more of the remembered requests than this have it
 
 
-class LeastLoad:
-    """The less loaded of two random replicas, in each tier: this node, this zone and elsewhere.
+@dataclass(slots=True)
+class _TwoChoices:
+    """The less loaded of two random replicas."""
 
-    The nearest tier's candidate wins, unless it is clearly busier than a farther one. Preferring
-    it whenever it has room would send it everything, because a model server never fills up.
-    """
-
-    def __init__(
-        self,
-        replicas: Sequence[Replica],
-        node: str | None,
-        zone: str | None,
-        random: Callable[[], float],
-    ) -> None:
-        on_node = [r for r in replicas if node and r.node == node]
-        in_zone = [r for r in replicas if zone and r.zone == zone and not (node and r.node == node)]
-        near = {*on_node, *in_zone}
-        far = [r for r in replicas if r not in near]
-        self._tiers = [_Tier(tier, random) for tier in (on_node, in_zone, far) if tier]
-        self.pick: Callable[[], Replica | None] = self._pick_across_tiers
-        if len(self._tiers) == 1:
-            self.pick = self._tiers[0].pick
-
-    def _pick_across_tiers(self) -> Replica | None:
-        best = None
-        for tier in self._tiers:
-            candidate = tier.pick()
-            if best is None or (candidate and best.load > _NEAR_ADVANTAGE * candidate.load):
-                best = candidate
-        return best
-
-
-class _Tier:
-    def __init__(self, replicas: Sequence[Replica], random: Callable[[], float]) -> None:
-        self._replicas = replicas
-        self._random = random
+    _replicas: tuple[Replica, ...]
+    _random: Callable[[], float]
 
     def pick(self) -> Replica | None:
         tier = self._replicas
@@ -83,6 +54,36 @@ class _Tier:
         ):
             return second
         return first
+
+
+@dataclass(slots=True)
+class _NearestFirst:
+    """The nearest tier's candidate wins, unless it is clearly busier than a farther one.
+
+    Preferring it whenever it has room would send it everything, as a model server never fills up.
+    """
+
+    _tiers: list[_TwoChoices]
+
+    def pick(self) -> Replica | None:
+        best = None
+        for tier in self._tiers:
+            candidate = tier.pick()
+            if best is None or (candidate and best.load > _NEAR_ADVANTAGE * candidate.load):
+                best = candidate
+        return best
+
+
+def least_load_balancer(
+    replicas: Sequence[Replica], node: str | None, zone: str | None, random: Callable[[], float]
+) -> _TwoChoices | _NearestFirst:
+    """It compares two random replicas in each tier: this node, this zone and elsewhere."""
+    on_node = [r for r in replicas if node and r.node == node]
+    in_zone = [r for r in replicas if zone and r.zone == zone and not (node and r.node == node)]
+    near = {*on_node, *in_zone}
+    far = [r for r in replicas if r not in near]
+    tiers = [_TwoChoices(tuple(tier), random) for tier in (on_node, in_zone, far) if tier]
+    return tiers[0] if len(tiers) == 1 else _NearestFirst(tiers)
 
 
 class Multiplexer:
@@ -215,6 +216,9 @@ class Hints(Protocol):
 class Picker:
     """Chooses the balancer for each request. It is made anew when the replicas change."""
 
+    # `__dict__` is for the cached properties.
+    __slots__ = ("__dict__", "_balance", "_multiplexer", "_replicas", "_spread", "_sticky")
+
     def __init__(
         self,
         replicas: Sequence[Replica],
@@ -227,9 +231,9 @@ class Picker:
         self._sticky = balance in ("session", "prefix")
         self._multiplexer = multiplexer
         self._spread = (
-            RoundRobin(replicas, context.random).pick
+            RoundRobin(replicas, context.random)
             if balance == "round-robin"
-            else LeastLoad(replicas, *context.locality, context.random).pick
+            else least_load_balancer(replicas, *context.locality, context.random)
         )
 
     def pick(self, hints: Hints) -> Replica | None:
@@ -243,7 +247,7 @@ class Picker:
         # Only a request for a model has both, and its session's prompt is in one replica's cache.
         if hints.affinity and hints.session_id and self._balance == "least-load":
             return self._pick_for_session(hints)
-        return self._spread()
+        return self._spread.pick()
 
     def _pick_for_session(self, hints: Hints) -> Replica | None:
         key = hints.session_id.encode()

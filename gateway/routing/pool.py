@@ -5,6 +5,7 @@ Each assignment holds one slot, until `release`. A request goes straight to a re
 or else into the queue. Whatever may make room calls `_dispatch`, which serves the queue in order.
 """
 
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -45,7 +46,8 @@ class Waiter(Protocol):
     submitted_at: float
 
     @property
-    def caller_name(self) -> str: ...
+    def caller_name(self) -> str:
+        """Empty for all requests without a credential, which count as one caller's."""
 
     @property
     def request(self) -> Hints: ...
@@ -55,37 +57,37 @@ class Waiter(Protocol):
     def on_rejected(self, why: RejectReason) -> None: ...
 
 
+# With a thousand pools, a pick mostly waits for memory. So each object that it reads has slots.
+@dataclass(slots=True, eq=False, repr=False)
 class Pool:
-    def __init__(
-        self,
-        app: str,
-        name: str,
-        context: RoutingContext,
-        waiting_pools: set["Pool"],
-        cluster: str = "",
-    ) -> None:
-        self.app = app
-        self.name = name
-        self.cluster = cluster
-        self.config = PoolConfig()
-        self.replicas: dict[str, Replica] = {}
-        self.by_tag: dict[bytes, Replica] = {}
-        self.queue = WaitQueue[Waiter]()
-        self.adaptive_timeout = AdaptiveQueueTimeout(context.clock)
-        self.outliers = OutlierDetector()
-        self._context = context
-        self._waiting_pools = waiting_pools
-        self._chosen_balance: str | None = None
-        self._max_per_replica = 0
-        self._multiplexer = Multiplexer(context.clock)
-        self._picker: Picker | None = None
-        self._ring: ServeRing | None = None  # Ray's, unless the user has chosen a balance
-        # Once some requests wait for particular replicas, others may pass them in the queue.
-        self._has_homes = False
-        self._arrivals = 0
-        self._last_cold = self._mixed_until = float("-inf")
-        self._priority: int | None = None  # of the last request
-        self._with_standby: dict[Replica, None] = {}
+    app: str
+    name: str
+    _context: RoutingContext
+    _waiting_pools: set["Pool"]
+    cluster: str = ""
+
+    config: PoolConfig = field(default_factory=PoolConfig)
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    by_tag: dict[bytes, Replica] = field(default_factory=dict)
+    queue: WaitQueue = field(default_factory=WaitQueue)
+    outliers: OutlierDetector = field(default_factory=OutlierDetector)
+    adaptive_timeout: AdaptiveQueueTimeout = field(init=False)
+    _multiplexer: Multiplexer = field(init=False)
+    _chosen_balance: str | None = None
+    _max_per_replica: int = 0
+    _picker: Picker | None = None
+    _ring: ServeRing | None = None  # Ray's, unless the user has chosen a balance
+    # Once some requests wait for particular replicas, others may pass them in the queue.
+    _has_homes: bool = False
+    _arrivals: int = 0
+    _last_cold: float = float("-inf")
+    _mixed_until: float = float("-inf")
+    _priority: int | None = None  # of the last request
+    _with_standby: dict[Replica, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.adaptive_timeout = AdaptiveQueueTimeout(self._context.clock)
+        self._multiplexer = Multiplexer(self._context.clock)
 
     # Requests
 
@@ -137,9 +139,8 @@ class Pool:
             self._last_cold = now
         cutoff = now - self._context.queue_timeout
         if self._last_cold < cutoff:
-            for waiter in [w for w in self.queue if w.submitted_at < cutoff]:
-                if self.queue.remove(waiter):
-                    waiter.on_rejected(RejectReason.WAITED_TOO_LONG)
+            overdue = [waiter for waiter in self.queue if waiter.submitted_at < cutoff]
+            self._reject(overdue, RejectReason.WAITED_TOO_LONG)
 
     @property
     def max_queued(self) -> int:
@@ -204,6 +205,10 @@ class Pool:
     def has_usable_replica(self) -> bool:
         return any(replica.usable for replica in self.replicas.values())
 
+    def is_cold(self) -> bool:
+        """Whether a request would have to wait for a replica to start."""
+        return all(replica.stopping for replica in self.replicas.values())
+
     def review_outliers(self) -> None:
         # A session on Ray's ring stays with its replica, whatever that replica answers.
         replicas, now = self.replicas.values(), self._context.clock()
@@ -240,6 +245,8 @@ class Pool:
             self.by_tag[tag_of(replica_id)] = replica
             self._picker = None
         else:
+            if (replica.node, replica.zone) != (endpoint.node, endpoint.zone):
+                self._picker = None  # The zone of a new node may be learnt after its replicas.
             replica.update(endpoint)
         self._changed(replica)
 
@@ -257,9 +264,12 @@ class Pool:
         return replica is None or replica.stopping
 
     def _reject_homeless(self, gone: Replica) -> None:
-        for waiter in [w for w in self.queue if w.request.home == gone.id]:
-            if self.queue.remove(waiter):
-                waiter.on_rejected(RejectReason.HOME_GONE)
+        self._reject([w for w in self.queue if w.request.home == gone.id], RejectReason.HOME_GONE)
+
+    def _reject(self, waiters: list[Waiter], why: RejectReason) -> None:
+        for waiter in waiters:
+            if self.queue.remove(waiter):  # One rejection may have withdrawn other waiters.
+                waiter.on_rejected(why)
 
     def _reset_balancer(self) -> None:
         self._picker = None
@@ -363,6 +373,3 @@ class Pool:
     def _changed(self, replica: Replica) -> None:
         replica.refresh()
         self._dispatch()
-
-    def is_cold(self) -> bool:
-        return all(replica.stopping for replica in self.replicas.values())

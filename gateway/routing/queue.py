@@ -5,11 +5,16 @@ next, and a full queue keeps one place for each priority. Within a priority, cal
 each caller's requests are first in, first out.
 """
 
+from __future__ import annotations
+
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .pool import Waiter
 
 HIGH, NORMAL, LOW = range(3)
 PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
@@ -76,27 +81,17 @@ class AdaptiveQueueTimeout:
             self._until = now + self._longest_wait + _MEMORY_SECONDS
 
 
-class Queued(Protocol):
-    arrival: int
-    priority: int
-
-    @property
-    def caller_name(self) -> str:
-        """Empty for all requests without a credential, which count as one caller's."""
-
-
-T = TypeVar("T", bound=Queued)
-
-
-class _Line(Generic[T]):
+class _Line:
     """The waiters of one priority."""
 
     def __init__(self) -> None:
         self.size = 0
-        self.by_caller = OrderedDict[str, list[T]]()  # in the order of their turns
+        self.by_caller: OrderedDict[str, list[Waiter]] = (
+            OrderedDict()
+        )  # in the order of their turns
         self._newest = 0
 
-    def add(self, waiter: T) -> None:
+    def add(self, waiter: Waiter) -> None:
         waiters = self.by_caller.setdefault(waiter.caller_name, [])
         self.size += 1
         if waiter.arrival > self._newest:
@@ -107,7 +102,7 @@ class _Line(Generic[T]):
             insort(waiters, waiter, key=_arrival)
             self.by_caller.move_to_end(waiter.caller_name, last=False)
 
-    def remove(self, waiter: T) -> bool:
+    def remove(self, waiter: Waiter) -> bool:
         waiters = self.by_caller.get(waiter.caller_name, [])
         index = bisect_left(waiters, waiter.arrival, key=_arrival)
         if index == len(waiters) or waiters[index] is not waiter:
@@ -118,45 +113,47 @@ class _Line(Generic[T]):
             del self.by_caller[waiter.caller_name]
         return True
 
-    def first(self) -> T:
+    def first(self) -> Waiter:
         return next(iter(self.by_caller.values()))[0]
 
     def end_turn(self, caller_name: str) -> None:
         if caller_name in self.by_caller:
             self.by_caller.move_to_end(caller_name)
 
-    def longest_backlog(self) -> list[T]:
+    def longest_backlog(self) -> list[Waiter]:
         return max(reversed(self.by_caller.values()), key=len)
 
 
-class WaitQueue(Generic[T]):
+class WaitQueue:
+    __slots__ = ("_lines", "_passed_over", "size")
+
     def __init__(self) -> None:
         self.size = 0
-        self._lines = [_Line[T]() for _ in PRIORITIES]
+        self._lines = [_Line() for _ in PRIORITIES]
         self._passed_over = [0] * len(PRIORITIES)
 
-    def __iter__(self) -> Iterator[T]:
+    def __iter__(self) -> Iterator[Waiter]:
         for line in self._lines:
             for waiters in line.by_caller.values():
                 yield from waiters
 
-    def add(self, waiter: T) -> None:
+    def add(self, waiter: Waiter) -> None:
         """A waiter that comes back from a replica gets its old place."""
         self._lines[waiter.priority].add(waiter)
         self.size += 1
 
-    def remove(self, waiter: T) -> bool:
-        was_here = self._lines[waiter.priority].remove(waiter)
-        self.size -= was_here
+    def remove(self, waiter: Waiter) -> bool:
+        if was_here := self._lines[waiter.priority].remove(waiter):
+            self.size -= 1
         return was_here
 
-    def take(self, waiter: T) -> bool:
+    def take(self, waiter: Waiter) -> bool:
         """Remove a waiter that gets a slot, which ends its caller's turn."""
         if was_here := self.remove(waiter):
             self._lines[waiter.priority].end_turn(waiter.caller_name)
         return was_here
 
-    def peek(self) -> T:
+    def peek(self) -> Waiter:
         high, normal, low = self._lines
         if low.size and self._passed_over[LOW] >= _MAX_PASSED_OVER:
             return low.first()
@@ -164,7 +161,7 @@ class WaitQueue(Generic[T]):
             return normal.first()
         return (high if high.size else normal if normal.size else low).first()
 
-    def pop(self) -> T:
+    def pop(self) -> Waiter:
         waiter = self.peek()
         for priority, line in enumerate(self._lines):
             waits = line.size and priority != waiter.priority
@@ -172,7 +169,7 @@ class WaitQueue(Generic[T]):
         self.take(waiter)
         return waiter
 
-    def displace_for(self, newcomer: T) -> T | None:
+    def displace_for(self, newcomer: Waiter) -> Waiter | None:
         """Remove the waiter that must leave a full queue to let `newcomer` in, if one must."""
         own, lower = self._lines[newcomer.priority], self._lines[newcomer.priority + 1 :]
         lines = [line for line in (lower if own.size else self._lines) if line.size > 1]

@@ -6,9 +6,9 @@ import pytest
 
 from gateway.control.records import DeploymentRecord, ReplicaRecord
 from gateway.proxy.table import Table
-from gateway.routing.balancers import LeastLoad
+from gateway.routing.balancers import least_load_balancer
 from gateway.routing.pool import RejectReason
-from gateway.routing.replica import Replica, RoutingContext
+from gateway.routing.replica import Locality, Replica, RoutingContext
 
 KEY = ("app", "Model")
 
@@ -52,7 +52,7 @@ def take(balancer, count):
 def test_among_equally_busy_replicas_the_node_comes_first_then_the_zone():
     places = {"far": ("b", "west"), "zone": ("c", "east"), "node": ("a", "east")}
     replicas = [Replica(name, record(node=n, zone=z)) for name, (n, z) in places.items()]
-    picks = take(LeastLoad(replicas, "a", "east", random.random), 7)
+    picks = take(least_load_balancer(replicas, "a", "east", random.random), 7)
     assert list(picks) == ["node", "zone", "far", "node", "zone", "far", None]
 
 
@@ -61,7 +61,11 @@ def test_among_equally_busy_replicas_the_node_comes_first_then_the_zone():
 def test_a_near_replica_that_never_fills_gets_little_more_than_its_share(near, count, clients):
     replicas = [Replica(str(n), record(10**9, **({} if n else near))) for n in range(count)]
     dice = random.Random(0)
-    balancer, running, picks = LeastLoad(replicas, "a", "east", dice.random), [], Counter()
+    balancer, running, picks = (
+        least_load_balancer(replicas, "a", "east", dice.random),
+        [],
+        Counter(),
+    )
     for _ in range(20_000):
         if len(running) == clients:
             running.pop(dice.randrange(clients)).inflight -= 1
@@ -74,9 +78,24 @@ def test_a_near_replica_that_never_fills_gets_little_more_than_its_share(near, c
 def test_two_choices_keep_loads_level_and_avoid_a_replica_that_others_use():
     replicas = [Replica(str(number), record(capacity=1000)) for number in range(10)]
     replicas[0].others = 500
-    picks = Counter(take(LeastLoad(replicas, None, None, random.Random(0).random), 900))
+    picks = Counter(take(least_load_balancer(replicas, None, None, random.Random(0).random), 900))
     assert "0" not in picks
     assert max(picks.values()) - min(picks.values()) <= 8
+
+
+def test_a_zone_that_is_learnt_after_its_replica_is_preferred(table):
+    table.context.locality = Locality(zone="east")
+    table.apply([("replica", name, record()) for name in "abcdefgh"])
+    pool = table.pool(*KEY)
+
+    def pick():
+        pool.submit(waiter := Waiter())
+        pool.release(pool.replicas[waiter.outcome])
+        return waiter.outcome
+
+    pick()
+    table.apply([("replica", "c", record(zone="east"))])
+    assert {pick() for _ in range(20)} == {"c"}
 
 
 def test_waiting_for_a_first_replica_takes_as_long_as_it_takes(table, clock):

@@ -60,13 +60,16 @@ class Client:
         return True
 
 
+class EagerPool(Pool):
+    def unreachable(self, replica):
+        return min(super().unreachable(replica), 0.002)  # dial again at once
+
+
 class Worker:
     def __init__(self, seed):
         # The clock stands still, so no request leaves the queue for having waited.
         context = RoutingContext(lambda: 0.0, random.Random(seed).random)
-        self.pool = Pool("app", "Model", context, set())
-        eject = self.pool.unreachable
-        self.pool.unreachable = lambda replica: min(eject(replica), 0.002)  # dial again at once
+        self.pool = EagerPool("app", "Model", context, set())
         self.links = Links()
         self.links.secrets = [SECRET]
         self.buffers = BufferAccount(Limits())
