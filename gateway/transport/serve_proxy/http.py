@@ -200,7 +200,9 @@ class ResponseParser:
         if status < 200 and status != 101:
             self._headers.clear()
             return
-        self.status, self.keep_alive = status, self._parser.should_keep_alive()
+        self.status = status
+        # After a handler's exception, uvicorn closes the connection without announcing it.
+        self.keep_alive = self._parser.should_keep_alive() and status != 500
         self.complete = self._is_head_request
 
     def on_body(self, data: bytes) -> None:

@@ -117,3 +117,11 @@ async def test_a_body_over_its_declared_length_never_reaches_the_proxy():
         await until(lambda: connections and connections[0])
         client.stream.on_request_body(b"xGET /guarded HTTP/1.1\r\n\r\n", True)
     assert (client.status, len(connections[0])) == (500, 1)
+
+
+@on_uvloop
+async def test_the_connection_that_carried_a_500_is_not_used_again():
+    failed = b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n"
+    async with scripted(OK, failed, OK) as (plane, connections):
+        assert [(await ask(plane, method="POST")).status for _ in range(3)] == [200, 500, 200]
+    assert [len(heads) for heads in connections] == [2, 1]
