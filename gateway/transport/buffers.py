@@ -120,6 +120,7 @@ class WriteBuffer:
     descriptor: int
     _buffers: BufferAccount
     _batch: WriteBatch
+    _is_tls: bool = False
     paused: bool = False  # the engine's buffer is full
     closing: bool = False
     failure: Failure | None = None  # set if the memory account reset the connection
@@ -171,6 +172,14 @@ class WriteBuffer:
         self.closing = self._ended = True
         self._held = b""
         self.resume()
+
+    def engine_is_closing(self) -> bool:
+        """Whether the engine discards our writes, and only waits to send what it still has."""
+        if self.transport.is_closing():
+            return True
+        # When a TLS client closes its side of the socket, uvloop starts to close and does not say
+        # so. If the client then reads nothing, a stream would run on for ever.
+        return self._is_tls and sockets.is_read_to_its_end(self.descriptor)
 
     def has_stalled(self, now: float) -> bool:
         """Whether the client reads too slowly. Call this each second, which also recounts."""

@@ -62,6 +62,15 @@ def peer_state(descriptor: int) -> PeerState:
     return PeerState.PRESENT
 
 
+def is_read_to_its_end(descriptor: int) -> bool:
+    """Whether the peer has closed its side, and the engine has read all that it sent."""
+    if peer_state(descriptor) is PeerState.PRESENT:
+        return False
+    with contextlib.suppress(OSError):  # The socket is closed already.
+        return fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)) == bytes(4)
+    return True
+
+
 def unsent_bytes(descriptor: int) -> int:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):

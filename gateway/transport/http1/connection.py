@@ -68,6 +68,7 @@ class HttpConnection(asyncio.Protocol):
     ) -> None:
         self._server = server
         self._descriptor = descriptor
+        self._is_tls = scheme == "https"
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
         self._input = InputBuffer()
         self._writer: WriteBuffer
@@ -87,9 +88,9 @@ class HttpConnection(asyncio.Protocol):
     # From the engine
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        server = self._server
+        server, transport = self._server, cast(asyncio.Transport, transport)
         self._writer = WriteBuffer(
-            cast(asyncio.Transport, transport), self._descriptor, server.buffers, server.writes
+            transport, self._descriptor, server.buffers, server.writes, self._is_tls
         )
         self._phase = NEW
 
@@ -217,7 +218,7 @@ class HttpConnection(asyncio.Protocol):
         writer, limits = self._writer, self._server.buffers.limits
         if self._phase is LINGERING and now - self._since > _LINGER_SECONDS and not writer.closing:
             writer.close()
-        if not writer.closing and (self._reading_paused or writer.transport.is_closing()):
+        if not writer.closing:
             self._check_client_left()
         if writer.has_stalled(now):
             writer.reset()
@@ -275,7 +276,10 @@ class HttpConnection(asyncio.Protocol):
     def _check_client_left(self) -> None:
         """Ask the kernel, as an engine sees no close while it is paused or has more to write."""
         writer, parsed = self._writer, self._parsed
-        peer = PeerState.CLOSED if writer.transport.is_closing() else peer_state(self._descriptor)
+        is_closing = writer.engine_is_closing()
+        if not (is_closing or self._reading_paused):
+            return
+        peer = PeerState.CLOSED if is_closing else peer_state(self._descriptor)
         if peer is PeerState.PRESENT:
             return
         websocket = self._websocket
@@ -285,7 +289,7 @@ class HttpConnection(asyncio.Protocol):
             awaits_response = bool(self._stream and parsed and parsed.complete)
         if peer is PeerState.GONE:
             writer.reset()
-        elif awaits_response or writer.transport.is_closing():
+        elif awaits_response or is_closing:
             writer.close()
             self._client_left()
         elif websocket is None:

@@ -313,7 +313,7 @@ class Http2Connection(asyncio.Protocol):
 
     def _has_ended(self, now: float) -> bool:
         """An engine sees no close while it is paused, and reports none while it has to write."""
-        if self._writer.transport.is_closing():
+        if self._writer.engine_is_closing():
             return True
         if self.closed:
             return now - self._since > _LINGER_SECONDS

@@ -6,20 +6,23 @@ return to zero all the same, while a bystander is served.
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import socket
 
 import psutil
 import pytest
 
 from gateway.agent import http_call
-from gateway.transport import asgi, server
+from gateway.transport import asgi, server, sockets
 from gateway.transport.grpc import clients
 from gateway.transport.http1 import connection
 from gateway.transport.http2 import connection as http2_connection
 from gateway.transport.http2 import stream as http2_stream
 from gateway.transport.serve_proxy import http
+from tests.apps import target as target_app
 from tests.apps.echo_pb2 import Note
-from tests.support import grpc_misbehaviour, misbehaviour
+from tests.support import grpc_misbehaviour, http2, misbehaviour
 from tests.support.authority import Authority
 from tests.unit.agent.replica import until
 from tests.unit.rig import ENGINES, all_is_released, echo_gateway, on_uvloop, stack
@@ -116,6 +119,40 @@ async def test_everything_is_released(protocol, name, engine, via, certificate, 
         await until(lambda: psutil.Process().num_fds() <= descriptors)
     ours = [record for record in caplog.records if record.name.startswith("gateway.")]
     assert [record.message for record in ours if record.levelno >= logging.ERROR] == []
+
+
+def open_tokens(protocol, client):
+    if protocol == "http2":
+        request = http2.request(1, client.prefix + "/tokens")
+        return http2.connect(client, http2.OPEN_WINDOWS, request)
+    return client.request("GET", "/tokens") if protocol == "http" else client.websocket("/tokens")
+
+
+@pytest.mark.parametrize("protocol", ["http", "http2", "websocket"])
+@on_uvloop
+async def test_a_tls_client_that_closes_its_side_behind_a_small_backlog(protocol, certificate):
+    """The backlog is too small to pause the writer, and then uvloop tells of no end."""
+    is_backed_up = asyncio.Event()
+
+    async def app(scope, receive, send):
+        async def with_a_large_start(message):
+            if (number := next(numbers)) == 1:
+                (connection,) = served.connections
+                with sockets.borrow(connection._writer.descriptor) as sock:
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+                message |= {"bytes" if protocol == "websocket" else "body": bytes(200_000)}
+            elif number == 10:
+                is_backed_up.set()
+            await send(message)
+
+        numbers = itertools.count()
+        await target_app.app(scope, receive, with_a_large_start)
+
+    async with stack("tls", {"limits": STRICT}, app=app, certificate=certificate) as served:
+        with await asyncio.to_thread(open_tokens, protocol, served.target) as sock:
+            await is_backed_up.wait()
+            socket.socket.shutdown(sock, socket.SHUT_WR)
+            await all_is_released(served, 5)
 
 
 @pytest.mark.parametrize("listener", ["core", "aio"])
