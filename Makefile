@@ -5,18 +5,25 @@ OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 # Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
 SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat/test_releases.py
-# Each of these processes takes whole files, and starts a Ray cluster when one needs it. The
-# files stay in their order, so that the long end-to-end ones go first.
-PROCESSES ?= 3
-PARALLEL := -n $(PROCESSES) --dist loadfile --no-loadscope-reorder
+# Each process takes whole files, in their order, and starts a Ray cluster when one needs it.
+BY_FILE := --dist loadfile --no-loadscope-reorder
+PARALLEL := -n 3 $(BY_FILE)
 
-.PHONY: run test test-ci test-slow test-kubernetes test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
+.PHONY: run test test-e2e test-unit test-ci test-slow test-kubernetes test-generated test-ray-versions test-oldest-ray fuzz lint protos constraints
 
 run: .venv/has-gateway
 	$(BIN)/gateway run examples.quickstart:app
 
+# Both halves spend much of their time waiting, so they run side by side. The end-to-end half takes
+# longer, so the other one yields to it.
 test: .venv/has-dev
-	$(BIN)/pytest $(PARALLEL)
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-e2e test-unit
+
+test-e2e: .venv/has-dev
+	$(BIN)/pytest -n 2 $(BY_FILE) tests/e2e
+
+test-unit: .venv/has-dev
+	TEST_FIRST_PORT=12000 nice -n 3 $(BIN)/pytest $(PARALLEL) tests/unit tests/fuzz loadtest/tests examples/plugins
 
 test-ci: .venv/has-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m ci

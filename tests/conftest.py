@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.process import ROOT
 
-pytest.register_assert_rewrite("tests.support.policy")
+pytest.register_assert_rewrite("tests.support.policy", "tests.unit.rig", "tests.unit.agent.replica")
 
 
 def pytest_collection_modifyitems(items):

@@ -19,6 +19,14 @@ from tests.support.cluster import Cluster
 from tests.support.gateways import Bridge, Gateway
 
 RAY_RELEASE = version.release_of(version.installed())
+# Less of the bookkeeping with which an idle cluster keeps the cores busy.
+QUIET = {
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -29,7 +37,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def cluster():
-    with Cluster(arguments=["--include-log-monitor=false"], fork_workers=True) as cluster:
+    with Cluster(QUIET, arguments=["--include-log-monitor=false"], fork_workers=True) as cluster:
         cluster.start_serve().deploy(probe=probe())
         yield cluster
 

@@ -18,7 +18,7 @@ from tests.support.openai_client import HELLO
 from tests.support.process import eventually
 from tests.support.prometheus import MONITORING, Prometheus
 
-pytestmark = pytest.mark.needs("prometheus")
+pytestmark = [pytest.mark.ci, pytest.mark.needs("prometheus")]
 
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 [GROUP] = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]

@@ -1,5 +1,7 @@
 """Serve's own metrics of a replica, as Ray exports them, count the gateway's requests."""
 
+import re
+
 import pytest
 import ray
 from prometheus_client.parser import text_string_to_metric_families
@@ -42,7 +44,10 @@ def test_each_request_counts_once_with_or_without_the_access_log(served, http):
     def all_counted():
         page = http.get(f"http://127.0.0.1:{port}/metrics", headers=token)
         assert page.status_code == 200, page.text
-        samples = [s for f in text_string_to_metric_families(page.text) for s in f.samples]
+        # The page has megabytes about other tests' replicas, which take seconds to parse.
+        ours = re.compile('application="(quiet|logged)"')
+        text = "\n".join(filter(ours.search, page.text.splitlines()))
+        samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
 
         def total(app, name):
             named = (s for s in samples if s.name == f"ray_serve_deployment_{name}")
@@ -54,4 +59,4 @@ def test_each_request_counts_once_with_or_without_the_access_log(served, http):
             assert total(app, "processing_latency_ms_count") == REQUESTS + 1
         return True
 
-    eventually(all_counted, 90, 0.5)
+    eventually(all_counted, 90, 1)

@@ -8,6 +8,7 @@ from tests.support.process import eventually
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
+@pytest.mark.ci
 @pytest.mark.needs("chromium")
 def test_the_page_is_live_escaped_and_self_contained(api, deploy, start_gateway, tmp_path):
     asleep = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}

@@ -71,6 +71,7 @@ def test_an_application_of_one_deployment_has_figures_and_no_meter(gateway, http
     assert (alone["state"], alone["time_share"], alone["sampled_replicas"]) == ("running", 1, [])
 
 
+@pytest.mark.ci
 @pytest.mark.needs("chromium")
 def test_the_page_draws_the_graph_and_fits_a_phone(gateway, tmp_path):
     with Browser(tmp_path) as browser, traffic(f"{gateway.url}/pipeline?block=0.1", clients=3):

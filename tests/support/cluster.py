@@ -28,9 +28,13 @@ _CAN_FORK = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
 ECHO_SERVICER = "tests.apps.echo_pb2_grpc.add_EchoServicer_to_server"
 
 # Below the range from which the kernel gives out ports, so none is taken before its owner starts.
-# Each of pytest-xdist's processes has its own part, so that no two pick the same port.
+# Each of pytest-xdist's processes has its own part, so that no two pick the same port. A run that
+# goes on beside another gets another range from the Makefile.
+_FIRST = int(os.environ.get("TEST_FIRST_PORT", 21000))
 _PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_PORTS = range(21000 + _PROCESS, 30000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_PORTS = range(
+    _FIRST + _PROCESS, _FIRST + 9000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+)
 _ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
 
 

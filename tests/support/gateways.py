@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import psutil
 import yaml
 
 from tests.support.cluster import free_port, scratch_environment
+from tests.support.forked import ForkedCommand
 from tests.support.process import ROOT, Process, environment, eventually
 
 COMMAND = [sys.executable, "-m", "gateway"]
@@ -50,6 +52,14 @@ def wait_until_gone(processes):
     eventually(all_gone)
 
 
+def _launcher(command, env, netns, cwd):
+    """The tests of `make test` fork the command, unless they need an interpreter set up afresh."""
+    is_quick = os.environ.get("PYTEST_CURRENT_TEST", "").startswith(("tests/unit", "tests/e2e"))
+    is_plain = command is COMMAND and cwd == ROOT and not netns
+    is_read_at_import = any(name.startswith(("PYTHON", "SSL_")) for name in env or ())
+    return ForkedCommand if is_quick and is_plain and not is_read_at_import else subprocess.Popen
+
+
 class Bridge(Process):
     def __init__(
         self, cluster, *arguments, host="127.0.0.1", port=None, env=None, netns=None, cwd=ROOT
@@ -63,6 +73,7 @@ class Bridge(Process):
             cluster.env | {"GATEWAY_TOKEN": TOKEN} | (env or {}),
             netns,
             cwd,
+            _launcher(COMMAND, env, netns, cwd),
         )
 
     def wait_until_listening(self):
@@ -116,8 +127,14 @@ class Gateway(Process):
             self.write_config(config)
         if config is not None:
             options += ["--config", self.config]
-        command = [*command, "run", *options, *arguments]
-        super().__init__(command, name.with_suffix(".log"), variables | (env or {}), netns, cwd)
+        super().__init__(
+            [*command, "run", *options, *arguments],
+            name.with_suffix(".log"),
+            variables | (env or {}),
+            netns,
+            cwd,
+            _launcher(command, env, netns, cwd),
+        )
 
     def write_config(self, config):
         draft = self.config.with_suffix(".new")

@@ -46,11 +46,13 @@ def environment(**variables):
 class Process:
     """Its output goes to `log`. With `netns`, it runs in that network namespace."""
 
-    def __init__(self, command, log, env=None, netns=None, cwd=ROOT, **popen_options):
+    def __init__(
+        self, command, log, env=None, netns=None, cwd=ROOT, launch=subprocess.Popen, **popen_options
+    ):
         self._log = Path(log)
         prefix = ["ip", "netns", "exec", netns] if netns else []
         with self._log.open("ab") as output:
-            self.popen = subprocess.Popen(
+            self.popen = launch(
                 [*prefix, *map(str, command)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -42,7 +42,11 @@ async def compare_all(cases, *ports):
 
 
 @pytest.mark.parametrize(
-    "count", [250, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+    "count",
+    [
+        pytest.param(250, marks=pytest.mark.ci),
+        pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
+    ],
 )
 @pytest.mark.usefixtures("interpreters")
 def test_outcomes_match(cluster, gateway, uvloop_gateway, count):

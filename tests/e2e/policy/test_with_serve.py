@@ -151,6 +151,7 @@ def admitted(loads, start, seconds):
     return sum(start <= at < start + seconds for at in times) / seconds
 
 
+@pytest.mark.ci
 def test_gateways_share_a_limit_and_keep_their_shares_without_the_bridge(cluster):
     config = {"keys": [key("fleet", requests_per_second=RATE, burst=10)]}
     with contextlib.ExitStack() as stack:

@@ -38,7 +38,7 @@ def on_a_loop(test, run=asyncio.run, seconds=60):
         errors = []
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
         await asyncio.wait_for(test(*arguments, **keywords), seconds)
-        assert errors == []
+        assert errors == [], errors
 
     @functools.wraps(test)
     def blocking(*arguments, **keywords):
