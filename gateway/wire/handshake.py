@@ -147,8 +147,12 @@ class Listener:
 
     async def _accept_forever(self) -> None:
         while True:
+            # asyncio's `sock_accept` raises in the loop if it is cancelled just as a peer connects.
+            await _until_readable(self._sock)
             try:
-                sock, peer = await self._loop.sock_accept(self._sock)
+                sock, peer = self._sock.accept()
+            except BlockingIOError:
+                continue
             except OSError as error:
                 logger.warning("Could not accept a connection: %s", error)
                 await asyncio.sleep(0.5)

@@ -9,6 +9,7 @@ import uvloop
 
 from gateway.base.certificates import new_identity
 from gateway.wire import handshake
+from tests.unit.agent.replica import on_a_loop, turns
 
 KEY = handshake.link_key("token", "replica")
 GREETING_SIZE, TLS_FLAG = 22, 5
@@ -88,3 +89,15 @@ def test_only_a_plaintext_link_can_be_read(encrypted, loop):
 def test_tampering_with_tls_fails_the_handshake(middle):
     with pytest.raises(handshake.HandshakeError):
         asyncio.run(send_through(middle, encrypted=True))
+
+
+@on_a_loop
+async def test_a_listener_closes_cleanly_just_as_a_peer_connects():
+    sock = socket.create_server(("127.0.0.1", 0))
+    listener = handshake.Listener(sock, lambda: [KEY], print, 1000, None)
+    await turns()
+    with socket.create_connection(sock.getsockname()):
+        await asyncio.sleep(0)  # The loop has now seen the connection, and is about to accept it.
+        listener.close()
+        await turns()
+    assert sock.fileno() == -1
