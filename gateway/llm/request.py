@@ -16,7 +16,7 @@ from time import monotonic
 
 import msgspec
 
-from gateway.base.errors import HANDLER_FAILED, Failure, Reason
+from gateway.base.errors import HANDLER_FAILED, Failure, body_too_large
 from gateway.base.request import StreamInfo
 from gateway.base.stream import Headers
 from gateway.llm.apis import APIS, COUNT_TOKENS
@@ -35,9 +35,7 @@ logger = logging.getLogger(__name__)
 
 MAX_BODY = 64 * 1024 * 1024
 _TURN_SECONDS = 0.005
-_TOO_LARGE = Failure(
-    Reason.BODY_TOO_LARGE, f"The request's body is over the limit of {MAX_BODY} bytes."
-)
+_TOO_LARGE = body_too_large(MAX_BODY)
 # While a body is translated it exists as JSON, as values, and as JSON again.
 _COPIES_IN_TRANSLATION = 3
 
