@@ -18,7 +18,7 @@ from gateway.transport.buffers import ParseQueue, WriteBatch
 from gateway.transport.http1.connection import HttpConnection
 from gateway.transport.memory import BufferAccount
 from gateway.wire import channel, frames, handshake, messages
-from tests.support import misbehaviour
+from tests.support import http2, misbehaviour
 from tests.support.process import ROOT
 
 _KEY = b"a key that no input knows"
@@ -167,6 +167,9 @@ class _Transport(asyncio.Transport):
     def is_closing(self):
         return self.closed
 
+    def set_protocol(self, protocol):
+        self.protocol = protocol
+
     def can_write_eof(self):
         return True
 
@@ -179,7 +182,7 @@ class _Transport(asyncio.Transport):
 
 
 def client_connection(data):
-    """HTTP and WebSocket bytes raise nothing, and leave nothing behind."""
+    """HTTP/1.1, HTTP/2 and WebSocket bytes raise nothing, and leave nothing behind."""
 
     async def serve():
         errors, exchanges = [], set()
@@ -191,16 +194,20 @@ def client_connection(data):
             parse_queue=ParseQueue(),
             on_refusal=lambda _: None,
             forget=lambda _: None,
+            connections=set(),
+            common_headers=(),
             common_lines=b"",
             draining=False,
         )
         connection, transport = HttpConnection(server, -1, "http", None, None), _Transport()
+        server.connections.add(connection)
+        transport.set_protocol(connection)
         connection.connection_made(transport)
         for piece in _pieces(data):
             if not transport.closed:
-                connection.data_received(piece)
+                transport.protocol.data_received(piece)
                 await asyncio.sleep(0)
-        connection.connection_lost(None)
+        transport.protocol.connection_lost(None)
         await asyncio.sleep(0)
         held = (server.buffers.request_bytes, server.buffers.response_bytes)
         assert (errors, exchanges, held) == ([], set(), (0, 0))
@@ -244,6 +251,13 @@ SEEDS = {
         b"\x10"
         + _CLIENT.head("GET", "/", *misbehaviour.UPGRADE)
         + b"".join(misbehaviour.frame(*f) + b"ab" for f in ((1, 2, False), (9, 2), (0, 2), (8, 2))),
+        b"\x30"
+        + http2.PREFACE
+        + http2.OPEN_WINDOWS
+        + http2.request(1, "/", ("content-length", "2"), method="POST", end=False)
+        + http2.frame(http2.DATA, 1, b"ab", http2.END_STREAM)
+        + http2.request(3, "/?a", end=False)
+        + http2.cancel(3),
     ],
     configuration: [
         (ROOT / "examples/gateway.yaml").read_bytes(),
