@@ -133,10 +133,11 @@ class UsageTracker:
         guesses = {} if estimate is None else {"input": estimate}
         if self._is_usage_per_choice and self._reports:
             # llama.cpp reports each choice of a stream apart, and only the first of a whole answer.
-            # A choice with no report is taken to be as long as the others.
+            # A choice with no report is taken to be as long as the others, or as its chunks show.
             if self._reports < self.choice_count:
                 fields.pop("output_tokens", None)
-                guesses["output"] = self._reported_output * self.choice_count // self._reports
+                scaled = self._reported_output * self.choice_count // self._reports
+                guesses["output"] = max(scaled, self._events - self._reports)
             else:
                 fields["output_tokens"] = self._reported_output
         elif first is not None:

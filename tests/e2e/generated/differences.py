@@ -122,6 +122,9 @@ def _starlette_stops_a_stream_that_nobody_reads(case, outcome, is_gateway):
     if case["act"] == "outlived" and _streams(script):
         calls = [step for step in script["answer"][1] if step[0] in ("call", "forget")]
         outcome["children"] = None if calls else outcome["children"]
+        # Through middleware the stop takes several turns of the loop, so a call may even return.
+        if ["call"] in calls and "/middleware" in case["path"]:
+            outcome["journal"] = [step for step in outcome["journal"] if step[0] != "call"]
 
 
 _HTTP_RULES = [

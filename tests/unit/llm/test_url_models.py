@@ -137,6 +137,17 @@ async def test_every_choice_is_counted(is_llama_cpp, reports, counted, estimated
         assert rig.counted(metrics.ESTIMATED_TOKENS).total() == estimated
 
 
+@on_uvloop
+async def test_a_choice_that_llama_cpp_never_reports_costs_its_chunks():
+    report = {"choices": [], "usage": {"completion_tokens": 3}, "timings": {"predicted_n": 3}}
+    chunks = [report, *[{"choices": [{"index": 1, "delta": {"content": "a"}}]}] * 100]
+    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    async with provider() as seen, hosting(seen.url) as rig:
+        seen.answer = replying(200, events, **{"content-type": "text/event-stream"})
+        await rig.ask("hosted", n=2, stream=True)
+        assert rig.counted(metrics.CALLER_TOKENS)["hosted", "hosted", "", "output"] == 100
+
+
 @pytest.mark.parametrize("size", [10, 600_000])
 @on_uvloop
 async def test_the_server_sees_one_model_whatever_the_body_repeats(size):
