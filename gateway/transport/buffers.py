@@ -187,9 +187,11 @@ class WriteBuffer:
         if not (self.paused or self.closing):
             self._clock.stop()
             return False
-        # The kernel's buffer would hide a slow reader's progress, so its bytes count as unsent.
-        unsent = self.transport.get_write_buffer_size() + sockets.unsent_bytes(self.descriptor)
-        return self._clock.has_stalled(now, self._written - unsent, self._buffers.limits)
+        # The kernel's count is the better one, because the buffers of the kernel and of TLS would
+        # hide a slow reader's progress.
+        handed_on = self._written - self.transport.get_write_buffer_size()
+        progress = sockets.acknowledged_bytes(self.descriptor) or handed_on
+        return self._clock.has_stalled(now, progress, self._buffers.limits)
 
     def write_eof(self) -> None:
         self.flush()

@@ -23,6 +23,7 @@ SLOW_SENDER = Failure(Reason.SLOW_CLIENT, "The request's body arrived too slowly
 SLOW_READER = Failure(Reason.SLOW_CLIENT, "The response was read too slowly.")
 # Only Linux tells of a close that waits behind unread bytes.
 _CLOSED: int = getattr(select, "POLLRDHUP", 0)
+_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -71,11 +72,20 @@ def is_read_to_its_end(descriptor: int) -> bool:
     return True
 
 
-def unsent_bytes(descriptor: int) -> int:
+def byte_counts(sock: socket.socket) -> tuple[int, ...] | None:
+    """What the peer has acknowledged and what it has sent. Only Linux knows, for an open socket."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            answer = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
-            return int(struct.unpack("i", answer)[0])
+        with contextlib.suppress(OSError, struct.error):
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
+            return _BYTE_COUNTS.unpack(info)
+    return None
+
+
+def acknowledged_bytes(descriptor: int) -> int:
+    """0 if the kernel does not say."""
+    with contextlib.suppress(OSError), borrow(descriptor) as sock:
+        acknowledged, _ = byte_counts(sock) or (0, 0)
+        return acknowledged
     return 0
 
 

@@ -15,7 +15,6 @@ import ipaddress
 import math
 import os
 import socket
-import struct
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -32,9 +31,8 @@ from gateway.base.request import Address
 from gateway.config.schema import KIB, MIB, Limits
 from gateway.transport.grpc.methods import Context
 from gateway.transport.memory import BufferAccount, Holder
-from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock, borrow
+from gateway.transport.sockets import SLOW_READER, SLOW_SENDER, StallClock, borrow, byte_counts
 
-_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 # Built-in methods need no key, and their requests are names.
 MAX_BUILTIN_MESSAGE = 16 * KIB
 BUILTIN_TOO_LARGE = Failure(
@@ -68,10 +66,9 @@ class Socket(NamedTuple):
 
     def byte_counts(self) -> tuple[int, ...] | None:
         """What the client has acknowledged and what it has sent, or None once it is closed."""
-        with contextlib.suppress(OSError, struct.error), borrow(self.descriptor) as sock:
-            if _ends(sock) == self.ends and sys.platform == "linux":
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
-                return _BYTE_COUNTS.unpack(info)
+        with contextlib.suppress(OSError), borrow(self.descriptor) as sock:
+            if _ends(sock) == self.ends:
+                return byte_counts(sock)
         return None
 
     def shut_down(self) -> None:

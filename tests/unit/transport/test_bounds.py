@@ -4,6 +4,7 @@ import asyncio
 import gc
 import hashlib
 import socket
+import time
 import tracemalloc
 
 import pytest
@@ -11,11 +12,12 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import Side
 
-from gateway.transport import engines, server
+from gateway.transport import engines, server, sockets
 from gateway.transport.http1.parser import RequestParser
 from gateway.transport.websocket import Framer
 from tests.apps import target
 from tests.support import misbehaviour
+from tests.support.authority import Authority
 from tests.support.misbehaviour import BINARY, MIB, frame, push
 from tests.unit.agent.replica import until
 from tests.unit.rig import Plane, all_is_released, on_uvloop, stack
@@ -248,3 +250,26 @@ async def test_a_request_that_is_refused_with_429_has_no_mirror(limit):
         statuses.append(client.status)
     assert statuses == [None, 429, 429]  # the first still runs, and holds its tokens
     assert plane.table.pool("shadow", "Model").queue.size == 1
+
+
+@pytest.mark.parametrize("engine", ["socketify", "uvloop", "tls"])
+@on_uvloop
+async def test_a_steady_reader_is_not_taken_for_a_stalled_one(engine, monkeypatch, tmp_path):
+    """Under TLS, uvloop hides a buffer that takes this reader many stall timeouts to drain."""
+    monkeypatch.setattr(server, "_TICK_SECONDS", 0.05)
+    certificate = Authority(tmp_path).issue("server")
+    config = {"limits": {"stall_timeout": 1.5, "response_buffer": "4MiB"}}
+
+    def read_steadily(sock):
+        for _ in range(100):
+            assert sock.recv(16 * 1024)
+            time.sleep(0.04)
+
+    async with stack(engine, config, certificate=certificate) as served:
+        with await asyncio.to_thread(served.target.connect) as sock:
+            (connection,) = await until(lambda: served.connections)
+            with sockets.borrow(connection._descriptor) as theirs:
+                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 * 1024)
+            sock.sendall(served.target.head("GET", "/flood"))
+            await asyncio.to_thread(read_steadily, sock)
+            assert served.connections
