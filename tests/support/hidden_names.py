@@ -272,6 +272,15 @@ def start_meter(actor, number):
 
 def clear_replica(actor, number):
     """Undo what earlier agents have patched. The last one goes on listening, for one more case."""
+
+    async def clear():
+        _clear_replica(actor, number)
+
+    # Ray runs this on a thread of its own, and closing a socket from there can crash uvloop.
+    asyncio.run_coroutine_threadsafe(clear(), actor._replica_impl._event_loop).result()
+
+
+def _clear_replica(actor, number):
     replica = actor._replica_impl
     for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
         package, _, module = name.partition(".")
