@@ -137,7 +137,7 @@ class UsageTracker:
             if self._reports < self.choice_count:
                 fields.pop("output_tokens", None)
                 scaled = self._reported_output * self.choice_count // self._reports
-                guesses["output"] = max(scaled, self._events - self._reports)
+                guesses["output"] = max(scaled, self._events)
             else:
                 fields["output_tokens"] = self._reported_output
         elif first is not None:

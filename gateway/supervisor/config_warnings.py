@@ -21,8 +21,8 @@ def credential_warnings(config: Config) -> Iterator[str]:
     """Who is kept out, or soon will be. These need no cluster, so `gateway check` has them too."""
     if UNKNOWN_KEY in config.keys:
         yield (
-            "No key or issuer is left, so guarded applications admit nobody. To open them, remove "
-            "keys and jwt from the file, and restart."
+            "The file has no key or issuer, so guarded applications admit nobody. To open them, "
+            "remove keys and jwt from it, and restart any gateway that is running."
         )
     for key in config.keys:
         if (left := key.expires_at - time.time()) < _EXPIRY_NOTICE_SECONDS:

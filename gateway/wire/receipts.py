@@ -67,8 +67,8 @@ class ReceiptReader:
             return
         except OSError:
             self.close()  # It was reset, or is closed already.
-        # A dead replica's receipts may be seen to end a moment before its link. If the link is
-        # still open at the next call, they have ended alone, and later requests get none.
+        # When a replica dies, this connection may end a moment before the link does. If the link
+        # is still open at the next call, the replica lives, and its receipts can no longer be used.
         if self._has_ended:
             self.close()
         self._has_ended = True

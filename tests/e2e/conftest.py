@@ -25,6 +25,7 @@ QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
 }
 

@@ -97,7 +97,10 @@ def _timed(get_connector: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _TimedConnector:
-    """Wraps the connector. Patching it would break the pickling of the model's config."""
+    """Times Ray's connector, the object that prepares a request for prefill and then for decode.
+
+    It is wrapped, because patching it would break the pickling of the model's config.
+    """
 
     def __init__(self, connector: Any) -> None:
         self._connector = connector
@@ -122,7 +125,7 @@ def _before_decode(prepare: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*arguments: Any, **keywords: Any) -> Any:
         if (steps := _steps.get()) is not None:
             steps["decode_started"] = time.monotonic()
-            # A connector that runs both phases at once has no answer from prefill yet.
+            # A connector that runs prefill and decode at once has no answer from prefill yet.
             if keywords.get("prefill_response", True) is not None:
                 steps["prefill_ended"] = steps["decode_started"]
         return prepare(*arguments, **keywords)
