@@ -86,9 +86,7 @@ class _Line:
 
     def __init__(self) -> None:
         self.size = 0
-        self.by_caller: OrderedDict[str, list[Waiter]] = (
-            OrderedDict()
-        )  # in the order of their turns
+        self.by_caller: OrderedDict[str, list[Waiter]] = OrderedDict()  # in order of their turns
         self._newest = 0
 
     def add(self, waiter: Waiter) -> None:
