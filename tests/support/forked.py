@@ -5,6 +5,7 @@ The fork starts its workers and its bridge in the usual way.
 """
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -35,7 +36,8 @@ class ForkedCommand:
 
     def send_signal(self, number):
         if self.poll() is None:
-            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # It has ended this moment.
+                os.kill(self.pid, number)
 
 
 def _run(argv, log, env, cwd):

@@ -79,8 +79,10 @@ class Process:
 
     def descendants(self, containing=""):
         """Those whose command line contains the text."""
-        found = []
-        for child in psutil.Process(self.pid).children(recursive=True) if self.running else ():
+        found, children = [], []
+        with contextlib.suppress(psutil.NoSuchProcess):  # A fork is gone before we hear of its end.
+            children = psutil.Process(self.pid).children(recursive=True) if self.running else []
+        for child in children:
             with contextlib.suppress(psutil.Error):
                 if containing in " ".join(child.cmdline()):
                     found.append(child)
