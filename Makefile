@@ -4,7 +4,8 @@ BIN := .venv/bin
 OLDER_RAYS := 2.44.1 2.49.2 2.52.1 2.55.1 2.58.2
 # Python 3.10 has no build of this one, and gets the newest that it has.
 NEWEST_RAY := 2.61.0
-SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py tests/unit/ray_compat
+SMOKE := -m smoke tests/e2e tests/slow/test_proxy_location.py \
+	tests/unit/ray_compat/test_names.py tests/unit/ray_compat/test_releases.py
 # Each process takes whole files, in their order, and starts a Ray cluster when one needs it.
 BY_FILE := --dist loadfile --no-loadscope-reorder
 PARALLEL := -n 3 $(BY_FILE)
