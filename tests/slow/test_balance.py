@@ -51,7 +51,9 @@ def gateway(cluster, request):
 
 @pytest.mark.parametrize("path", ["/app", "/app/v1/chat/completions"])
 def test_no_replica_gets_much_more_than_the_mean(gateway, path):
-    with httpx.Client(trust_env=False, timeout=60) as http, ThreadPoolExecutor(60) as clients:
+    # With a limit on idle connections, httpx may close one that another thread has just taken.
+    client = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits())
+    with client as http, ThreadPoolExecutor(60) as clients:
 
         def shares(count):
             answers = clients.map(lambda _: http.post(gateway.url + path, json={}), range(count))
