@@ -1,12 +1,18 @@
 """Network addresses as text, and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
+import itertools
+import random
 import socket
 
 from gateway.base.errors import UserError
 
 _BACKLOG = 4096
+# Linux gives out lower ports by itself, so one of those could be taken before its owner binds it.
+_SPARE_PORTS = range(61000, 65536)
+_spare_ports = itertools.cycle(random.sample(_SPARE_PORTS, len(_SPARE_PORTS)))
 
 
 def join(host: str, port: int) -> str:
@@ -47,5 +53,8 @@ def listen(host: str, port: int, option: str) -> socket.socket:
 
 
 def free_port() -> int:
-    with listen("127.0.0.1", 0, "--port") as sock:
-        return int(sock.getsockname()[1])
+    """A port for another process to bind soon. Successive calls give different ones."""
+    for port in itertools.islice(_spare_ports, len(_SPARE_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise UserError(f"No port from {_SPARE_PORTS.start} up is free for Serve's proxy.")
