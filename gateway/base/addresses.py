@@ -1,18 +1,16 @@
 """Network addresses as text, and listening sockets."""
 
-import contextlib
 import errno
 import ipaddress
-import itertools
 import random
 import socket
+from collections.abc import Iterator
 
 from gateway.base.errors import UserError
 
 _BACKLOG = 4096
 # Linux gives out lower ports by itself, so one of those could be taken before its owner binds it.
 _SPARE_PORTS = range(61000, 65536)
-_spare_ports = itertools.cycle(random.sample(_SPARE_PORTS, len(_SPARE_PORTS)))
 
 
 def join(host: str, port: int) -> str:
@@ -52,9 +50,12 @@ def listen(host: str, port: int, option: str) -> socket.socket:
     return sock
 
 
-def free_port() -> int:
-    """A port for another process to bind soon. Successive calls give different ones."""
-    for port in itertools.islice(_spare_ports, len(_SPARE_PORTS)):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise UserError(f"No port from {_SPARE_PORTS.start} up is free for Serve's proxy.")
+def free_ports() -> Iterator[int]:
+    """Different ports, each for another process to bind soon."""
+    for port in random.sample(_SPARE_PORTS, len(_SPARE_PORTS)):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+    raise UserError(f"No port from {min(_SPARE_PORTS)} up is free for Serve's proxy.")

@@ -91,10 +91,8 @@ class Startup:
             return {}, {}
         # The proxies stay on for the fallback, where no client can use them to go round the guards.
         host = None if http.get("host", "") is None else "127.0.0.1"  # None turns them off.
-        return (
-            http | {"host": host, "port": addresses.free_port()},
-            grpc | {"port": addresses.free_port()},
-        )
+        ports = addresses.free_ports()
+        return http | {"host": host, "port": next(ports)}, grpc | {"port": next(ports)}
 
 
 def _addresses(http: deploy.Options, grpc: deploy.Options) -> ServeAddresses:

@@ -68,7 +68,6 @@ class HttpConnection(asyncio.Protocol):
     ) -> None:
         self._server = server
         self._descriptor = descriptor
-        self._is_tls = scheme == "https"
         self._parser = RequestParser(server.buffers.limits, scheme, client, local)
         self._input = InputBuffer()
         self._writer: WriteBuffer
@@ -89,8 +88,9 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         server, transport = self._server, cast(asyncio.Transport, transport)
+        is_tls = self._parser.scheme == "https"
         self._writer = WriteBuffer(
-            transport, self._descriptor, server.buffers, server.writes, self._is_tls
+            transport, self._descriptor, server.buffers, server.writes, is_tls
         )
         self._phase = NEW
 

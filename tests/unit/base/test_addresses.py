@@ -5,13 +5,13 @@ from gateway.base import addresses
 
 
 def test_free_ports_differ_and_are_above_those_that_linux_gives_out():
-    ports = [addresses.free_port() for _ in range(200)]
+    ports = list(itertools.islice(addresses.free_ports(), 200))
     assert len(set(ports)) == 200
     assert min(ports) > 60999
 
 
 def test_a_port_in_use_is_passed_over(monkeypatch):
-    taken, free = addresses.free_port(), addresses.free_port()
-    monkeypatch.setattr(addresses, "_spare_ports", itertools.cycle([taken, free]))
+    taken, free = itertools.islice(addresses.free_ports(), 2)
+    monkeypatch.setattr(addresses, "_SPARE_PORTS", [taken, free])
     with socket.create_server(("127.0.0.1", taken)):
-        assert addresses.free_port() == free
+        assert {next(addresses.free_ports()) for _ in range(30)} == {free}
