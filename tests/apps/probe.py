@@ -8,6 +8,7 @@ from collections import Counter
 
 import grpc
 from ray import serve
+from starlette.background import BackgroundTask
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from tests.apps.echo_pb2 import Note
@@ -118,6 +119,26 @@ class Probe:
 
     async def do_fail(self, _request):
         raise ValueError("asked to fail")
+
+    async def do_fail_later(self, request):
+        """Answers, and fails in a background task once the gate `?name=` is open."""
+
+        async def fail():
+            await self.gates.setdefault(request.query_params["name"], asyncio.Event()).wait()
+            raise ValueError("asked to fail")
+
+        return Response("done", background=BackgroundTask(fail))
+
+    async def do_end_later(self, request):
+        """All of the declared body leaves well before the response's end, as behind middleware."""
+
+        async def pieces():
+            yield b"done"
+            await asyncio.sleep(0.2)
+            self.counts[f"{request.query_params['tag']} ended"] += 1
+
+        await request.body()
+        return StreamingResponse(pieces(), headers={"content-length": "4"})
 
     async def do_exit(self, _request):
         os._exit(1)

@@ -92,6 +92,26 @@ def test_streams_flow_and_a_disconnect_cancels(via_proxy, counts, tag):
     eventually(lambda: counts()[f"{tag} cancelled"])
 
 
+def test_a_handler_that_fails_after_its_response_harms_no_other_request(via_proxy, http, tag):
+    assert http.post(f"{via_proxy.url}/probe/fail_later?name={tag}").text == "done"
+    with Connection(via_proxy.port).get("/probe/stream?count=3&pause=0.3") as client:
+        stream = client.begin()
+        http.get(f"{via_proxy.url}/probe/open?name={tag}")
+        assert stream.read().count(b"data:") == 3
+
+
+@pytest.mark.parametrize(("method", "size"), [("GET", 0), ("HEAD", 0), ("POST", 2_000_000)])
+def test_a_whole_response_does_not_cancel_its_handler(via_proxy, http, counts, tag, method, size):
+    url = f"{via_proxy.url}/probe/end_later?tag={tag}"
+    assert http.request(method, url, content=bytes(size)).status_code == 200
+    eventually(lambda: counts()[f"{tag} ended"])
+
+
+def test_a_refusal_during_an_upload_reaches_the_client(via_proxy, http):
+    url = f"{via_proxy.url}/probe/respond?status=401"
+    assert {http.post(url, content=bytes(8_000_000)).status_code for _ in range(10)} == {401}
+
+
 def test_websockets(via_proxy, gateway):
     assert conversation(via_proxy.url) == conversation(gateway.url)
 

@@ -8,12 +8,11 @@ from gateway.base.stream import Downstream, Upstream
 from gateway.control.records import ClusterOptions
 from gateway.transport.memory import BufferAccount
 from gateway.transport.serve_proxy.grpc import Channels, GrpcRelay
-from gateway.transport.serve_proxy.http import ConnectionPool, HttpRelay, Origin, WebSocketRelay
+from gateway.transport.serve_proxy.http import HttpRelay, Origin, WebSocketRelay
 
 
 class ProxyClient:
     def __init__(self) -> None:
-        self._connections = ConnectionPool()
         self._channels = Channels()
 
     def relay(
@@ -31,8 +30,7 @@ class ProxyClient:
             return GrpcRelay(request, downstream, buffers, channel)
         origin = Origin(host, http_port, options.tls_files is not None)
         kind = HttpRelay if request.protocol == HTTP else WebSocketRelay
-        return kind(request, downstream, buffers, self._connections, origin)
+        return kind(request, downstream, buffers, origin)
 
     async def close(self) -> None:
-        self._connections.close()
         await self._channels.close()

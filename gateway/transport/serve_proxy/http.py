@@ -1,7 +1,8 @@
 """One HTTP request or WebSocket through Serve's proxy.
 
-What arrives is passed on at once, in both directions. Connections are kept for a few seconds
-between requests.
+What arrives is passed on at once, in both directions. Each request has a connection of its own.
+A handler can fail long after its response, as in a background task, and the proxy then closes the
+connection that carried it. A later request on that connection would be lost.
 """
 
 import asyncio
@@ -32,8 +33,7 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 3.0
 _CLOSE_SECONDS = 10.0
-# Below uvicorn's shortest usual keep-alive, so that the proxy never closes one as we reuse it.
-_IDLE_SECONDS = 4.0
+_LINGER_SECONDS = 1.0
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HANDSHAKE = {b"sec-websocket-" + name for name in (b"accept", b"extensions", b"key", b"version")}
@@ -65,6 +65,15 @@ class ProxyConnection(asyncio.Protocol):
         self.transport: asyncio.Transport
         self.relay: HttpRelay | None = None
         self.is_full = False
+        self._lingering: asyncio.TimerHandle | None = None
+
+    def linger(self) -> None:
+        """Give the proxy a moment to finish, or to close the connection itself.
+
+        A response can be whole before its handler says so. The proxy would take an earlier end for
+        a client that left, and cancel the handler.
+        """
+        self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.reset)
 
     def reset(self) -> None:
         """End at once. A plain close would queue behind unread bytes, and the handler run on."""
@@ -77,7 +86,7 @@ class ProxyConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.relay is None:
-            self.transport.abort()
+            self.reset()
         else:
             self.relay.on_data(data)
 
@@ -90,37 +99,10 @@ class ProxyConnection(asyncio.Protocol):
             self.relay.regulate_client()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._lingering is not None:
+            self._lingering.cancel()
         if self.relay is not None:
             self.relay.on_close()
-
-
-class ConnectionPool:
-    def __init__(self) -> None:
-        self._idle: dict[Origin, dict[ProxyConnection, asyncio.TimerHandle]] = {}
-
-    def take(self, origin: Origin) -> ProxyConnection | None:
-        idle = self._idle.get(origin)
-        while idle:
-            connection, expiry = idle.popitem()
-            expiry.cancel()
-            if not connection.transport.is_closing():
-                return connection
-        return None
-
-    def give_back(self, origin: Origin, connection: ProxyConnection) -> None:
-        expiry = asyncio.get_running_loop().call_later(
-            _IDLE_SECONDS, self._expire, origin, connection
-        )
-        self._idle.setdefault(origin, {})[connection] = expiry
-
-    def close(self) -> None:
-        for origin in self._idle:
-            while connection := self.take(origin):
-                connection.transport.close()
-
-    def _expire(self, origin: Origin, connection: ProxyConnection) -> None:
-        del self._idle[origin][connection]
-        connection.transport.close()
 
 
 @cache
@@ -158,7 +140,7 @@ class ResponseParser:
 
     def __init__(self, is_head_request: bool) -> None:
         self.status = 0  # until the head is whole
-        self.complete = self.keep_alive = False
+        self.complete = False
         self.ends_by_closing = True
         self._is_head_request = is_head_request
         self._headers: list[Header] = []
@@ -184,9 +166,6 @@ class ResponseParser:
 
     # Called by httptools
 
-    def on_message_begin(self) -> None:
-        self.keep_alive = False  # A second response must never reach the next client.
-
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
             self._headers.append((name, value))
@@ -201,14 +180,10 @@ class ResponseParser:
             self._headers.clear()
             return
         self.status = status
-        # After a handler's exception, uvicorn closes the connection without announcing it.
-        self.keep_alive = self._parser.should_keep_alive() and status != 500
         self.complete = self._is_head_request
 
     def on_body(self, data: bytes) -> None:
-        if self.complete:
-            self.keep_alive = False
-        else:
+        if not self.complete:
             self._body.append(data)
 
     def on_message_complete(self) -> None:
@@ -219,16 +194,10 @@ class HttpRelay:
     """The `Upstream` of one HTTP request."""
 
     def __init__(
-        self,
-        request: Request,
-        downstream: Downstream,
-        buffers: BufferAccount,
-        connections: ConnectionPool,
-        origin: Origin,
+        self, request: Request, downstream: Downstream, buffers: BufferAccount, origin: Origin
     ) -> None:
-        self._request, self._buffers = request, buffers
+        self._request, self._buffers, self._origin = request, buffers, origin
         self._downstream: Downstream | None = downstream  # None once the request has ended
-        self._connections, self._origin = connections, origin
         self._connection: ProxyConnection | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._response = ResponseParser(request.method == "HEAD")
@@ -250,11 +219,7 @@ class HttpRelay:
         self.regulate_client()
 
     def start(self) -> None:
-        if self._downstream is None:
-            return
-        if connection := self._connections.take(self._origin):
-            self._begin(connection)
-        else:
+        if self._downstream is not None:
             self._dialling = asyncio.create_task(self._dial())
 
     def resume_writing(self) -> None:
@@ -306,6 +271,8 @@ class HttpRelay:
         self._dialling = None
         if self._downstream is None:
             connection.transport.abort()
+        elif connection.transport.is_closing():
+            self._fail(_OUT_OF_REACH)
         else:
             self._begin(connection)
 
@@ -325,13 +292,14 @@ class HttpRelay:
         declared = self._request.header(b"content-length") or b""
         if self._body_complete:
             self._body_left = len(self._early_body)
-            if not self._body_left and not declared:
-                return []
-        elif declared.isdigit():
+            length = [(b"content-length", b"%d" % self._body_left)]
+            # Only a whole request asks for this. A close during an upload resets the connection,
+            # which can destroy an early response, such as a refusal.
+            return [*(length if self._body_left or declared else []), (b"connection", b"close")]
+        if declared.isdigit():
             self._body_left = int(declared)
-        else:
-            return [(b"transfer-encoding", b"chunked")]
-        return [(b"content-length", b"%d" % self._body_left)]
+            return [(b"content-length", b"%d" % self._body_left)]
+        return [(b"transfer-encoding", b"chunked")]
 
     def _send_body(self, data: bytes, end_stream: bool) -> None:
         if self._body_left is None:
@@ -376,8 +344,8 @@ class HttpRelay:
 
     def _pass_response(self, data: bytes, end_stream: bool) -> None:
         response = self._response
-        reusable = response.keep_alive and self._body_complete and not self._unsent()
-        downstream = self._finish(reusable) if end_stream else self._downstream
+        all_sent = self._body_complete and not self._unsent()
+        downstream = self._finish(completed=all_sent) if end_stream else self._downstream
         if downstream is None:
             return
         try:
@@ -401,7 +369,7 @@ class HttpRelay:
         if downstream := self._finish():
             downstream.on_failure(failure)
 
-    def _finish(self, reusable: bool = False) -> Downstream | None:
+    def _finish(self, completed: bool = False) -> Downstream | None:
         """Let go of everything. Returns the downstream, the first time."""
         downstream, self._downstream = self._downstream, None
         if downstream is None:
@@ -414,12 +382,12 @@ class HttpRelay:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.relay = None
-            self._release(connection, reusable and not self._proxy_paused)
+            self._release(connection, completed)
         return downstream
 
-    def _release(self, connection: ProxyConnection, reusable: bool) -> None:
-        if reusable:
-            self._connections.give_back(self._origin, connection)
+    def _release(self, connection: ProxyConnection, completed: bool) -> None:
+        if completed and not connection.transport.is_closing():
+            connection.linger()
         else:
             connection.reset()
 
@@ -466,7 +434,6 @@ class WebSocketRelay(HttpRelay):
         if framer is None:
             data = self._response.feed(data)
             if self._response.status != 101:
-                self._response.keep_alive = False
                 if self._response.status:
                     self._pass_response(data, self._response.complete)
                 return
@@ -482,7 +449,7 @@ class WebSocketRelay(HttpRelay):
             whole += messages.encode_close(_SENDABLE.get(code, code), reason)
         self._pass_response(whole, framer.ending is not None)
 
-    def _release(self, connection: ProxyConnection, reusable: bool) -> None:
+    def _release(self, connection: ProxyConnection, completed: bool) -> None:
         if self._closing is not None:
             self._closing.cancel()
         if framer := self._framer:

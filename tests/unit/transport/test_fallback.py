@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from gateway.base.request import WEBSOCKET
+from gateway.transport.serve_proxy import http
 from tests.unit.agent.replica import until
 from tests.unit.rig import Plane, on_uvloop, use_proxy
 
@@ -59,10 +60,10 @@ async def test_a_redirect_or_a_challenge_goes_to_the_client(protocol, status):
 
 
 @on_uvloop
-async def test_a_request_that_met_a_closing_connection_is_not_sent_again():
+async def test_a_request_that_the_proxy_hung_up_on_is_not_sent_again():
     async with scripted(OK, None, OK) as (plane, connections):
         statuses = [(await ask(plane, method="PUT")).status for _ in range(2)]
-    assert (statuses, [len(heads) for heads in connections]) == ([200, 500], [2])
+    assert (statuses, [len(heads) for heads in connections]) == ([200, 500], [1, 1])
 
 
 @on_uvloop
@@ -72,9 +73,9 @@ async def test_headers_pass_as_they_are_and_no_cookie_is_kept():
         first = await ask(plane)
         await ask(plane, headers=[(b"host", b"h"), (b"x-request-id", b"1"), (b"a", b"\xff")])
     assert first.headers[b"set-cookie"] == b"a299=\xff"
-    assert connections[0][1].split(b"\r\n")[1:-2] == [
+    assert connections[1][0].split(b"\r\n")[1:-2] == [
         *(b"host: h", b"x-request-id: 1", b"a: \xff"),
-        *(b"x-forwarded-for: 127.0.0.1", b"x-forwarded-proto: http"),
+        *(b"x-forwarded-for: 127.0.0.1", b"x-forwarded-proto: http", b"connection: close"),
     ]
 
 
@@ -120,8 +121,13 @@ async def test_a_body_over_its_declared_length_never_reaches_the_proxy():
 
 
 @on_uvloop
-async def test_the_connection_that_carried_a_500_is_not_used_again():
-    failed = b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n"
-    async with scripted(OK, failed, OK) as (plane, connections):
-        assert [(await ask(plane, method="POST")).status for _ in range(3)] == [200, 500, 200]
-    assert [len(heads) for heads in connections] == [2, 1]
+async def test_a_proxy_that_closes_as_it_accepts_is_out_of_reach(monkeypatch):
+    """The close is seen before the relay has the connection, as it can be on a busy loop."""
+    monkeypatch.setattr(http.ProxyConnection, "connection_made", _lose_at_once)
+    async with scripted() as (plane, _):
+        assert (await asyncio.wait_for(ask(plane), 10)).status == 503
+
+
+def _lose_at_once(connection, transport):
+    connection.transport = transport
+    transport.abort()
