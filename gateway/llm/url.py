@@ -13,6 +13,7 @@ from time import monotonic
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
 from gateway.base.addresses import is_loopback
@@ -38,6 +39,18 @@ _RETURNED = (b"content-type", b"retry-after")
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
+class _Response(aiohttp.ClientResponse):
+    """Gives up the connection of a 500, which uvicorn is about to close without saying so."""
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status == 500 and protocol is not None:
+            # A response that came whole has already put its connection back in the pool.
+            (protocol.close if self.closed else protocol.force_close)()
+        return self
+
+
 class UrlServers:
     """A worker's connections to all models at URLs."""
 
@@ -51,6 +64,7 @@ class UrlServers:
             # What a server sets in one caller's answer must not go out with another's request.
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=_TIMEOUT,
+            response_class=_Response,
         )
 
     def configure(self, config: Config) -> None:

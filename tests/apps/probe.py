@@ -125,6 +125,7 @@ class Probe:
 
         async def fail():
             await self.gates.setdefault(request.query_params["name"], asyncio.Event()).wait()
+            self.counts[f"{request.query_params['name']} failed"] += 1
             raise ValueError("asked to fail")
 
         return Response("done", background=BackgroundTask(fail))

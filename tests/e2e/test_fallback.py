@@ -92,12 +92,14 @@ def test_streams_flow_and_a_disconnect_cancels(via_proxy, counts, tag):
     eventually(lambda: counts()[f"{tag} cancelled"])
 
 
-def test_a_handler_that_fails_after_its_response_harms_no_other_request(via_proxy, http, tag):
+def test_a_failure_after_a_response_harms_no_other_request(via_proxy, gateway, http, counts, tag):
     assert http.post(f"{via_proxy.url}/probe/fail_later?name={tag}").text == "done"
-    with Connection(via_proxy.port).get("/probe/stream?count=3&pause=0.3") as client:
-        stream = client.begin()
-        http.get(f"{via_proxy.url}/probe/open?name={tag}")
-        assert stream.read().count(b"data:") == 3
+    with Connection(via_proxy.port).get(f"/probe?gate=next-{tag}&tag={tag}") as client:
+        eventually(lambda: counts()[f"{tag} started"])
+        http.get(f"{gateway.url}/probe/open?name={tag}")
+        settled(lambda: counts()[f"{tag} failed"])
+        http.get(f"{gateway.url}/probe/open?name=next-{tag}")
+        assert client.begin().status == 200
 
 
 @pytest.mark.parametrize(("method", "size"), [("GET", 0), ("HEAD", 0), ("POST", 2_000_000)])

@@ -181,8 +181,8 @@ async def listening(plane, engine, certificate=None):
 
 
 @contextlib.asynccontextmanager
-async def uvicorn_serving(app, sock):
-    options = {"interface": "asgi3", "lifespan": "off", "ws": "websockets-sansio"}
+async def uvicorn_serving(app, sock, **options):
+    options |= {"interface": "asgi3", "lifespan": "off", "ws": "websockets-sansio"}
     config = uvicorn.Config(app, log_config=None, **options)
     config.load()
     server = uvicorn.Server(config)
@@ -202,9 +202,9 @@ def add_replica(plane, replica, app="app"):
     plane.change(Snapshot(None, replicas={replica.name: record}).changes_since())
 
 
-def use_proxy(plane, port):
+def use_proxy(plane, port, tls_files=None):
     proxy = ServeProxy(("127.0.0.1",), http_port=port)
-    plane.change(Snapshot(ClusterOptions(proxy=proxy)).changes_since())
+    plane.change(Snapshot(ClusterOptions(proxy=proxy, tls_files=tls_files)).changes_since())
 
 
 @contextlib.asynccontextmanager

@@ -8,11 +8,12 @@ from gateway.base.stream import Downstream, Upstream
 from gateway.control.records import ClusterOptions
 from gateway.transport.memory import BufferAccount
 from gateway.transport.serve_proxy.grpc import Channels, GrpcRelay
-from gateway.transport.serve_proxy.http import HttpRelay, Origin, WebSocketRelay
+from gateway.transport.serve_proxy.http import HttpRelay, Lingering, Origin, WebSocketRelay
 
 
 class ProxyClient:
     def __init__(self) -> None:
+        self._lingering = Lingering()
         self._channels = Channels()
 
     def relay(
@@ -30,7 +31,8 @@ class ProxyClient:
             return GrpcRelay(request, downstream, buffers, channel)
         origin = Origin(host, http_port, options.tls_files is not None)
         kind = HttpRelay if request.protocol == HTTP else WebSocketRelay
-        return kind(request, downstream, buffers, origin)
+        return kind(request, downstream, buffers, self._lingering, origin)
 
     async def close(self) -> None:
+        self._lingering.close()
         await self._channels.close()

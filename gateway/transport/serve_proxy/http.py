@@ -8,7 +8,7 @@ connection that carried it. A later request on that connection would be lost.
 import asyncio
 import logging
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple, cast
 from urllib.parse import quote, unquote
@@ -33,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 3.0
 _CLOSE_SECONDS = 10.0
-_LINGER_SECONDS = 1.0
+_MOST_LINGERING = 128
+_SMALL_BODY = 16 * 1024  # which the proxy reads together with the head
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HANDSHAKE = {b"sec-websocket-" + name for name in (b"accept", b"extensions", b"key", b"version")}
@@ -65,15 +66,13 @@ class ProxyConnection(asyncio.Protocol):
         self.transport: asyncio.Transport
         self.relay: HttpRelay | None = None
         self.is_full = False
-        self._lingering: asyncio.TimerHandle | None = None
+        self.on_lost: Callable[[ProxyConnection], None] | None = None
 
-    def linger(self) -> None:
-        """Give the proxy a moment to finish, or to close the connection itself.
-
-        A response can be whole before its handler says so. The proxy would take an earlier end for
-        a client that left, and cancel the handler.
-        """
-        self._lingering = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.reset)
+    def close(self) -> None:
+        """Ends TLS in order, and TCP by a reset, so that our port is not held for a minute."""
+        if not self.transport.is_closing():
+            sockets.reset_on_close(self.transport.get_extra_info("socket").fileno())
+            self.transport.close()
 
     def reset(self) -> None:
         """End at once. A plain close would queue behind unread bytes, and the handler run on."""
@@ -99,10 +98,36 @@ class ProxyConnection(asyncio.Protocol):
             self.relay.regulate_client()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._lingering is not None:
-            self._lingering.cancel()
+        if self.on_lost is not None:
+            self.on_lost(self)
         if self.relay is not None:
             self.relay.on_close()
+
+
+class Lingering:
+    """Connections whose response is whole, kept for a while unless the proxy closes them first.
+
+    A response of declared length can be whole before its handler says so. The proxy would take a
+    close at that moment for a client that left, and cancel the handler.
+    """
+
+    def __init__(self) -> None:
+        self._expiries: dict[ProxyConnection, asyncio.TimerHandle] = {}
+
+    def add(self, connection: ProxyConnection) -> None:
+        if len(self._expiries) >= _MOST_LINGERING:
+            self._close(next(iter(self._expiries)))
+        loop, connection.on_lost = asyncio.get_running_loop(), self._close
+        self._expiries[connection] = loop.call_later(_CLOSE_SECONDS, self._close, connection)
+
+    def close(self) -> None:
+        for connection in list(self._expiries):
+            self._close(connection)
+
+    def _close(self, connection: ProxyConnection) -> None:
+        self._expiries.pop(connection).cancel()
+        connection.on_lost = None
+        connection.close()
 
 
 @cache
@@ -194,10 +219,16 @@ class HttpRelay:
     """The `Upstream` of one HTTP request."""
 
     def __init__(
-        self, request: Request, downstream: Downstream, buffers: BufferAccount, origin: Origin
+        self,
+        request: Request,
+        downstream: Downstream,
+        buffers: BufferAccount,
+        lingering: Lingering,
+        origin: Origin,
     ) -> None:
-        self._request, self._buffers, self._origin = request, buffers, origin
+        self._request, self._buffers = request, buffers
         self._downstream: Downstream | None = downstream  # None once the request has ended
+        self._lingering, self._origin = lingering, origin
         self._connection: ProxyConnection | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._response = ResponseParser(request.method == "HEAD")
@@ -289,17 +320,23 @@ class HttpRelay:
         self.regulate_client()
 
     def _own_headers(self) -> list[Header]:
+        # It is best if the proxy closes, since it knows when the handler is done. But its close
+        # cuts a response short if some of the request is unread, or if TLS takes 30 s to drain.
+        if self._body_complete and len(self._early_body) <= _SMALL_BODY and not self._origin.tls:
+            return [*self._framing(), (b"connection", b"close")]
+        return self._framing()
+
+    def _framing(self) -> list[Header]:
         declared = self._request.header(b"content-length") or b""
         if self._body_complete:
             self._body_left = len(self._early_body)
-            length = [(b"content-length", b"%d" % self._body_left)]
-            # Only a whole request asks for this. A close during an upload resets the connection,
-            # which can destroy an early response, such as a refusal.
-            return [*(length if self._body_left or declared else []), (b"connection", b"close")]
-        if declared.isdigit():
+            if not self._body_left and not declared:
+                return []
+        elif declared.isdigit():
             self._body_left = int(declared)
-            return [(b"content-length", b"%d" % self._body_left)]
-        return [(b"transfer-encoding", b"chunked")]
+        else:
+            return [(b"transfer-encoding", b"chunked")]
+        return [(b"content-length", b"%d" % self._body_left)]
 
     def _send_body(self, data: bytes, end_stream: bool) -> None:
         if self._body_left is None:
@@ -387,7 +424,7 @@ class HttpRelay:
 
     def _release(self, connection: ProxyConnection, completed: bool) -> None:
         if completed and not connection.transport.is_closing():
-            connection.linger()
+            self._lingering.add(connection)
         else:
             connection.reset()
 

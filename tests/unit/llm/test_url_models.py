@@ -100,6 +100,17 @@ async def test_all_three_apis_share_one_connection_and_only_our_key_goes_out(mon
         }
 
 
+@pytest.mark.parametrize("size", [10, 1_000_000])
+@on_uvloop
+async def test_the_connection_that_carried_a_500_is_not_used_again(size):
+    async with provider() as seen, hosting(seen.url) as rig:
+        seen.answer = replying(500, "x" * size)
+        assert (await rig.ask("hosted")).status_code == 500
+        seen.answer = None
+        assert [(await rig.ask("hosted")).status_code for _ in range(2)] == [200, 200]
+        assert len(seen.ports) == 2
+
+
 @on_uvloop
 async def test_it_has_the_guards_and_limits_of_any_model():
     keys = [key("narrow", apps=["one"]), key("poor", tokens_per_minute=5, models=["hosted"])]

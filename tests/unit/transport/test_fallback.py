@@ -1,14 +1,17 @@
-"""The fallback against a proxy that answers from a script, byte by byte as it likes."""
+"""The fallback against a proxy that answers from a script, and against uvicorn."""
 
 import asyncio
 import contextlib
 
+import psutil
 import pytest
 
+from gateway.base import addresses
 from gateway.base.request import WEBSOCKET
 from gateway.transport.serve_proxy import http
+from tests.support.authority import Authority
 from tests.unit.agent.replica import until
-from tests.unit.rig import Plane, on_uvloop, use_proxy
+from tests.unit.rig import Plane, on_uvloop, use_proxy, uvicorn_serving
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 
@@ -39,10 +42,10 @@ async def scripted(*answers):
         server.close()
 
 
-async def ask(plane, *arguments, **keywords):
+async def ask(plane, *arguments, body=b"", **keywords):
     client = plane.open(*arguments, **keywords)
     if client.request.protocol != WEBSOCKET:
-        client.stream.on_request_body(b"", True)
+        client.stream.on_request_body(body, True)
     client.stream.start()
     await client.ended.wait()
     return client
@@ -97,10 +100,10 @@ async def test_a_target_cannot_be_cut_short_at_the_proxy():
     ],
 )
 @on_uvloop
-async def test_each_framing_ends_its_response_and_no_other(method, answer, body):
-    async with scripted(answer, OK) as (plane, _):
-        first, second = await ask(plane, method=method), await ask(plane)
-    assert (first.status, first.body, first.failure, second.body) == (200, body, None, b"ok")
+async def test_each_framing_ends_its_response(method, answer, body):
+    async with scripted(answer) as (plane, _):
+        client = await ask(plane, method=method)
+    assert (client.status, client.body, client.failure) == (200, body, None)
 
 
 @on_uvloop
@@ -131,3 +134,49 @@ async def test_a_proxy_that_closes_as_it_accepts_is_out_of_reach(monkeypatch):
 def _lose_at_once(connection, transport):
     connection.transport = transport
     transport.abort()
+
+
+@contextlib.asynccontextmanager
+async def behind_uvicorn(answer, tls_files=None):
+    """It answers without reading the request. Yields a plane, the port and each request's scope."""
+    scopes, sock = [], addresses.listen("127.0.0.1", 0, "--port")
+
+    async def app(scope, receive, send):
+        scopes.append(scope)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": answer})
+
+    plane, port = Plane({"apps": {"app": {"via": "proxy"}}}), sock.getsockname()[1]
+    use_proxy(plane, port, tls_files)
+    tls = dict(zip(("ssl_certfile", "ssl_keyfile"), tls_files or (), strict=False))
+    async with uvicorn_serving(app, sock, **tls):
+        try:
+            yield plane, port, scopes
+        finally:
+            await plane.close()
+
+
+@on_uvloop
+async def test_a_large_answer_to_an_unread_body_arrives_whole():
+    async with behind_uvicorn(bytes(4_000_000)) as (plane, _, _):
+        client = await ask(plane, method="POST", body=bytes(500_000))
+    assert (client.failure, len(client.body)) == (None, 4_000_000)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("size", [0, 100_000])
+@on_uvloop
+async def test_finished_requests_hold_a_bounded_number_of_ports(tls, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(http, "_MOST_LINGERING", 3)
+    monkeypatch.setattr(http, "_CLOSE_SECONDS", 600)
+    files = tuple(Authority(tmp_path).issue("proxy")) if tls else None
+    async with behind_uvicorn(b"ok", files) as (plane, port, scopes):
+
+        def held():  # This counts those in TIME_WAIT too.
+            return sum(c.raddr[1:] == (port,) for c in psutil.net_connections("tcp4"))
+
+        for _ in range(10):
+            assert (await ask(plane, method="POST", body=bytes(size))).body == b"ok"
+        proxy_closes = not tls and not size
+        assert {(b"connection", b"close") in scope["headers"] for scope in scopes} == {proxy_closes}
+        await until(lambda: held() == (0 if proxy_closes else 3))

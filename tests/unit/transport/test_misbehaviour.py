@@ -66,7 +66,6 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(http2_connection, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(http2_stream, "_LINGER_SECONDS", 0.05)
-    monkeypatch.setattr(http, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(http, "_CLOSE_SECONDS", 0.05)
     monkeypatch.setattr(clients, "_SAMPLE_SECONDS", 0.03)
     monkeypatch.setattr(http_call, "_SEND_GRACE", 0.05)
