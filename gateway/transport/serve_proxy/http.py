@@ -6,7 +6,9 @@ connection that carried it. A later request on that connection would be lost.
 """
 
 import asyncio
+import contextlib
 import logging
+import socket
 import ssl
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -69,10 +71,19 @@ class ProxyConnection(asyncio.Protocol):
         self.on_lost: Callable[[ProxyConnection], None] | None = None
 
     def close(self) -> None:
-        """Ends TLS in order, and TCP by a reset, so that our port is not held for a minute."""
-        if not self.transport.is_closing():
-            sockets.reset_on_close(self.transport.get_extra_info("socket").fileno())
-            self.transport.close()
+        """An orderly end, and then a reset.
+
+        After a reset alone, uvicorn keeps the last request until its keep-alive timer fires. After
+        an orderly end alone, the kernel keeps our port for a minute.
+        """
+        if self.transport.is_closing():
+            return
+        descriptor = self.transport.get_extra_info("socket").fileno()
+        sockets.reset_on_close(descriptor)
+        if self.transport.can_write_eof():  # Under TLS, `close` sends the orderly end.
+            with contextlib.suppress(OSError), sockets.borrow(descriptor) as sock:
+                sock.shutdown(socket.SHUT_WR)
+        self.transport.close()
 
     def reset(self) -> None:
         """End at once. A plain close would queue behind unread bytes, and the handler run on."""

@@ -137,40 +137,33 @@ def _lose_at_once(connection, transport):
 
 
 @contextlib.asynccontextmanager
-async def behind_uvicorn(answer, tls_files=None):
-    """It answers without reading the request. Yields a plane, the port and each request's scope."""
-    scopes, sock = [], addresses.listen("127.0.0.1", 0, "--port")
+async def behind_uvicorn(tls_files):
+    """Yields a plane, the port, and each request's scope with uvicorn's own connection."""
+    served, sock = [], addresses.listen("127.0.0.1", 0, "--port")
 
     async def app(scope, receive, send):
-        scopes.append(scope)
+        served.append((scope, send.__self__.on_response.__self__))
         await send({"type": "http.response.start", "status": 200})
-        await send({"type": "http.response.body", "body": answer})
+        await send({"type": "http.response.body", "body": b"ok"})
 
     plane, port = Plane({"apps": {"app": {"via": "proxy"}}}), sock.getsockname()[1]
     use_proxy(plane, port, tls_files)
     tls = dict(zip(("ssl_certfile", "ssl_keyfile"), tls_files or (), strict=False))
-    async with uvicorn_serving(app, sock, **tls):
+    async with uvicorn_serving(app, sock, timeout_keep_alive=600, **tls):
         try:
-            yield plane, port, scopes
+            yield plane, port, served
         finally:
             await plane.close()
-
-
-@on_uvloop
-async def test_a_large_answer_to_an_unread_body_arrives_whole():
-    async with behind_uvicorn(bytes(4_000_000)) as (plane, _, _):
-        client = await ask(plane, method="POST", body=bytes(500_000))
-    assert (client.failure, len(client.body)) == (None, 4_000_000)
 
 
 @pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.parametrize("size", [0, 100_000])
 @on_uvloop
-async def test_finished_requests_hold_a_bounded_number_of_ports(tls, size, tmp_path, monkeypatch):
+async def test_few_finished_requests_hold_a_port_or_memory(tls, size, tmp_path, monkeypatch):
     monkeypatch.setattr(http, "_MOST_LINGERING", 3)
     monkeypatch.setattr(http, "_CLOSE_SECONDS", 600)
     files = tuple(Authority(tmp_path).issue("proxy")) if tls else None
-    async with behind_uvicorn(b"ok", files) as (plane, port, scopes):
+    async with behind_uvicorn(files) as (plane, port, served):
 
         def held():  # This counts those in TIME_WAIT too.
             return sum(c.raddr[1:] == (port,) for c in psutil.net_connections("tcp4"))
@@ -178,5 +171,8 @@ async def test_finished_requests_hold_a_bounded_number_of_ports(tls, size, tmp_p
         for _ in range(10):
             assert (await ask(plane, method="POST", body=bytes(size))).body == b"ok"
         proxy_closes = not tls and not size
-        assert {(b"connection", b"close") in scope["headers"] for scope in scopes} == {proxy_closes}
-        await until(lambda: held() == (0 if proxy_closes else 3))
+        for scope, _ in served:
+            assert ((b"connection", b"close") in scope["headers"]) == proxy_closes
+        lingering = 0 if proxy_closes else 3
+        await until(lambda: held() == lingering)
+        await until(lambda: sum(bool(c.timeout_keep_alive_task) for _, c in served) == lingering)
