@@ -166,7 +166,8 @@ async def test_few_finished_requests_hold_a_port_or_memory(tls, size, tmp_path, 
     async with behind_uvicorn(files) as (plane, port, served):
 
         def held():  # This counts those in TIME_WAIT too.
-            return sum(c.raddr[1:] == (port,) for c in psutil.net_connections("tcp4"))
+            ours = {(connection.client, ("127.0.0.1", port)) for _, connection in served}
+            return sum((c.laddr, c.raddr) in ours for c in psutil.net_connections("tcp4"))
 
         for _ in range(10):
             assert (await ask(plane, method="POST", body=bytes(size))).body == b"ok"
