@@ -1,5 +1,6 @@
 """One way to call `tests.apps.witness` over HTTP, a WebSocket or gRPC, with real clients."""
 
+import asyncio
 import contextlib
 import hashlib
 import http.client
@@ -7,8 +8,8 @@ import json
 from typing import NamedTuple
 
 import grpc
+from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 from tests.apps.echo_pb2 import Note
 from tests.apps.echo_pb2_grpc import EchoStub
@@ -56,7 +57,7 @@ class Caller:
         self._send = getattr(self, f"_{protocol}")
         self._context = authority and authority.client_context(identity)
         self._credentials = authority and authority.channel_credentials(identity)
-        self._connection = None
+        self._connection = self._loop = None
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -88,21 +89,30 @@ class Caller:
         return Answer(response.status, seen, {k.lower(): v for k, v in response.getheaders()})
 
     def _websocket(self, _app, path, headers, body):
+        # The library's threaded client reads and writes one TLS socket from two threads, and
+        # loses about one handshake in a hundred on a busy machine.
+        if self._loop is None:
+            self._loop = self._stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+        return self._loop.run_until_complete(self._converse(path, headers, body))
+
+    async def _converse(self, path, headers, body):
         if self._connection is None:
             scheme = "wss" if self._context else "ws"
             try:
-                socket = connect(
+                socket = self._connection = await connect(
                     f"{scheme}://{self._gateway.host}:{self._gateway.port}{path}",
                     ssl=self._context,
                     additional_headers=headers,
                     open_timeout=_TIMEOUT,
+                    ping_interval=None,
                     proxy=None,
                 )
-                self._connection = self._stack.enter_context(socket)
             except InvalidStatus as refusal:
                 return Answer(refusal.response.status_code, None, dict(refusal.response.headers))
-        self._connection.send(body)
-        return Answer(200, json.loads(self._connection.recv(_TIMEOUT)), {})
+            self._stack.callback(lambda: self._loop.run_until_complete(socket.close()))
+        await self._connection.send(body)
+        reply = await asyncio.wait_for(self._connection.recv(), _TIMEOUT)
+        return Answer(200, json.loads(reply), {})
 
     def _grpc(self, app, _path, headers, body):
         if self._connection is None:
