@@ -270,9 +270,7 @@ CARRIED = {
         (streamed, "count", [numpy.full(70_000, n) for n in range(6)] + [b"end"], "own", "async"),
     ],
     "misuse": [(misused, how) for how in MISUSES],
-    # These run apart. A replica whose call is cancelled also cancels what it is still assigning for
-    # other calls of the same request.
-    **{how: [(interrupted, depth, how) for depth in (1, 2)] for how in INTERRUPTIONS},
+    "interrupted": [(interrupted, n, how) for n in (1, 2) for how in INTERRUPTIONS],
     "streams": [
         *((streamed, "count", [1, "two"], "own", how) for how in READERS),
         *((streamed, method, [1], "stop", "async") for method in ("count", "count_sync")),

@@ -63,14 +63,8 @@ def can_be_compared(mode, pattern):
     return not by_reference and not (mode == "throughput mode" and on_one_loop)
 
 
-def requests_for(mode, drawn):
-    """On this transport, a cancelled call cancels every call that its replica has open for the
-    same request. So each pattern that interrupts a call gets a request of its own."""
-    chosen = [pattern for pattern in drawn if can_be_compared(mode, pattern)]
-    interrupting = (patterns.interrupted, patterns.stream_interrupted)
-    others = [pattern for pattern in chosen if pattern[0] not in interrupting]
-    alone = [[pattern] for pattern in chosen if pattern[0] in interrupting]
-    return [others, *alone] if others else alone
+def comparable(mode, drawn):
+    return [pattern for pattern in drawn if can_be_compared(mode, pattern)]
 
 
 async def with_options(front, tag, options, value):
@@ -112,8 +106,7 @@ GROUPS = CARRIED | {
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_these_patterns_take_the_link_and_match(mode, urls, name):
-    counts = [compare(urls, chosen) for chosen in requests_for(mode, GROUPS[name])]
-    assert set().union(*counts) == {"carried"}
+    assert compare(urls, comparable(mode, GROUPS[name])).keys() == {"carried"}
 
 
 @pytest.mark.parametrize(
@@ -135,8 +128,7 @@ def test_what_the_link_cannot_carry_is_counted_and_matches(urls, reason, pattern
 @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.lists(call_patterns, min_size=1, max_size=4))
 def test_drawn_patterns_have_the_same_results_errors_and_effects(mode, urls, drawn):
-    for chosen in requests_for(mode, drawn):
-        compare(urls, chosen)
+    compare(urls, comparable(mode, drawn))
 
 
 def test_a_model_id_matches(urls):

@@ -2,12 +2,13 @@
 
 import secrets
 import sys
+from collections import Counter
 
 import httpx
 from ray import cloudpickle
 
 from gateway.ray_compat import version
-from tests.apps.call_patterns import observe
+from tests.apps.call_patterns import interrupted, observe, stream_interrupted
 from tests.apps.composed import tally
 from tests.support.process import eventually
 
@@ -45,7 +46,20 @@ def wait_until_carried(url):
 
 
 def compare(urls, drawn):
-    """Runs call patterns on the link and through Serve. Returns how the first one's calls went."""
+    """Runs call patterns on the link and through Serve. Returns how the first one's calls went.
+
+    In Serve, a cancelled call can cancel other calls that its replica makes for the same request.
+    So each pattern that interrupts a call gets a request of its own.
+    """
+    interrupting = (interrupted, stream_interrupted)
+    others = [pattern for pattern in drawn if pattern[0] not in interrupting]
+    alone = [[pattern] for pattern in drawn if pattern[0] in interrupting]
+    return sum(
+        (_compare_in_one_request(urls, some) for some in (others, *alone) if some), Counter()
+    )
+
+
+def _compare_in_one_request(urls, drawn):
     tag = secrets.token_hex(4)
     (on, counts), (off, counts_off) = (run(url, observe, tag, drawn) for url in urls)
     differences = [case for case in zip(drawn, on, off, strict=True) if case[1] != case[2]]
