@@ -101,6 +101,10 @@ class Framer:
             self._protocol.send_close(code, reason)
         return code
 
+    def send_empty_close(self) -> None:
+        if self.is_open:
+            self._protocol.send_close()
+
     def send_ping(self) -> None:
         if self.is_open:
             self._protocol.send_ping(b"")

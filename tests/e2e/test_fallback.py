@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from socket import SHUT_RDWR
 
 import grpc
 import pytest
@@ -13,7 +14,7 @@ from tests.apps.echo_pb2_grpc import EchoStub
 from tests.apps.probe import deployment, probe
 from tests.apps.routers import WithMovedInternals
 from tests.e2e.test_grpc import PROBE
-from tests.e2e.test_websocket import conversation
+from tests.e2e.test_websocket import conversation, open_socket
 from tests.support.grpc_client import outcome
 from tests.support.process import eventually, settled
 from tests.support.raw import Connection
@@ -116,6 +117,24 @@ def test_a_refusal_during_an_upload_reaches_the_client(via_proxy, http):
 
 def test_websockets(via_proxy, gateway):
     assert conversation(via_proxy.url) == conversation(gateway.url)
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda s: s.close(4002, "bye"),
+        lambda s: s.close(None),
+        lambda s: s.socket.shutdown(SHUT_RDWR),
+    ],
+    ids=["with a code", "with no code", "with no close frame"],
+)
+def test_a_handler_hears_a_websocket_end_as_from_the_proxy(via_proxy, cluster, counts, tag, leave):
+    def heard(url, name):
+        with open_socket(url, f"/api/ws?tag={name}") as socket:
+            leave(socket)
+        return eventually(lambda: counts("api")["closes"].get(name))
+
+    assert heard(via_proxy.url, tag) == heard(cluster.proxy_url, f"{tag}-direct")
 
 
 @pytest.mark.parametrize(

@@ -471,11 +471,19 @@ class WebSocketRelay(HttpRelay):
             return
         for kind, payload in self._decoder.feed(data):
             if kind == messages.CLOSE:
-                code, reason = messages.decode_close(payload)
-                self._framer.send_close(_SENDABLE.get(code, code), reason)
+                self._end_as_the_client_did(self._framer, *messages.decode_close(payload))
             else:
                 self._framer.send(kind, payload)
         self._write(self._framer.output())
+
+    def _end_as_the_client_did(self, framer: Framer, code: int, reason: str) -> None:
+        if code == CloseCode.NO_STATUS_RCVD:
+            framer.send_empty_close()
+        elif code != CloseCode.ABNORMAL_CLOSURE:
+            framer.send_close(code, reason)
+        elif self._connection is not None:
+            self._write(framer.output())
+            self._connection.transport.close()
 
     def _receive(self, data: bytes) -> None:
         framer = self._framer
