@@ -50,11 +50,6 @@ _OUT_OF_REACH = Failure(
     Reason.UNAVAILABLE, "This application needs Serve's proxy, which is out of reach.", 1
 )
 _BAD_HEADER = Failure(Reason.BAD_REQUEST, "A header has characters that HTTP forbids.")
-# These close codes stand for a missing close frame or code, and cannot be sent in one.
-_SENDABLE: dict[int, int] = {
-    CloseCode.NO_STATUS_RCVD: CloseCode.NORMAL_CLOSURE,
-    CloseCode.ABNORMAL_CLOSURE: CloseCode.GOING_AWAY,
-}
 
 
 class Origin(NamedTuple):
@@ -502,7 +497,9 @@ class WebSocketRelay(HttpRelay):
         self._buffers.hold_response(self, framer.size)
         if framer.ending is not None:
             code, reason = framer.ending
-            whole += messages.encode_close(_SENDABLE.get(code, code), reason)
+            if code == CloseCode.NO_STATUS_RCVD:  # This means no code, and cannot be sent.
+                code = CloseCode.NORMAL_CLOSURE
+            whole += messages.encode_close(code, reason)
         self._pass_response(whole, framer.ending is not None)
 
     def _release(self, connection: ProxyConnection, completed: bool) -> None:
